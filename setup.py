@@ -1,0 +1,50 @@
+"""The distribution's metadata; tool settings are in pyproject.toml."""
+
+from pathlib import Path
+
+from setuptools import find_namespace_packages, setup
+
+README = Path(__file__).with_name("README.md")
+TRITON_HAS_WHEELS = 'platform_system == "Linux" and (platform_machine == "x86_64" or platform_machine == "aarch64")'
+
+setup(
+    name="gk-backend",
+    version="0.1.0",
+    description="A torch.compile backend that fuses gathers, arithmetic, reductions and scatters into few kernels",
+    long_description=README.read_text(encoding="utf-8") if README.exists() else "",
+    long_description_content_type="text/markdown",
+    python_requires=">=3.10",
+    packages=find_namespace_packages(include=["gk_backend", "gk_backend.*"]),
+    package_data={"": ["py.typed", "*.h"]},
+    install_requires=[
+        "torch>=2.11",
+        "sympy",
+        "numpy",
+        "platformdirs",
+        "tabulate",
+        f"triton>=3.6; {TRITON_HAS_WHEELS}",
+    ],
+    extras_require={
+        "notebook": ["jupyterlab"],
+        "bench": ["transformers", "torchvision", "torch-geometric"],
+        "dev": [
+            "build",
+            "expecttest",
+            "hypothesis",
+            "import-linter",
+            "mypy",
+            "pytest",
+            "pytest-xdist",
+            "ruff",
+            "setuptools>=77",
+        ],
+    },
+    entry_points={"torch_dynamo_backends": ["graphkernel = gk_backend.backend:graphkernel"]},
+    classifiers=[
+        "Development Status :: 3 - Alpha",
+        "Programming Language :: Python :: 3",
+        "Topic :: Scientific/Engineering :: Artificial Intelligence",
+        "Topic :: Software Development :: Compilers",
+        "Typing :: Typed",
+    ],
+)
