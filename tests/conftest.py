@@ -1,0 +1,38 @@
+"""Gives every test a clean compiler, a fixed seed and the compiler's own checks."""
+
+import os
+
+import pytest
+import torch
+
+# Runs the IR verifier after every pass, and compiles every interpreted Triton kernel for sm_90.
+os.environ["GK_CHECK"] = "1"
+
+pytest.register_assert_rewrite("support")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """No result may come from an earlier run, and the user's cache stays untouched."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GK_CACHE_DIR", str(tmp_path_factory.mktemp("gk-cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def clean_compiler():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["auto", "triton"])
+def target(request):
+    """On CPU tensors, "auto" is native code and "triton" is interpreted."""
+    if request.param == "triton":
+        pytest.importorskip("triton")
+    return request.param
