@@ -1,0 +1,1 @@
+"""Options, errors, target descriptions and the decision log."""

@@ -1,0 +1,36 @@
+"""What every pass is given: the options, the hardware, and a log for its decisions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import torch
+
+from gk_backend.base.machine import Machine, machine_for
+from gk_backend.base.options import Options
+
+
+@dataclass(frozen=True)
+class Decision:
+    """One verdict of one pass, with a reason that a user can read."""
+
+    stage: str
+    subject: str
+    verdict: str
+    reason: str
+
+
+@dataclass
+class Context:
+    options: Options = field(default_factory=Options)
+    deterministic: bool = field(default_factory=torch.are_deterministic_algorithms_enabled)
+    decisions: list[Decision] = field(default_factory=list)
+    _machines: dict[torch.device, Machine] = field(default_factory=dict)
+
+    def machine(self, device: torch.device) -> Machine:
+        if device not in self._machines:
+            self._machines[device] = machine_for(device, self.options.target)
+        return self._machines[device]
+
+    def decide(self, stage: str, subject: str, verdict: str, reason: str) -> None:
+        self.decisions.append(Decision(stage, subject, verdict, reason))

@@ -1,0 +1,45 @@
+"""What the planner knows of the hardware that a kernel will run on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Rough figures: they rank alternatives and predict no timing."""
+
+    target: str  # "cpu" or "triton"
+    workers: int  # threads, or streaming multiprocessors
+    launch_seconds: float
+    bytes_per_second: float
+    ops_per_second: float
+    cache_bytes: int
+
+    @property
+    def has_atomics(self) -> bool:
+        return self.target == "triton"
+
+
+H100 = Machine("triton", 132, 3e-6, 3e12, 3e13, 50 << 20)
+
+
+def machine_for(device: torch.device, target: str) -> Machine:
+    """Triton kernels that have no GPU are planned for an H100."""
+    if device.type == "cpu" and target == "auto":
+        threads = torch.get_num_threads()
+        return Machine("cpu", threads, 2e-6, 1e10 * min(threads, 8), 5e10 * threads, 1 << 20)
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return H100
+    card = torch.cuda.get_device_properties(device)
+    share = card.multi_processor_count / H100.workers
+    return Machine(
+        "triton",
+        card.multi_processor_count,
+        H100.launch_seconds,
+        H100.bytes_per_second * share,
+        H100.ops_per_second * share,
+        card.L2_cache_size,
+    )

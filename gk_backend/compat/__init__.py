@@ -1,0 +1,1 @@
+"""Every use of a private PyTorch name."""

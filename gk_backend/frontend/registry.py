@@ -1,0 +1,61 @@
+"""The table of expanders: functions that write an ATen op in primitives.
+
+An expander is called as `expander(b, *args, **kwargs)` with the op's own arguments. Tensors arrive as nodes,
+symbolic integers as sizes, and a float known only at run time as a 0-d float64 node. It returns a node, or a
+tuple with None for each absent result. The importer casts each result to the dtype that eager gives.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from gk_backend.ir.builder import GraphBuilder
+from gk_backend.symbolic import sizes
+from gk_backend.symbolic.sizes import Shape, Size
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+#: By overload name, such as "aten.add.Tensor", or by the name that all overloads share, such as "aten.add".
+EXPANDERS: dict[str, Callable[..., Any]] = {}
+
+
+class Unsupported(Exception):  # noqa: N818
+    """Raised by an expander to make this call a library call; the message is the reason that the user reads."""
+
+
+class Expansion(GraphBuilder):
+    """A builder that knows what eager returns for the op being expanded."""
+
+    #: The shape and dtype of each result; None for one that is absent.
+    expected: list[tuple[Shape, torch.dtype] | None]
+    #: Proves `a <= b` from what Dynamo knows about the symbols, without adding a guard.
+    proves_le: Callable[[Size, Size], bool] = staticmethod(sizes.known_le)
+
+    def result_shape(self, position: int = 0) -> Shape:
+        return self._result(position)[0]
+
+    def result_dtype(self, position: int = 0) -> torch.dtype:
+        return self._result(position)[1]
+
+    def _result(self, position: int) -> tuple[Shape, torch.dtype]:
+        result = self.expected[position]
+        assert result is not None
+        return result
+
+
+def expander(*names: str) -> Callable[[Function], Function]:
+    """Register for ops named like "add" (every overload), "add.Tensor" or "prims.fma"."""
+
+    def register(function: Function) -> Function:
+        for name in names:
+            EXPANDERS[name if name.startswith("prims.") else f"aten.{name}"] = function
+        return function
+
+    return register
+
+
+def expander_for(overload: str) -> Callable[..., Any] | None:
+    return EXPANDERS.get(overload) or EXPANDERS.get(overload.rpartition(".")[0])

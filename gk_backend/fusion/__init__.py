@@ -1,0 +1,1 @@
+"""Partitioning a LiteGraph into fused subgraphs."""

@@ -1,0 +1,1 @@
+"""LiteGraph: tensor SSA, with its op table, builder, verifier and interpreter."""

@@ -1,0 +1,206 @@
+"""Ops as one would write them: broadcasting, Python numbers, negative axes and narrow dtypes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import sympy
+import torch
+
+from gk_backend.base.errors import GraphError
+from gk_backend.ir import dtypes
+from gk_backend.ir.emitter import Emitter
+from gk_backend.ir.folding import unbroadcast
+from gk_backend.ir.graph import Node, Operand
+from gk_backend.ir.ops import replaced, require
+from gk_backend.ir.primitives import COMBINERS
+from gk_backend.symbolic import sizes
+from gk_backend.symbolic.sizes import Shape, Size
+
+Value: TypeAlias = "Node | dtypes.Number | sympy.Expr"
+
+
+def _unary(op: str) -> Callable[..., Node]:
+    def method(self: Composer, x: Node, name: str | None = None) -> Node:
+        return self.map(op, x, name=name)
+
+    return method
+
+
+def _binary(op: str, swap: bool = False) -> Callable[..., Node]:
+    def method(self: Composer, a: Value, b: Value, name: str | None = None) -> Node:
+        return self.map(op, *((b, a) if swap else (a, b)), name=name)
+
+    return method
+
+
+def axis_of(axis: int, rank: int) -> int:
+    """An axis counted from the front; a 0-d tensor accepts 0 and -1."""
+    require(-max(rank, 1) <= axis < max(rank, 1), f"there is no axis {axis} in a tensor of rank {rank}")
+    return axis % max(rank, 1)
+
+
+class Composer(Emitter):
+    add, sub, mul, div = map(_binary, ("add", "sub", "mul", "div"))
+    maximum, minimum, equal, not_equal = map(_binary, ("maximum", "minimum", "equal", "not_equal"))
+    less, less_equal = _binary("less"), _binary("less_equal")
+    greater, greater_equal = _binary("less", swap=True), _binary("less_equal", swap=True)
+    bit_and, bit_or, bit_not = _binary("bit_and"), _binary("bit_or"), _unary("bit_not")
+    neg, exp, abs, log, sqrt, tanh = map(_unary, ("neg", "exp", "abs", "log", "sqrt", "tanh"))
+
+    def map(self, op: str, *operands: Value, name: str | None = None) -> Node:
+        """Any primitive, with broadcasting; a Python number takes the dtype of the other operands."""
+        return self.node(op, self._broadcast(op, self._typed(op, operands)), name)
+
+    def select(self, cond: Node, a: Value, b: Value, name: str | None = None) -> Node:
+        return self.node("select", self._broadcast("select", [cond, *self._typed("select", (a, b))]), name)
+
+    def cast(self, x: Node, dtype: torch.dtype, name: str | None = None) -> Node:
+        return self.node("cast", [x], name, dtype=dtype)
+
+    def widen(self, x: Node) -> Node:
+        """A half or a narrow integer in the type that it is computed in."""
+        return self.cast(x, dtypes.wide(x.dtype))
+
+    def _typed(self, op: str, operands: Sequence[Value]) -> list[Node]:
+        dtype = next((operand.dtype for operand in operands if isinstance(operand, Node)), None)
+        if dtype is None:
+            raise GraphError(f"{op}{tuple(operands)}: at least one operand must be a node")
+        return [operand if isinstance(operand, Node) else self.constant(operand, dtype) for operand in operands]
+
+    def _broadcast(self, op: str, operands: Sequence[Node]) -> list[Node]:
+        try:
+            shape = self.joint_shape(*(operand.shape for operand in operands))
+        except GraphError as error:
+            raise GraphError(f"{op}({', '.join(operand.type for operand in operands)}): {error}") from None
+        return [self.broadcast_to(operand, shape) for operand in operands]
+
+    def joint_shape(self, *shapes: Sequence[Size]) -> Shape:
+        """The shape that all broadcast to. A symbol never stands for a size 1 that is broadcast."""
+        result: list[Size] = [1] * max(map(len, shapes))
+        for shape in shapes:
+            for axis, extent in enumerate(map(self.canonical, shape), len(result) - len(shape)):
+                if result[axis] == 1:
+                    result[axis] = extent
+                elif extent != 1:
+                    self.equate(result[axis], extent)
+        return tuple(map(self.canonical, result))
+
+    def broadcast_to(self, x: Node, shape: Sequence[Size], name: str | None = None) -> Node:
+        if 0 < x.rank < len(shape):
+            x = self.reshape(x, (1,) * (len(shape) - x.rank) + x.shape)
+        return self.node("broadcast_to", [x], name, shape=tuple(shape))
+
+    def reshape(self, x: Node, shape: Sequence[Size], name: str | None = None) -> Node:
+        """One size may be -1."""
+        shape = tuple(shape)
+        if -1 in shape:
+            rest = sizes.product(extent for extent in shape if extent != -1)
+            require(shape.count(-1) == 1 and rest != 0, f"reshape({x.type}): {shape} leaves a size open")
+            shape = replaced(shape, shape.index(-1), sizes.floor_div(x.numel, rest))
+        return self.node("reshape", [x], name, shape=shape)
+
+    def transpose(self, x: Node, perm: Sequence[int], name: str | None = None) -> Node:
+        return self.node("transpose", [x], name, perm=tuple(axis + x.rank * (axis < 0) for axis in perm))
+
+    def move_axis(self, x: Node, source: int, destination: int) -> Node:
+        perm = [axis for axis in range(x.rank) if axis != source]
+        perm.insert(destination, source)
+        return self.transpose(x, perm)
+
+    def along(self, row: Node, axis: int, rank: int) -> Node:
+        """A one-dimensional node, laid along one axis of `rank`."""
+        return self.reshape(row, replaced((1,) * rank, axis, row.numel))
+
+    def narrow(self, x: Node, axis: int, start: Size, length: Size, step: Size = 1) -> Node:
+        """`length` elements from `start`; the caller vouches that they exist."""
+        starts, steps = replaced((0,) * x.rank, axis, start), replaced((1,) * x.rank, axis, step)
+        return self.node("slice", [x], starts=starts, steps=steps, shape=replaced(x.shape, axis, length))
+
+    def concat(self, xs: Sequence[Node], axis: int, name: str | None = None) -> Node:
+        require(xs and xs[0].rank, f"concat({', '.join(x.type for x in xs)}): there is no axis to join")
+        return self.node("concat", xs, name, axis=axis_of(axis, xs[0].rank))
+
+    def iota(self, length: Size) -> Node:
+        """0, 1, 2, ... as int64."""
+        return self.node("iota", length=length)
+
+    def reduce(
+        self, combiner: str, x: Node, axes: Sequence[int], keep_dims: bool = False, name: str | None = None
+    ) -> Node:
+        """A sum, prod, max or min in x's dtype, accumulated in its wide type. No axes means all."""
+        chosen = tuple(sorted({axis_of(axis, x.rank) for axis in axes})) if axes and x.rank else tuple(range(x.rank))
+        combiner, wide = self._accumulator(combiner, x)
+        total = self.cast(self.node(f"reduce_{combiner}", [wide], name, axes=chosen), x.dtype)
+        return total if keep_dims else self.reshape(total, [n for axis, n in enumerate(x.shape) if axis not in chosen])
+
+    def _accumulator(self, combiner: str, x: Node) -> tuple[str, Node]:
+        if x.dtype == torch.bool:
+            return {"sum": "max", "prod": "min"}.get(combiner, combiner), self.cast(x, torch.int32)
+        return combiner, self.widen(x)
+
+    def combine(self, combiner: str, a: Value, b: Value) -> Node:
+        return self.map(COMBINERS[combiner], a, b)
+
+    def segment(self, combiner: str, values: Node, offsets: Node, label: str) -> Node:
+        """Combine the rows between consecutive offsets; an empty segment gives the identity."""
+        combiner, wide = self._accumulator(combiner, values)
+        return self.cast(self.node("segment", [wide, offsets], combiner=combiner, label=label), values.dtype)
+
+    def take(
+        self, x: Node, indices: Sequence[Node], axes: Sequence[int | None], shape: Sequence[Size], policy: str, label: str
+    ) -> Node:
+        """The general gather (see `ops`). Indices broadcast to `shape`.
+
+        Under the policy "wrap" a negative index counts from the end, and under "reject" it is an error, like any
+        other index out of range; `label` names the op in that error. Under "skip" such an index reads 0.
+        """
+        indices = [self._index(index, len(shape)) for index in indices]
+        return self.node("take", [x, *indices], axes=tuple(axes), shape=tuple(shape), policy=policy, label=label)
+
+    def scatter(
+        self,
+        combiner: str,
+        base: Node,
+        values: Node,
+        indices: Sequence[Node],
+        axes: Sequence[int | None],
+        policy: str,
+        label: str,
+        mask: Node | None = None,
+        unique: bool = False,
+    ) -> Node:
+        """The transpose of `take`, with "sum", "prod", "max", "min" or "replace" (the last duplicate wins).
+
+        An update where `mask` is false is left out and its index is not checked. `unique` vouches that no two
+        updates meet.
+        """
+        dtype = base.dtype
+        require(values.dtype == dtype, f"{label}({base.type}, {values.type}): the dtypes differ")
+        if combiner != "replace":
+            base, (combiner, values) = self._accumulator(combiner, base)[1], self._accumulator(combiner, values)
+        mask = self.broadcast_to(mask or self.constant(True, torch.bool), values.shape)
+        operands = [base, values, mask, *(self._index(index, values.rank) for index in indices)]
+        attrs = {"combiner": combiner, "axes": tuple(axes), "policy": policy, "label": label, "unique": unique}
+        return self.cast(self.node("scatter", operands, None, **attrs), dtype)
+
+    def _index(self, index: Node, rank: int) -> Node:
+        small = unbroadcast(self.widen(index))
+        return unbroadcast(self.reshape(small, (1,) * (rank - small.rank) + small.shape)) if small.rank else (
+            self.broadcast_to(small, (1,) * rank)
+        )
+
+    def store(self, x: Node, strides: Sequence[Size] | None = None, private: bool = False) -> Node:
+        """x in memory, contiguous by default. A private buffer is shared with no other result."""
+        return self.node("store", [x], strides=tuple(strides or sizes.dense_strides(x.shape)), private=private)
+
+    def library_call(
+        self, op: str, args: Sequence[Any], shape: Sequence[Size], dtype: torch.dtype, reason: str, **kwargs: Any
+    ) -> Node:
+        """Call a PyTorch op that returns one new tensor, such as "aten.cumsum.default"."""
+        operands = [self.store(arg) for arg in args if isinstance(arg, Node)]
+        positions = iter(range(len(operands)))
+        template = tuple(Operand(next(positions)) if isinstance(arg, Node) else arg for arg in args)
+        result = {"shape": tuple(shape), "dtype": dtype, "strides": sizes.dense_strides(shape)}
+        return self.node("extern", operands, op.split(".")[1], target=op, args=template, kwargs=kwargs, reason=reason, **result)

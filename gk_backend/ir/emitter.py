@@ -1,0 +1,168 @@
+"""The core of graph building: infer a node's type, fold it, and share it with an equal one."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import sympy
+import torch
+
+from gk_backend.base.errors import GraphError
+from gk_backend.ir import dtypes
+from gk_backend.ir.folding import fold
+from gk_backend.ir.graph import CONSTANTS, CPU, LiteGraph, Node, Origin
+from gk_backend.ir.ops import OPS, require
+from gk_backend.symbolic import sizes
+from gk_backend.symbolic.sizes import Size
+
+Self = TypeVar("Self", bound="Emitter")
+
+
+class Emitter:
+    def __init__(self, name: str = "graph") -> None:
+        self.name = name
+        self.device = CPU  # of the nodes emitted next
+        self.origin = Origin()
+        self.hints: dict[sympy.Symbol, int] = {}
+        self.effects: list[Node] = []
+        self.writes: dict[Node, Node] = {}
+        self._inputs: list[Node] = []
+        self._ops: list[Node] = []
+        self._outputs: list[Node] = []
+        self._interned: dict[Hashable, Node] = {}
+        self._names: Counter[str] = Counter()
+        self._own: set[Node] = set()
+        self._defined: dict[sympy.Symbol, int] = {}  # the order in which sizes become known at run time
+        self._solved: dict[sympy.Symbol, Size] = {}
+        self._equalities: list[tuple[Size, Size]] = []
+
+    def node(self, op: str, inputs: Sequence[Node] = (), name: str | None = None, **attrs: Any) -> Node:
+        """Add one op of the op table, or return an existing node that has the same value."""
+        inputs = tuple(inputs)
+        if self._solved:
+            attrs = sizes.map_sizes(attrs, self.canonical)
+        shared = op != "parameter" and not attrs.get("effect") and not attrs.get("private")
+        key = (op, inputs, _frozen(attrs), self.device)
+        if shared and key in self._interned:
+            return self._interned[key]
+        try:
+            require(self._own.issuperset(inputs), "an operand belongs to another graph")
+            shape, dtype, strides = OPS[op].infer(self.equate, *inputs, **attrs)
+        except GraphError as error:
+            raise GraphError(f"{op}({', '.join(operand.type for operand in inputs)}): {error}") from None
+        node = Node(op, inputs, attrs, tuple(map(self.canonical, shape)), dtype, self.device, strides, "", self.origin)
+        node = fold(self, node) or self._append(node, name)
+        if shared:
+            self._interned[key] = node
+        return node
+
+    def _append(self, node: Node, name: str | None) -> Node:
+        self._own.add(node)
+        node.name = self._unique(name or node.op)
+        if node.op == "parameter":
+            self._inputs.append(node)
+        elif node.op not in CONSTANTS:
+            self._ops.append(node)
+        if node.op in ("parameter", "extern", "tuple_get_item"):
+            for symbol in sorted(sizes.symbols_in([node.shape, node.strides, node.attrs.get("size")]), key=str):
+                self._defined.setdefault(symbol, len(self._defined))
+        if node.attrs.get("effect"):
+            self.effects.append(node)
+        return node
+
+    def _unique(self, stem: str) -> str:
+        name = stem
+        while self._names[name]:
+            name = f"{stem}_{self._names[stem]}"
+            self._names[stem] += 1
+        self._names[name] += 1
+        return name
+
+    def canonical(self, size: Size) -> Size:
+        """A size in terms of the symbols that no op has proven equal to earlier ones."""
+        return sizes.substitute(size, self._solved)
+
+    def hint(self, size: Size) -> int:
+        return sizes.hint(size, self.hints)
+
+    def equate(self, a: Size, b: Size) -> None:
+        """Record that an op needs two sizes to be equal, and solve for the symbol that is known last."""
+        a, b = self.canonical(a), self.canonical(b)
+        gap = sizes.sub(a, b)
+        if gap == 0:
+            return
+        require(not (sizes.known_le(1, gap) or sizes.known_le(gap, -1)), f"the sizes {a} and {b} differ")
+        latest = max(sizes.symbols(gap), key=lambda s: (self._defined.get(s, len(self._defined)), s.name))
+        solution = sizes.solve_linear(gap, latest)
+        value = sizes.exact_div(*solution) if solution and isinstance(solution[1], int) else None
+        if value is not None:
+            self._solved = {symbol: sizes.substitute(old, {latest: value}) for symbol, old in self._solved.items()}
+            self._solved[latest] = value
+        if (a, b) not in self._equalities:
+            self._equalities.append((a, b))
+
+    def constant(self, value: dtypes.Number | sympy.Expr, dtype: torch.dtype, shape: Sequence[Size] = ()) -> Node:
+        """A tensor filled with a number or a size."""
+        value = sizes.size(value) if isinstance(value, sympy.Expr) else value
+        held = value if isinstance(value, sympy.Expr) else dtypes.converted(value, dtype)
+        return self.node("broadcast_to", [self.node("scalar", value=held, dtype=dtype)], shape=tuple(shape))
+
+    def set_outputs(self, nodes: Iterable[Node]) -> None:
+        self._outputs = list(nodes)
+        for position, node in enumerate(self._outputs):
+            require(isinstance(node, Node) and node in self._own, f"output {position} is not a node of this graph")
+
+    def get(self) -> LiteGraph:
+        """The graph, with each size in terms of the fewest symbols."""
+        graph = LiteGraph(
+            self.name,
+            list(self._inputs),
+            list(self._ops),
+            list(self._outputs),
+            list(self.effects),
+            list(self.writes.items()),
+            dict(self.hints),
+            list(self._equalities),
+        )
+        solved = self._solved.keys()
+        if solved and any(solved & sizes.symbols_in([n.shape, n.attrs]) for n in (*graph.inputs, *graph.ops)):
+            builder = type(self)(self.name)
+            builder._solved = dict(self._solved)
+            return builder.rebuild(graph)
+        return replace(graph, equalities=[(self.canonical(a), self.canonical(b)) for a, b in graph.equalities])
+
+    def copy(self, node: Node, inputs: Sequence[Node]) -> Node:
+        """The same op on other operands."""
+        return self.node(node.op, inputs, node.name, **node.attrs)
+
+    def rebuild(self: Self, graph: LiteGraph, rule: Callable[[Self, Node, list[Node]], Node | None] | None = None) -> LiteGraph:
+        """Emit a graph again. `rule(builder, node, new_inputs)` may return a replacement for each op."""
+        self.name, self.hints, self._equalities = graph.name, dict(graph.hints), list(graph.equalities)
+        new: dict[Node, Node] = {}
+
+        def emitted(node: Node) -> Node:
+            if node not in new:
+                inputs = [emitted(operand) for operand in node.inputs]
+                self.device, self.origin = node.device, node.origin
+                new[node] = (rule and rule(self, node, inputs)) or self.copy(node, inputs)
+            return new[node]
+
+        for node in (*graph.inputs, *graph.ordered_nodes()):
+            emitted(node)
+        self.writes = {emitted(parameter): emitted(value) for parameter, value in graph.writes}
+        self.set_outputs(map(emitted, graph.outputs))
+        return self.get()
+
+
+def _frozen(value: Any) -> Hashable:
+    """A key under which 0.0 and -0.0, or 1, 1.0 and True, stay apart."""
+    if isinstance(value, dict):
+        return tuple((key, _frozen(item)) for key, item in value.items())
+    if isinstance(value, (tuple, list)):
+        return tuple(map(_frozen, value))
+    if isinstance(value, (float, bool, complex)):
+        return type(value), repr(value)
+    return value if isinstance(value, Hashable) and not isinstance(value, torch.Tensor) else (id(value), None)

@@ -1,0 +1,66 @@
+"""The elementwise primitives. Each target prints every row; everything else is composed from them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from gk_backend.ir.dtypes import BOOLEANS, COMPUTABLE, FLOATS, INTEGERS, NUMBERS
+
+
+@dataclass(frozen=True)
+class Primitive:
+    arity: int
+    dtypes: frozenset[torch.dtype]  # of its operands, which all agree
+    reference: Callable[..., torch.Tensor]
+    cost: int = 1  # in additions
+    boolean: bool = False  # whether the result is bool instead of the operands' dtype
+
+
+def _fma(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> torch.Tensor:
+    return (a.double() * b.double() + c.double()).to(a.dtype)
+
+
+_INLINE_MATHS = ("exp", "log", "tanh", "erf", "log1p", "expm1", "sin", "cos")
+_LIBRARY_MATHS = (
+    *("exp2", "log2", "log10", "tan", "erfc", "lgamma"),
+    *("asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"),
+)
+
+PRIMITIVES: dict[str, Primitive] = {
+    "add": Primitive(2, NUMBERS, torch.add),
+    "sub": Primitive(2, NUMBERS, torch.sub),
+    "mul": Primitive(2, NUMBERS, torch.mul),
+    "div": Primitive(2, FLOATS, torch.div, 4),
+    "fma": Primitive(3, FLOATS, _fma),
+    "trunc_div": Primitive(2, INTEGERS, partial(torch.div, rounding_mode="trunc"), 30),
+    "fmod": Primitive(2, NUMBERS, torch.fmod, 100),
+    "pow": Primitive(2, NUMBERS, torch.pow, 100),
+    "neg": Primitive(1, NUMBERS, torch.neg),
+    "abs": Primitive(1, NUMBERS, torch.abs),
+    "maximum": Primitive(2, NUMBERS, torch.maximum),
+    "minimum": Primitive(2, NUMBERS, torch.minimum),
+    "copysign": Primitive(2, FLOATS, torch.copysign),
+    "equal": Primitive(2, COMPUTABLE, torch.eq, boolean=True),
+    "not_equal": Primitive(2, COMPUTABLE, torch.ne, boolean=True),
+    "less": Primitive(2, NUMBERS, torch.lt, boolean=True),
+    "less_equal": Primitive(2, NUMBERS, torch.le, boolean=True),
+    "is_nan": Primitive(1, FLOATS, torch.isnan, boolean=True),
+    "bit_and": Primitive(2, INTEGERS | BOOLEANS, torch.bitwise_and),
+    "bit_or": Primitive(2, INTEGERS | BOOLEANS, torch.bitwise_or),
+    "bit_xor": Primitive(2, INTEGERS | BOOLEANS, torch.bitwise_xor),
+    "bit_not": Primitive(1, INTEGERS | BOOLEANS, torch.bitwise_not),
+    "shift_left": Primitive(2, INTEGERS, torch.bitwise_left_shift),
+    "shift_right": Primitive(2, INTEGERS, torch.bitwise_right_shift),
+    "sqrt": Primitive(1, FLOATS, torch.sqrt, 5),
+    **{name: Primitive(1, FLOATS, getattr(torch, name)) for name in ("floor", "ceil", "trunc", "round")},
+    **{name: Primitive(1, FLOATS, getattr(torch, name), 16) for name in _INLINE_MATHS},
+    **{name: Primitive(1, FLOATS, getattr(torch, name), 100) for name in _LIBRARY_MATHS},
+    **{name: Primitive(2, FLOATS, getattr(torch, name), 100) for name in ("atan2", "hypot", "nextafter")},
+}
+
+#: The primitive behind each combiner of a reduction or a scatter.
+COMBINERS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}

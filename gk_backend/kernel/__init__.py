@@ -1,0 +1,1 @@
+"""The Kernel IR: a scalar DAG over named axes, shared by both targets."""

@@ -1,0 +1,1 @@
+"""Rewrites from LiteGraph to LiteGraph that run before fusion."""

@@ -1,0 +1,1 @@
+"""The Program IR: buffers, launches and library calls, in order."""

@@ -1,0 +1,1 @@
+"""Sizes as SymPy expressions, and the light index algebra used inside kernels."""

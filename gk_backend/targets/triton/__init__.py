@@ -1,0 +1,1 @@
+"""Triton kernels, launched on a GPU or interpreted on a CPU."""
