@@ -1,0 +1,193 @@
+// Loads and stores between a storage type S and its compute type. No alignment is assumed, and a lane that is
+// switched off reads as 0 and touches no memory.
+#pragma once
+
+#include "vector.h"
+
+namespace gk {
+
+template <class S, int N> using Loaded = Vec<Compute<S>, N>;
+
+namespace detail {
+
+// The arithmetic type that carries the bits of an S.
+template <class S> using Raw = If<same<S, f16> || same<S, bf16>, u16, If<same<S, b8>, u8, S>>;
+
+template <class V> struct __attribute__((packed, may_alias)) Unaligned { V value; };
+
+template <class S, class R> GK_INLINE Loaded<S, lanes<R>> decode(R raw) {
+    if constexpr (same<S, f16>) return from_half(raw);
+    else if constexpr (same<S, bf16>) return bitcast<f32>(bitcast<u32>(convert<i32>(raw)) << 16);
+    else if constexpr (same<S, b8>) return narrow<b8>(convert<i32>(raw));
+    else return convert<Compute<S>>(raw);
+}
+
+template <class S, class V> GK_INLINE Like<Raw<S>, V> encode(V v) {
+    if constexpr (same<S, f16>) return to_half(cast<f32>(v));
+    else if constexpr (same<S, bf16>) return convert<u16>(round_to_upper_half(cast<f32>(v)) >> 16);
+    else if constexpr (same<S, b8>) return convert<u8>(-narrow<b8>(v));
+    else return convert<S>(cast<Compute<S>>(v));
+}
+
+template <class S> GK_INLINE Raw<S> read(const S* p) { return ((const Unaligned<Raw<S>>*)p)->value; }
+template <class S, class R> GK_INLINE void write(S* p, R raw) { ((Unaligned<R>*)p)->value = raw; }
+
+template <class S, int... I> GK_INLINE auto read_strided(const S* p, i64 stride, Indices<I...>) {
+    return Vec<Raw<S>, sizeof...(I)>{read(p + I * stride)...};
+}
+
+template <class S, class R, int... I> GK_INLINE void write_strided(S* p, i64 stride, R raw, Indices<I...>) {
+    (write(p + I * stride, lane(raw, I)), ...);
+}
+
+template <int N, class S> GK_INLINE Vec<Raw<S>, N> read_first(const S* p, i64 stride, i64 count) {
+    if constexpr (N == 1) {
+        return count > 0 ? read(p) : Raw<S>{};
+    } else {
+        Vec<Raw<S>, N> raw = {};
+#pragma GCC unroll 1
+        for (i64 i = 0; i < count; ++i) raw[i] = read(p + i * stride);
+        return raw;
+    }
+}
+
+template <class S, class R> GK_INLINE void write_first(S* p, i64 stride, R raw, i64 count) {
+#pragma GCC unroll 1
+    for (i64 i = 0; i < count; ++i) write(p + i * stride, lane(raw, i));
+}
+
+template <class S, class O> GK_INLINE Like<Raw<S>, O> read_each(const S* p, O offsets, Like<i32, O> mask) {
+    if constexpr (lanes<O> == 1) {
+        return mask ? read(p + offsets) : Raw<S>{};
+    } else {
+        Like<Raw<S>, O> raw = {};
+#pragma GCC unroll 1
+        for (int i = 0; i < lanes<O>; ++i)
+            if (mask[i]) raw[i] = read(p + offsets[i]);
+        return raw;
+    }
+}
+
+// A Predicate is the machine's own form of a set of lanes, for the masked moves of an S.
+#if defined(GK_AVX512)
+
+template <class S, int N> constexpr bool has_masked_moves = N > 1;
+template <class S, int N> GK_INLINE u32 predicate_of_first(i64 count) { return (1u << count) - 1; }
+
+template <class S, class M> GK_INLINE u32 predicate_of(M mask) {
+    u32 bits;
+    asm("vpmovd2m %1, %0" : "=k"(bits) : "v"(pad(mask)));
+    return bits;
+}
+
+template <int N, class S> GK_INLINE Vec<Raw<S>, N> read_masked(const S* p, u32 predicate) {
+    using Register = Padded<Vec<Raw<S>, N>>;
+    Register raw;
+    asm("vmovdqu%c3 %1, %0%{%2%}%{z%}"
+        : "=v"(raw) : "m"(*(const Unaligned<Register>*)p), "Yk"(predicate), "n"(8 * sizeof(S)));
+    return trim<Vec<Raw<S>, N>>(raw);
+}
+
+template <class S, class R> GK_INLINE void write_masked(S* p, R raw, u32 predicate) {
+    asm("vmovdqu%c3 %1, %0%{%2%}" : "+m"(*(Unaligned<Padded<R>>*)p) : "v"(pad(raw)), "Yk"(predicate), "n"(8 * sizeof(S)));
+}
+
+#define GK_GATHER(instruction) \
+    asm(instruction " (%2,%3,%c4), %0%{%1%}" : "+&v"(raw), "+Yk"(predicate) : "r"(p), "v"(pad(offsets)), "n"(sizeof(S)) : "memory")
+
+#elif defined(GK_AVX2)
+
+template <class S, int N> constexpr bool has_masked_moves = N > 1 && sizeof(S) >= 4;
+template <class S, class M> GK_INLINE auto predicate_of(M mask) { return pad(convert<Signed<S>>(mask)); }
+template <class S, int N> GK_INLINE auto predicate_of_first(i64 count) { return predicate_of<S>(first<N>(count)); }
+
+// A 64-bit lane moves as two 32-bit ones.
+template <int N, class S, class P> GK_INLINE Vec<S, N> read_masked(const S* p, P predicate) {
+    Padded<Vec<S, N>> raw;
+    asm("vmaskmovps %1, %2, %0" : "=x"(raw) : "m"(*(const Unaligned<P>*)p), "x"(predicate));
+    return trim<Vec<S, N>>(raw);
+}
+
+template <class S, class R, class P> GK_INLINE void write_masked(S* p, R raw, P predicate) {
+    asm("vmaskmovps %1, %2, %0" : "+m"(*(Unaligned<P>*)p) : "x"(pad(raw)), "x"(predicate));
+}
+
+#define GK_GATHER(instruction) \
+    asm(instruction " %1, (%2,%3,%c4), %0" : "+&x"(raw), "+&x"(predicate) : "r"(p), "x"(pad(offsets)), "n"(sizeof(S)) : "memory")
+
+#endif
+
+}  // namespace detail
+
+template <int N, class S> GK_INLINE Loaded<S, N> load(const S* p) {
+    using namespace detail;
+    return decode<S>(((const Unaligned<Vec<Raw<S>, N>>*)p)->value);
+}
+
+template <int N, class S> GK_INLINE Loaded<S, N> load(const S* p, i64 count) {
+    using namespace detail;
+#ifdef GK_AVX2
+    if constexpr (has_masked_moves<S, N>) return decode<S>(read_masked<N>(p, predicate_of_first<S, N>(count)));
+    else
+#endif
+        return decode<S>(read_first<N>(p, 1, count));
+}
+
+template <int N, class S> GK_INLINE Loaded<S, N> load_where(const S* p, Vec<i32, N> mask) {
+    using namespace detail;
+#ifdef GK_AVX2
+    if constexpr (has_masked_moves<S, N>) return decode<S>(read_masked<N>(p, predicate_of<S>(mask)));
+    else
+#endif
+        return decode<S>(read_each(p, iota<i32, N>(), mask));
+}
+
+// Offsets count elements, and are i32 or i64.
+template <int N, class S, class O> GK_INLINE Loaded<S, N> gather(const S* p, O offsets, Vec<i32, N> mask) {
+    using namespace detail;
+    static_assert(lanes<O> == N);
+#ifdef GK_AVX2
+    if constexpr (N >= 4 && sizeof(S) >= 4) {
+        Vec<S, N> raw = {};
+        auto predicate = predicate_of<S>(mask);
+        if constexpr (width<O> == 32 && sizeof(S) == 4) GK_GATHER("vpgatherdd");
+        else if constexpr (width<O> == 32) GK_GATHER("vpgatherdq");
+        else if constexpr (sizeof(S) == 4) GK_GATHER("vpgatherqd");
+        else GK_GATHER("vpgatherqq");
+        return raw;
+    } else
+#endif
+        return decode<S>(read_each(p, offsets, mask));
+}
+
+#undef GK_GATHER
+
+template <int N, class S> GK_INLINE Loaded<S, N> load_strided(const S* p, i64 stride, i64 count) {
+    using namespace detail;
+    return decode<S>(count == N ? read_strided(p, stride, UpTo<N>{}) : read_first<N>(p, stride, count));
+}
+
+template <int N, class S, class V> GK_INLINE void store(S* p, V v) {
+    static_assert(lanes<V> == N);
+    detail::write(p, detail::encode<S>(v));
+}
+
+template <int N, class S, class V> GK_INLINE void store(S* p, V v, i64 count) {
+    using namespace detail;
+    static_assert(lanes<V> == N);
+#ifdef GK_AVX2
+    if constexpr (has_masked_moves<S, N>) write_masked(p, encode<S>(v), predicate_of_first<S, N>(count));
+    else
+#endif
+        write_first(p, 1, encode<S>(v), count);
+}
+
+template <int N, class S, class V> GK_INLINE void store_strided(S* p, i64 stride, V v, i64 count) {
+    using namespace detail;
+    static_assert(lanes<V> == N);
+    auto raw = encode<S>(v);
+    if (count == N) write_strided(p, stride, raw, UpTo<N>{});
+    else write_first(p, stride, raw, count);
+}
+
+}  // namespace gk
