@@ -1,0 +1,118 @@
+"""Ops that lay tensors side by side. An update is `concat(before, value, after)`, so it can be written in place."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gk_backend.frontend.expanders.views import converted, selected_position, slice_bound
+from gk_backend.frontend.registry import Expansion, Unsupported, expander
+from gk_backend.ir.composer import Value, axis_of
+from gk_backend.ir.graph import Node
+from gk_backend.ir.ops import replaced
+from gk_backend.symbolic import sizes
+from gk_backend.symbolic.sizes import Size
+
+MOST_PARTS = 16
+
+
+@expander("cat.default")
+def cat(b: Expansion, tensors: Sequence[Node], dim: int = 0) -> Node:
+    shape, dtype = b.result_shape(), b.result_dtype()
+    # A tensor of shape (0,) may be joined with one of any rank.
+    parts = [part for part in tensors if part.rank == len(shape) and 0 not in part.shape]
+    if len(parts) > MOST_PARTS:
+        raise Unsupported(f"it joins more than {MOST_PARTS} tensors")
+    return b.concat([b.cast(part, dtype) for part in parts], dim) if parts else b.constant(0, dtype, shape)
+
+
+@expander("stack.default")
+def stack(b: Expansion, tensors: Sequence[Node], dim: int = 0) -> Node:
+    axis = axis_of(dim, tensors[0].rank + 1)
+    return cat(b, [b.reshape(part, (*part.shape[:axis], 1, *part.shape[axis:])) for part in tensors], axis)
+
+
+def _padded_axes(x: Node, pad: Sequence[Size]) -> list[tuple[int, Size, Size]]:
+    """(axis, before, after); PyTorch lists the amounts from the last axis backwards."""
+    amounts = enumerate(zip(pad[::2], pad[1::2], strict=True))
+    return [(x.rank - 1 - back, before, after) for back, (before, after) in amounts if (before, after) != (0, 0)]
+
+
+def _positive_part(b: Expansion, amount: Size) -> Size:
+    return amount if b.proves_le(0, amount) else 0 if b.proves_le(amount, 0) else sizes.maximum(amount, 0)
+
+
+@expander("constant_pad_nd")
+def constant_pad(b: Expansion, x: Node, pad: Sequence[Size], value: Value = 0) -> Node:
+    fill = converted(b, value, x.dtype)
+    for axis, before, after in _padded_axes(x, pad):
+        front, back = _positive_part(b, before), _positive_part(b, after)
+        length = sizes.sub(b.result_shape()[axis], sizes.add(front, back))
+        if sizes.known_le(length, -1):
+            raise Unsupported("it crops more than there is")
+        borders = [b.broadcast_to(fill, replaced(x.shape, axis, width)) for width in (front, back)]
+        x = b.concat([borders[0], b.narrow(x, axis, sizes.sub(front, before), length), borders[1]], axis)
+    return x
+
+
+@expander("reflection_pad1d", "reflection_pad2d", "reflection_pad3d")
+def reflection_pad(b: Expansion, x: Node, padding: Sequence[Size]) -> Node:
+    positions = {}
+    for axis, before, _ in _padded_axes(x, padding):
+        last, distance = sizes.sub(x.shape[axis], 1), b.abs(b.sub(b.iota(b.result_shape()[axis]), before))
+        positions[axis] = b.sub(last, b.abs(b.sub(last, distance)))
+    return _resampled(b, x, positions, "reflection_pad")
+
+
+@expander("replication_pad1d", "replication_pad2d", "replication_pad3d")
+def replication_pad(b: Expansion, x: Node, padding: Sequence[Size]) -> Node:
+    positions = {}
+    for axis, before, _ in _padded_axes(x, padding):
+        shifted = b.sub(b.iota(b.result_shape()[axis]), before)
+        positions[axis] = b.minimum(b.maximum(shifted, 0), sizes.sub(x.shape[axis], 1))
+    return _resampled(b, x, positions, "replication_pad")
+
+
+def _resampled(b: Expansion, x: Node, positions: dict[int, Node], label: str) -> Node:
+    """x, read at a row of positions along each of some axes."""
+    indices = [b.along(positions[axis], axis, x.rank) for axis in sorted(positions)]
+    axes = [None if axis in positions else axis for axis in range(x.rank)]
+    return b.take(x, indices, axes, b.result_shape(), "reject", label) if indices else x
+
+
+def _updated(b: Expansion, base: Node, value: Node, axis: int, start: Size) -> Node:
+    end = sizes.add(start, value.shape[axis])
+    after = b.narrow(base, axis, end, sizes.sub(base.shape[axis], end))
+    return b.concat([b.narrow(base, axis, 0, start), b.cast(value, base.dtype), after], axis)
+
+
+@expander("slice_scatter")
+def slice_scatter(
+    b: Expansion, x: Node, src: Node, dim: int = 0, start: Size | None = None, end: Size | None = None, step: Size = 1
+) -> Node:
+    axis = axis_of(dim, x.rank)
+    first = 0 if start is None else slice_bound(b, start, x.shape[axis])
+    if step == 1 or src.shape[axis] in (0, 1):
+        return _updated(b, x, src, axis, first)
+    offset = b.along(b.sub(b.iota(x.shape[axis]), first), axis, x.rank)
+    row = b.map("trunc_div", offset, step)
+    inside = b.bit_and(b.greater_equal(offset, 0), b.less(row, src.shape[axis]))
+    spread = b.take(src, [row], replaced(range(x.rank), axis, None), x.shape, "skip", "slice_scatter")
+    return b.select(b.bit_and(inside, b.equal(b.mul(row, step), offset)), b.cast(spread, x.dtype), x)
+
+
+@expander("select_scatter")
+def select_scatter(b: Expansion, x: Node, src: Node, dim: int, index: Size) -> Node:
+    axis = axis_of(dim, x.rank)
+    return _updated(b, x, b.reshape(src, replaced(x.shape, axis, 1)), axis, selected_position(b, index, x.shape[axis]))
+
+
+@expander("slice_backward")
+def slice_backward(
+    b: Expansion, grad: Node, input_sizes: Sequence[Size], dim: int, start: Size, end: Size, step: Size
+) -> Node:
+    return slice_scatter(b, b.constant(0, grad.dtype, input_sizes), grad, dim, start, end, step)
+
+
+@expander("select_backward")
+def select_backward(b: Expansion, grad: Node, input_sizes: Sequence[Size], dim: int, index: Size) -> Node:
+    return select_scatter(b, b.constant(0, grad.dtype, input_sizes), grad, dim, index)

@@ -1,0 +1,138 @@
+"""Writes through an index. Each becomes the IR's one scatter, which always combines with its base."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from gk_backend.frontend.expanders.gathers import MASKS, Selection, at_least_1d, clamped, elements, slices, subscripts
+from gk_backend.frontend.expanders.views import converted
+from gk_backend.frontend.registry import Expansion, Unsupported, expander
+from gk_backend.ir import dtypes
+from gk_backend.ir.composer import Value
+from gk_backend.ir.folding import fill_value
+from gk_backend.ir.graph import Node
+from gk_backend.symbolic.sizes import Size
+
+#: The combiner behind each name that PyTorch has for a reduction.
+COMBINER_OF = {
+    **dict.fromkeys(("sum", "add", "mean"), "sum"),
+    **dict.fromkeys(("prod", "multiply"), "prod"),
+    **dict.fromkeys(("amax", "max"), "max"),
+    **dict.fromkeys(("amin", "min"), "min"),
+}
+
+
+def _reduced(b: Expansion, where: Selection, reduce: str, x: Node, values: Node, include_self: bool) -> Node:
+    if reduce not in COMBINER_OF or (reduce == "mean" and x.dtype == torch.bool):
+        raise Unsupported(f"there is no {reduce} of {dtypes.name(x.dtype)} values")
+    if x.dtype in dtypes.HALVES and reduce == "mean":
+        x, values = b.widen(x), b.widen(values)
+    combiner = COMBINER_OF[reduce]
+    identity = dtypes.identity(combiner, x.dtype)
+    starts_from_x = include_self or fill_value(x) == identity
+    result = where.write(combiner, x if starts_from_x else b.constant(identity, x.dtype, x.shape), values)
+    if reduce == "mean":
+        count = where.count(x.shape)
+        result = _quotient(b, result, b.add(count, 1) if include_self else b.maximum(count, 1))
+    return result if starts_from_x else b.select(b.greater(where.count(x.shape), 0), result, x)
+
+
+def _quotient(b: Expansion, total: Node, count: Node) -> Node:
+    """`total / count` for a positive count, rounded down for integers."""
+    if total.dtype in dtypes.FLOATS:
+        return b.div(total, b.cast(count, total.dtype))
+    wide = b.widen(total)
+    count = b.cast(count, wide.dtype)
+    truncated = b.map("trunc_div", wide, count)
+    return b.cast(b.sub(truncated, b.cast(b.less(wide, b.mul(truncated, count)), wide.dtype)), total.dtype)
+
+
+@expander("index_add.default")
+def index_add(b: Expansion, x: Node, dim: int, index: Node, source: Node, alpha: Value = 1) -> Node:
+    if x.dtype == torch.bool:
+        source = source if alpha == 1 else b.bit_and(source, converted(b, alpha, torch.bool))
+    elif alpha != 1:
+        source = b.mul(source, converted(b, alpha, x.dtype))
+    return slices(b, x, dim, index, "index_add").write("sum", x, source)
+
+
+@expander("index_reduce.default")
+def index_reduce(
+    b: Expansion, x: Node, dim: int, index: Node, source: Node, reduce: str, include_self: bool = True
+) -> Node:
+    return _reduced(b, slices(b, x, dim, index, "index_reduce"), reduce, x, source, include_self)
+
+
+@expander("index_copy.default")
+def index_copy(b: Expansion, x: Node, dim: int, index: Node, source: Node) -> Node:
+    return slices(b, x, dim, index, "index_copy").write("replace", x, source)
+
+
+@expander("index_fill.int_Scalar", "index_fill.int_Tensor")
+def index_fill(b: Expansion, x: Node, dim: int, index: Node, value: Value) -> Node:
+    return slices(b, x, dim, index, "index_fill", "wrap").write("replace", x, converted(b, value, x.dtype))
+
+
+def _scatter_elements(
+    b: Expansion, x: Node, dim: int, index: Node, src: Value, reduce: str | None, include_self: bool, label: str
+) -> Node:
+    if 0 in index.shape:  # an empty index may have any rank and dtype
+        return x
+    where, values = elements(b, x, dim, index, label), converted(b, src, x.dtype)
+    for axis in range(values.rank):  # the source may be larger than the index
+        values = b.narrow(values, axis, 0, where.shape[axis])
+    return where.write("replace", x, values) if reduce is None else _reduced(b, where, reduce, x, values, include_self)
+
+
+@expander("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce")
+def scatter(b: Expansion, x: Node, dim: int, index: Node, src: Value, reduce: str | None = None) -> Node:
+    return _scatter_elements(b, x, dim, index, src, reduce, True, "scatter")
+
+
+@expander("scatter_add.default")
+def scatter_add(b: Expansion, x: Node, dim: int, index: Node, src: Node) -> Node:
+    return _scatter_elements(b, x, dim, index, src, "sum", True, "scatter_add")
+
+
+@expander("scatter_reduce.two")
+def scatter_reduce(
+    b: Expansion, x: Node, dim: int, index: Node, src: Node, reduce: str, include_self: bool = True
+) -> Node:
+    return _scatter_elements(b, x, dim, index, src, reduce, include_self, "scatter_reduce")
+
+
+@expander("index_put.default", "index_put.hacked_twin", "_unsafe_index_put", "_index_put_impl.default")
+def index_put(
+    b: Expansion, x: Node, indices: Sequence[Node | None], values: Node, accumulate: bool = False, unsafe: bool = False
+) -> Node:
+    values = b.cast(values, x.dtype)
+    while values.shape[:1] == (1,):
+        values = b.reshape(values, values.shape[1:])
+    (axis, first), *others = [(axis, index) for axis, index in enumerate(indices) if index is not None]
+    trailing = x.rank - axis - first.rank
+    if first.dtype in MASKS and not others and values.rank <= trailing:
+        mask = b.reshape(b.cast(first, torch.bool), first.shape + (1,) * trailing)
+        if accumulate:
+            values = b.bit_or(x, values) if x.dtype == torch.bool else b.add(x, values)
+        return b.select(mask, values, x)
+    return subscripts(b, x, indices, "index_put").write("sum" if accumulate else "replace", x, values)
+
+
+@expander("_unsafe_masked_index_put_accumulate")
+def masked_index_put(b: Expansion, x: Node, mask: Node, indices: Sequence[Node | None], values: Node) -> Node:
+    if 0 in x.shape:
+        return x
+    return subscripts(b, x, clamped(b, x, indices), "index_put").write("sum", x, values, mask)
+
+
+@expander("embedding_dense_backward.default")
+def embedding_backward(
+    b: Expansion, grad: Node, indices: Node, num_weights: Size, padding_idx: Size, scale_grad_by_freq: bool
+) -> Node:
+    zeros = b.constant(0, dtypes.wide(grad.dtype), (num_weights, grad.shape[-1]))
+    rows = subscripts(b, zeros, [at_least_1d(b, indices)], "embedding_backward", "reject")
+    wanted = None if b.proves_le(padding_idx, -1) else b.not_equal(rows.indices[0], padding_idx)
+    total = rows.write("sum", zeros, b.widen(grad), wanted)
+    return _quotient(b, total, b.maximum(rows.count(zeros.shape), 1)) if scale_grad_by_freq else total
