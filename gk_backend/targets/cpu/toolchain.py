@@ -24,11 +24,10 @@ from gk_backend.base.errors import CompileError
 from gk_backend.runtime import cache
 
 INCLUDE_DIR = Path(__file__).parent / "include"
-TIMEOUT_SECONDS = 300.0
+TIMEOUT_SECONDS = 120.0
 
 _HOW_TO_INSTALL = (
-    "Install g++ 9 or clang++ 11, or newer (`apt install g++`, `dnf install gcc-c++`, `xcode-select --install`), "
-    "or set CXX to one."
+    "Install g++ or clang++ (`apt install g++`, `dnf install gcc-c++`, `xcode-select --install`), or set CXX to one."
 )
 _FLAGS = (
     *("-std=c++17", "-O2", "-pipe", "-w", "-fPIC", "-shared"),
@@ -39,7 +38,8 @@ _FLAGS = (
     *("-fno-tree-vectorize", "-fno-tree-slp-vectorize"),
 )
 # Unroll-and-jam made one segment loop 17 times slower; loop distribution turns short tails into calls to memcpy.
-_GCC_FLAGS = ("-fno-loop-unroll-and-jam", "-fno-tree-loop-distribute-patterns")
+# Clang gets no -fopenmp, which would need a second runtime beside torch's: it can only call that one's functions.
+_GCC_FLAGS = ("-fno-loop-unroll-and-jam", "-fno-tree-loop-distribute-patterns", "-fopenmp")
 # These must agree with the tests at the top of vector.h.
 _AVX2 = {"__AVX2__", "__FMA__", "__F16C__"}
 _AVX512 = _AVX2 | {"__AVX512F__", "__AVX512VL__", "__AVX512BW__", "__AVX512DQ__"}
@@ -69,8 +69,7 @@ class Toolchain:
         defined = {word for line in macros for word in line.split()[1:2]}
         if "__GNUC__" not in defined:
             raise CompileError(f"{compiler[0]} is neither GCC nor Clang. {_HOW_TO_INSTALL}")
-        is_clang = "__clang__" in defined
-        command = (*compiler, *_FLAGS, *(() if is_clang else (*_GCC_FLAGS, "-fopenmp")))
+        command = (*compiler, *_FLAGS, *(() if "__clang__" in defined else _GCC_FLAGS))
         libraries = _libraries()
         headers = [path.read_text() for path in sorted(INCLUDE_DIR.glob("*.h"))]
         return Toolchain(
@@ -82,9 +81,9 @@ class Toolchain:
 
     def build(self, sources: Sequence[str]) -> list[Built]:
         """A library or an error for each source. Sources may share a library, so their top-level names must differ."""
-        built = {source: library for source in dict.fromkeys(sources) if (library := self._load_cached(source))}
-        results: dict[str, Built] = dict(built)
-        if batches := _share_out([source for source in dict.fromkeys(sources) if source not in built], _cores()):
+        distinct = dict.fromkeys(sources)
+        results: dict[str, Built] = {source: library for source in distinct if (library := self._load_cached(source))}
+        if batches := _share_out([source for source in distinct if source not in results], _cores()):
             with ThreadPoolExecutor(len(batches)) as pool:
                 for batch, libraries in zip(batches, pool.map(self._build_batch, batches), strict=True):
                     results.update(zip(batch, libraries, strict=True))
@@ -143,7 +142,7 @@ def _libraries() -> tuple[str, ...]:
     mapped = (Path(line.split(maxsplit=5)[-1]) for line in Path("/proc/self/maps").read_text().splitlines())
     runtimes = sorted({path for path in mapped if path.name.startswith(("libgomp", "libiomp", "libomp"))})
     bundled = [path for path in runtimes if str(path).startswith(str(Path(torch.__file__).resolve().parent))]
-    openmp = str((bundled or runtimes or ["-lgomp"])[0])
+    openmp = str((bundled or runtimes)[0]) if runtimes else "-lgomp"
     return ("-nostdlib", openmp, "-lm", "-lc", "-lgcc")
 
 

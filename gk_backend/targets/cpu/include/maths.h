@@ -1,6 +1,11 @@
 // Transcendental functions. The common float32 ones are inline; the rest, and all of float64, call libm lane by lane.
 //
-// TABLE
+//     worst error in ulp     exp   exp2  expm1  log   log1p  tanh  erf   sin   cos
+//     with FMA               0.90  0.88  1.53   0.96  0.96   2.50  1.84  1.55  1.54
+//     without                1.17  1.08  1.66   1.07  1.08   2.50  2.16  libm  libm
+//
+// Measured against float64 on every float from 2^-12 up to where the function saturates (256 for the logarithms,
+// 65536 for sin and cos), and on one in a thousand of the rest.
 //
 // Each polynomial is a weighted minimax fit on the interval named beside it, rounded one coefficient at a time.
 #pragma once
@@ -70,7 +75,8 @@ template <class V> GK_INLINE V exp2(V x) {
     x = at_most(at_least(x, all<V>(-152.0f)), all<V>(129.0f));
     V n = x + rounder - rounder;
     V r = x - n;  // |r| <= 1 / 2
-    return scale(polynomial(r, 1.0f, 0.6931472f, 0.24022648f, 0.0555036f, 0.009618506f, 0.0013390806f, 0.00015326461f), n);
+    V power = polynomial(r, 1.0f, 0.6931472f, 0.24022648f, 0.0555036f, 0.009618506f, 0.0013390806f, 0.00015326461f);
+    return scale(power, n);
 }
 
 template <class V> GK_INLINE V expm1(V x) {

@@ -1,5 +1,6 @@
 // Loads and stores between a storage type S and its compute type. No alignment is assumed, and a lane that is
-// switched off reads as 0 and touches no memory.
+// switched off reads as 0 and touches no memory. The compiler takes a masked move to cover its whole register, so
+// a local array that is used with one must be at least that large.
 #pragma once
 
 #include "vector.h"
@@ -68,7 +69,7 @@ template <class S, class O> GK_INLINE Like<Raw<S>, O> read_each(const S* p, O of
     }
 }
 
-// A Predicate is the machine's own form of a set of lanes, for the masked moves of an S.
+// A predicate is the machine's own form of a set of lanes, for the masked moves of an S.
 #if defined(GK_AVX512)
 
 template <class S, int N> constexpr bool has_masked_moves = N > 1;
@@ -89,11 +90,13 @@ template <int N, class S> GK_INLINE Vec<Raw<S>, N> read_masked(const S* p, u32 p
 }
 
 template <class S, class R> GK_INLINE void write_masked(S* p, R raw, u32 predicate) {
-    asm("vmovdqu%c3 %1, %0%{%2%}" : "+m"(*(Unaligned<Padded<R>>*)p) : "v"(pad(raw)), "Yk"(predicate), "n"(8 * sizeof(S)));
+    asm("vmovdqu%c3 %1, %0%{%2%}"
+        : "+m"(*(Unaligned<Padded<R>>*)p) : "v"(pad(raw)), "Yk"(predicate), "n"(8 * sizeof(S)));
 }
 
-#define GK_GATHER(instruction) \
-    asm(instruction " (%2,%3,%c4), %0%{%1%}" : "+&v"(raw), "+Yk"(predicate) : "r"(p), "v"(pad(offsets)), "n"(sizeof(S)) : "memory")
+#define GK_GATHER(instruction)               \
+    asm(instruction " (%2,%3,%c4), %0%{%1%}" \
+        : "+&v"(raw), "+Yk"(predicate) : "r"(p), "v"(pad(offsets)), "n"(sizeof(S)) : "memory")
 
 #elif defined(GK_AVX2)
 
@@ -112,8 +115,9 @@ template <class S, class R, class P> GK_INLINE void write_masked(S* p, R raw, P 
     asm("vmaskmovps %1, %2, %0" : "+m"(*(Unaligned<P>*)p) : "x"(pad(raw)), "x"(predicate));
 }
 
-#define GK_GATHER(instruction) \
-    asm(instruction " %1, (%2,%3,%c4), %0" : "+&x"(raw), "+&x"(predicate) : "r"(p), "x"(pad(offsets)), "n"(sizeof(S)) : "memory")
+#define GK_GATHER(instruction)             \
+    asm(instruction " %1, (%2,%3,%c4), %0" \
+        : "+&x"(raw), "+&x"(predicate) : "r"(p), "x"(pad(offsets)), "n"(sizeof(S)) : "memory")
 
 #endif
 

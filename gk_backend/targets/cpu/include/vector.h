@@ -154,6 +154,8 @@ template <class T, class V> GK_INLINE Like<T, V> convert(V v) {
         else asm("vpmovdb %1, %0" : "=v"(low) : "v"(pad(v)));
         return trim<Result>(low);
     }
+#elif defined(GK_AVX2)
+    else if constexpr (same<V, Vec<i64, 4>> && same<T, i32>) return slice<0, 2>((Vec<i32, 8>)v, UpTo<4>{});
 #endif
     else if constexpr (sizeof(T) == 1 && sizeof(Element<V>) == 4) return convert<T>(convert<i16>(v));
     else return __builtin_convertvector(v, Result);
@@ -176,21 +178,12 @@ template <class F, class V, class... Rest> GK_INLINE V per_lane(F function, V v,
     }
 }
 
+// libm's function of this name, for the enclosing template's type V.
 #define GK_LIBM(name, ...)                                                           \
     detail::per_lane([](auto... x) {                                                 \
         if constexpr (detail::holds<V, f32>) return __builtin_##name##f(x...);       \
         else return __builtin_##name(x...);                                          \
     }, __VA_ARGS__)
-
-#ifdef GK_AVX2
-// One bit for each lane of a boolean vector.
-template <class M> GK_INLINE u32 lane_bits(M mask) {
-    u32 bits;
-    if constexpr (sizeof(M) == 64) asm("vpmovd2m %1, %0" : "=k"(bits) : "v"(mask));
-    else asm("vmovmskps %1, %0" : "=r"(bits) : "x"(pad(mask)));
-    return bits;
-}
-#endif
 
 }  // namespace detail
 
@@ -455,7 +448,8 @@ template <class S, class V> GK_INLINE Vec<Compute<S>, lanes<V>> narrow(V v) {
     else if constexpr (same<S, f16>) return from_half(to_half(cast<f32>(v)));
     else if constexpr (same<S, bf16>) return bitcast<f32>(round_to_upper_half(cast<f32>(v)) & 0xffff0000);
     else if constexpr (same<S, u8>) return cast<i32>(v) & 0xff;
-    else if constexpr (sizeof(S) < 4) return bitcast<i32>(bitcast<u32>(cast<i32>(v)) << (32 - width<S>)) >> (32 - width<S>);
+    else if constexpr (same<S, i8>) return ((cast<i32>(v) & 0xff) ^ 0x80) - 0x80;
+    else if constexpr (same<S, i16>) return ((cast<i32>(v) & 0xffff) ^ 0x8000) - 0x8000;
     else return cast<S>(v);
 }
 
@@ -480,7 +474,12 @@ GK_REDUCTION(reduce_min, minimum)
 
 template <class M> GK_INLINE bool any(M mask) {
 #ifdef GK_AVX2
-    if constexpr (lanes<M> > 1) return detail::lane_bits(mask) != 0;
+    if constexpr (lanes<M> > 1) {
+        u32 signs;
+        if constexpr (lanes<M> == 16) asm("vpmovd2m %1, %0" : "=k"(signs) : "v"(mask));
+        else asm("vmovmskps %1, %0" : "=r"(signs) : "x"(detail::pad(mask)));
+        return signs != 0;
+    }
 #endif
     return reduce_sum(mask) != 0;
 }
