@@ -1,0 +1,76 @@
+"""One way of running a workload, and what can be observed of it."""
+
+from __future__ import annotations
+
+import copy
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+
+def tensors(tree) -> list[torch.Tensor]:
+    return [t for t in tree_leaves(tree) if isinstance(t, torch.Tensor)]
+
+
+def floats(tree) -> list[torch.Tensor]:
+    return [t for t in tensors(tree) if t.is_floating_point()]
+
+
+class Contender:
+    """One backend with its own copy of a workload's weights and inputs."""
+
+    def __init__(self, fn, args, train: bool, backend="eager", dynamic=False, target="auto", exact=False) -> None:
+        def own(t: torch.Tensor) -> torch.Tensor:
+            dtype = torch.float64 if exact and t.is_floating_point() else t.dtype
+            return t.detach().to(dtype, copy=True).requires_grad_(t.requires_grad)
+
+        self.args = tree_map_only(torch.Tensor, own, args)
+        self.inputs = tensors(self.args)
+        if isinstance(fn, torch.nn.Module):
+            fn = copy.deepcopy(fn).double() if exact else copy.deepcopy(fn)
+            self.inputs += list(fn.parameters())
+        self.leaves = [t for t in self.inputs if t.requires_grad]
+        options = {"strict": True, "target": target} if backend == "graphkernel" else None
+        self.fn = fn if backend == "eager" else torch.compile(fn, backend=backend, dynamic=dynamic, options=options)
+        self.train, self.seeds = train, None
+
+    def __call__(self) -> list[torch.Tensor]:
+        with torch.set_grad_enabled(self.train):
+            outputs = floats(self.fn(*self.args))
+        if not self.train:
+            return outputs
+        if self.seeds is None:
+            rng = torch.Generator().manual_seed(1)
+            self.seeds = [torch.randn(t.shape, generator=rng).bfloat16().to(t) for t in outputs]
+        return outputs + floats(torch.autograd.grad(outputs, self.leaves, self.seeds, allow_unused=True))
+
+    def observed(self) -> list[torch.Tensor]:
+        """Outputs, gradients and inputs after one call: inputs show any write to them."""
+        return [t.detach() for t in self()] + [t.detach().clone() for t in self.inputs]
+
+    def observed_anew(self) -> list[torch.Tensor]:
+        """The same on other contents, written through `.data` so that no address or version changes."""
+        saved = [t.detach().clone() for t in self.inputs]
+        for t, old in zip(self.inputs, saved, strict=True):
+            t.data.copy_(old.max() - old if old.dtype == torch.int64 else old.roll(1))
+        seen = self.observed()
+        for t, old in zip(self.inputs, saved, strict=True):
+            t.data.copy_(old)
+        return seen
+
+
+class PrebuiltContender(Contender):
+    """A peer that may prepare from the inputs outside the timed call, as by building a sparse matrix."""
+
+    def __init__(self, prepare, args, train: bool) -> None:
+        super().__init__(None, args, train)
+        self.prepare = prepare
+
+    def observed(self) -> list[torch.Tensor]:
+        self.fn = self.prepare(*self.args)
+        return super().observed()
+
+    def observed_anew(self) -> list[torch.Tensor]:
+        seen = super().observed_anew()
+        self.fn = self.prepare(*self.args)
+        return seen

@@ -1,0 +1,408 @@
+"""Small programs that between them produce every kind of kernel, and their comparison with eager.
+
+A builder returns `(fn, [args, ...])`. It is called once for each side, because copies would lose storage offsets.
+Scatters add small whole numbers where they can, so that the order of the atomics does not show.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+
+from contender import tensors
+from referee import layouts
+from workloads import Size
+
+HALVES = torch.float16, torch.bfloat16
+FLOATS = torch.float32, torch.float64, *HALVES
+INTEGERS = torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
+COMBINERS = "sum", "mean", "prod", "amax", "amin"
+TOLERANCE = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+
+
+@dataclass(frozen=True)
+class Check:
+    build: Callable[[Size], tuple[Callable, list[tuple]]]
+    dtype: torch.dtype
+    exact: bool = False
+    dynamic: bool = False
+    deterministic: bool = False
+    raises: bool = False
+    mode: str | None = None
+
+
+CHECKS: dict[str, Check] = {}
+
+
+def check(*dtypes: torch.dtype, **settings):
+    def register(build):
+        for dtype in dtypes or (torch.float32,):
+            CHECKS[f"{build.__name__}[{str(dtype).removeprefix('torch.')}]"] = Check(build, dtype, **settings)
+        return build
+
+    return register
+
+
+def run_check(case: Check, size: Size, target: str) -> dict:
+    """What was generated for a program; raises unless it does as eager does."""
+    import gk_backend
+
+    def build():
+        torch.manual_seed(0)
+        return case.build(replace(size, dtype=case.dtype))
+
+    torch.compiler.reset()
+    (eager, eager_calls), (fn, calls) = build(), build()
+    options = {"strict": True, "target": target} | ({"mode": case.mode} if case.mode else {})
+    compiled = torch.compile(fn, backend="graphkernel", dynamic=case.dynamic, fullgraph=True, options=options)
+    with gk_backend.record() as report:
+        for eager_args, args in zip(eager_calls, calls, strict=True):
+            if case.raises:
+                _assert_rejected(compiled, args)
+            else:
+                _assert_like_eager(case, compiled, args, _observe(eager, eager_args))
+    launches = sum(graph.launches for graph in report.graphs)
+    assert launches, "no kernel was generated"
+    left = {str(call.op) for graph in report.graphs for call in graph.library_calls}
+    return {"launches": launches, "library_calls": sorted(left)}
+
+
+def _observe(fn: Callable, args: tuple) -> list[torch.Tensor]:
+    """Results, gradients of the arguments that require them, and the arguments afterwards."""
+    results, gradients = tensors(fn(*args)), []
+    if leaves := [t for t in tensors(args) if t.requires_grad]:
+        generator = torch.Generator().manual_seed(1)
+        seeds = [torch.randint(-2, 3, t.shape, generator=generator).to(t) for t in results]
+        gradients = torch.autograd.grad(results, leaves, seeds)
+    return [t.detach() for t in (*results, *gradients, *tensors(args))]
+
+
+def _assert_like_eager(case: Check, compiled: Callable, args: tuple, expected: list[torch.Tensor]) -> None:
+    with _determinism(case.deterministic):
+        found = _observe(compiled, args)
+        for _ in range(3 if case.deterministic else 0):
+            assert all(map(torch.equal, _observe(compiled, args), found)), "the bits changed between runs"
+    assert layouts(found) == layouts(expected), "the results differ in count, shape, dtype or strides"
+    for got, want in zip(found, expected, strict=True):
+        rtol = 0 if case.exact else TOLERANCE.get(want.dtype, 0)
+        atol = rtol * want.nan_to_num(0, 0, 0).abs().max().item() if rtol and want.numel() else 0
+        torch.testing.assert_close(got, want, rtol=rtol, atol=atol, equal_nan=True)
+
+
+def _assert_rejected(compiled: Callable, args: tuple) -> None:
+    try:
+        compiled(*args).cpu()  # a device assertion shows only once the host waits
+    except torch._dynamo.exc.TorchDynamoException:
+        raise
+    except (IndexError, RuntimeError) as error:
+        if "illegal memory access" in str(error):
+            raise
+    else:
+        raise AssertionError("returned a value")
+
+
+@contextlib.contextmanager
+def _determinism(wanted: bool) -> Iterator[None]:
+    torch.use_deterministic_algorithms(wanted)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def _whole(s: Size, *shape: int, grad: bool = False) -> torch.Tensor:
+    return (s.ids(7, *shape) - 3).to(s.dtype).requires_grad_(grad)
+
+
+def _edges(s: Size, count: int = 20_011) -> tuple[int, torch.Tensor, torch.Tensor]:
+    """A number of nodes, and edges among them that leave the last node's segment empty."""
+    nodes = s.n(3001)
+    return nodes, s.ids(nodes, s.n(count)), s.ids(nodes - 1, s.n(count))
+
+
+# ---- elementwise ----
+
+
+@check(*FLOATS, exact=True)
+def float_arithmetic(s):
+    """Exact, so a contracted multiply-add, an approximate division or a skipped rounding shows."""
+
+    def fn(a, b):
+        return a * b + a, a / b, torch.where(a > b, a, -b), a.maximum(b), a.relu(), a.isnan()
+
+    a = s.randn(s.n(1001), 67)
+    a[0, :4] = torch.tensor([torch.nan, torch.inf, -torch.inf, -0.0])
+    return fn, [(a, s.randn(67))]
+
+
+@check(*FLOATS)
+def float_functions(s):
+    def fn(x):
+        positive = x.abs() + 0.5
+        return (
+            x.exp(),
+            x.tanh(),
+            x.erf(),
+            x.sin(),
+            positive.log(),
+            positive.rsqrt(),
+            positive**1.5,
+            F.gelu(x),
+            F.silu(x),
+        )
+
+    return fn, [(s.randn(s.n(100_003)),)]
+
+
+@check(*INTEGERS, exact=True)
+def integer_arithmetic(s):
+    def fn(a, b):
+        return a * b - a, a // b, a % b, (a & b) ^ 5, a.maximum(b), a < b, a.float()
+
+    a, b = s.ids(200, s.n(1001), 67) - 100, 2 * s.ids(8, 67) - 7
+    return fn, [(a.to(s.dtype), b.to(s.dtype))]
+
+
+@check(torch.bool, exact=True)
+def boolean_logic(s):
+    def fn(a, b):
+        return a + b, a & ~b, a ^ b, a.any(0), b.all(1), a.sum(1)
+
+    rows = s.n(1001)
+    return fn, [(s.ids(rows, rows, 67) == 0, s.ids(50, rows, 67) > 0)]
+
+
+@check(exact=True)
+def casts(s):
+    return (lambda x: [x.to(dtype) for dtype in (torch.float64, *HALVES, *INTEGERS[1:], torch.bool)]), [
+        (s.randn(s.n(100_003)) * 20,)
+    ]
+
+
+# ---- layout ----
+
+
+@check(exact=True)
+def views(s):
+    def fn(x, row):
+        return x[1:, ::2] * 2, x.view(-1, 4, 16).permute(1, 0, 2).reshape(4, -1) + 1, row.expand_as(x) - x.flip(1)
+
+    return fn, [(s.randn(s.n(1001), 64), s.randn(64))]
+
+
+@check(torch.float32, torch.bfloat16, exact=True)
+def transposes(s):
+    def fn(a, b, image):
+        return a + b.t(), (image * 2).contiguous(memory_format=torch.channels_last)
+
+    rows = s.n(2003)
+    return fn, [(s.randn(rows, 515), s.randn(515, rows), s.randn(s.n(33), 24, 9, 11))]
+
+
+@check(exact=True)
+def cat_and_pad(s):
+    def fn(a, b):
+        return torch.cat((-a, b * 2), 1) + 1, torch.cat((a, a * a)), F.pad(b + 1, (2, 3, 1, 0), value=-7.0)
+
+    return fn, [(s.randn(s.n(1001), 37), s.randn(s.n(1001), 64))]
+
+
+@check(torch.float32, torch.bfloat16, exact=True)
+def misaligned_inputs(s):
+    """One compiled kernel meets an aligned pointer first, and then pointers that a vector load would fault on."""
+    rows = s.n(1024)
+    calls = [(_whole(s, rows * 64 + 8)[offset : offset + rows * 64].view(rows, 64),) for offset in (0, 1, 3)]
+    return (lambda x: (x * 2, x.sum(1))), calls
+
+
+# ---- reductions ----
+
+
+def _reductions(x, axis):
+    return x.sum(axis), x.amax(axis), x.argmin(axis), x.var(axis)
+
+
+@check(*FLOATS)
+def persistent_reduction(s):
+    return (lambda x: _reductions(x, 1)), [(s.randn(s.n(2003), 100),)]
+
+
+@check(torch.float32, torch.bfloat16)
+def looped_reduction(s):
+    return (lambda x: _reductions(x, 1)), [(s.randn(s.n(300), 40_003),)]
+
+
+@check(torch.float32, torch.bfloat16)
+def split_reduction(s):
+    return (lambda x: _reductions(x, 0)), [(s.randn(s.n(8_000_003)) + 1,)]
+
+
+@check(torch.float32, torch.bfloat16)
+def column_reduction(s):
+    return (lambda x: _reductions(x, 0)), [(s.randn(s.n(50_021), 70),)]
+
+
+@check(torch.float32, torch.bfloat16)
+def softmax_with_gradient(s):
+    return (lambda x: (x.softmax(1), x.log_softmax(1))), [(s.randn(s.n(1001), 333, grad=True),)]
+
+
+@check()
+def wide_cross_entropy(s):
+    rows = s.n(200)
+    return (lambda x, y: F.cross_entropy(x, y)), [(s.randn(rows, 32_003, grad=True), s.ids(32_003, rows))]
+
+
+@check(torch.float32, torch.bfloat16)
+def layer_norm_with_gradient(s):
+    args = s.randn(s.n(4001), 384, grad=True), s.randn(384, grad=True), s.randn(384, grad=True)
+    return (lambda x, weight, bias: F.layer_norm(x, (384,), weight, bias)), [args]
+
+
+@check()
+def other_norms_with_gradient(s):
+    def fn(x, weight):
+        return F.rms_norm(x, (11,)), F.group_norm(x, 4, weight), F.batch_norm(x, None, None, weight, training=True)
+
+    return fn, [(s.randn(s.n(200), 12, 9, 11, grad=True), s.randn(12, grad=True))]
+
+
+# ---- gathers and scatters ----
+
+
+@check(torch.float32, torch.bfloat16, exact=True)
+def gathers(s):
+    def fn(x, src, columns):
+        return x[src - 2] * 2, x.index_select(0, src.int()) + 1, F.embedding(src, x) - 1, x.gather(1, columns) * 3
+
+    nodes, src, _ = _edges(s)
+    return fn, [(s.randn(nodes, 20), src, s.ids(20, nodes, 7))]
+
+
+@check(*FLOATS, torch.int32, torch.int64, exact=True)
+def scatter_add(s):
+    nodes, src, dst = _edges(s)
+    return (lambda x, src, dst: x.index_add(0, dst, x[src] * 2).relu()), [(_whole(s, nodes, 64), src, dst)]
+
+
+@check(torch.float32, torch.bfloat16, torch.int64)
+def scatter_combiners(s):
+    def fn(base, messages, dst):
+        index = dst[:, None].expand_as(messages)
+        return [
+            base.scatter_reduce(0, index, messages, combiner, include_self=include_self)
+            for combiner in COMBINERS
+            for include_self in (True, False)
+        ]
+
+    nodes, _, dst = _edges(s, 9001)
+    powers_of_two = torch.tensor([-2, -1, 1, 2], device=s.device, dtype=s.dtype)  # products are exact too
+    return fn, [(_whole(s, nodes, 7), powers_of_two[s.ids(4, len(dst), 7)], dst)]
+
+
+@check(exact=True)
+def scatter_extrema_with_nan(s):
+    def fn(base, messages, dst):
+        return base.scatter_reduce(0, dst, messages, "amax"), base.scatter_reduce(0, dst, messages, "amin")
+
+    nodes, _, dst = _edges(s)
+    messages = s.randn(len(dst))
+    messages[:4] = torch.tensor([torch.nan, -torch.nan, torch.inf, -torch.inf])
+    return fn, [(s.randn(nodes), messages, dst)]
+
+
+@check(exact=True)
+def scatter_shapes(s):
+    def fn(x, columns, row, column, order):
+        along_last_axis = x.scatter_add(1, columns, x * 2)
+        two_indices = x.index_put((row, column), x[row, column], accumulate=True)
+        return along_last_axis, two_indices, x.index_copy(0, order, x + 1)
+
+    nodes, row, _ = _edges(s)
+    order = torch.randperm(nodes).to(s.device)
+    return fn, [(_whole(s, nodes, 20), s.ids(20, nodes, 20), row, s.ids(20, len(row)), order)]
+
+
+@check(exact=True)
+def scatter_under_contention(s):
+    def fn(values, bucket, rows, hub):
+        return values.new_zeros(16).scatter_add(0, bucket, values), rows.new_zeros(500, 32).index_add(0, hub, rows)
+
+    count, edges = s.n(1_000_003), s.n(50_021)
+    return fn, [(_whole(s, count), s.ids(16, count), _whole(s, edges, 32), s.ids(1, edges) + 7)]
+
+
+def _attention(x, score, src, dst):
+    logit = F.leaky_relu(score[src] - score[dst].square())
+    index = dst[:, None].expand_as(logit)
+    top = torch.zeros_like(score).scatter_reduce(0, index, logit.detach(), "amax", include_self=False)
+    weight = (logit - top[dst]).exp()
+    weight = weight / torch.zeros_like(score).index_add(0, dst, weight)[dst]
+    return torch.zeros_like(x).index_add(0, dst, x[src] * weight[..., None])
+
+
+@check()
+def segment_softmax_with_gradient(s):
+    nodes, src, dst = _edges(s)
+    return _attention, [(s.randn(nodes, 4, 16, grad=True), s.randn(nodes, 4, grad=True), src, dst)]
+
+
+@check()
+def bags_with_gradient(s):
+    def fn(table, items, starts):
+        return F.embedding_bag(items, table, starts, mode="mean"), F.embedding(items, table).tanh()
+
+    rows, items, _ = _edges(s)
+    starts = F.pad(s.ids(len(items), s.n(1000)).sort().values, (1, 0))
+    return fn, [(s.randn(rows, 20, grad=True), items, starts)]
+
+
+@check(deterministic=True)
+def deterministic_scatter(s):
+    def fn(x, src, dst):
+        return torch.zeros_like(x).index_add(0, dst, x[src].tanh()), x.square().sum()
+
+    nodes, src, dst = _edges(s)
+    return fn, [(s.randn(nodes, 48, grad=True), src, s.skewed_ids(nodes, len(dst)))]
+
+
+# ---- the launcher ----
+
+
+@check(exact=True)
+def in_place_writes(s):
+    def fn(x, square, table, dst):
+        x[:, 3:9].mul_(2)
+        square.copy_(square - square.t())
+        table.index_add_(0, dst, x)
+        return x.add_(1).sum(1)
+
+    nodes, _, dst = _edges(s)
+    return fn, [(_whole(s, len(dst), 20), _whole(s, 130, 130), _whole(s, nodes, 20), dst)]
+
+
+@check(dynamic=True)
+def dynamic_shapes(s):
+    def fn(x, src, dst):
+        return torch.zeros_like(x).index_add(0, dst, x[src]).softmax(1), x.sum(0), torch.cat((x, x.exp()))
+
+    shapes = (s.n(1024), 64), (s.n(3001) + 1, 37), (5, 3001)
+    return fn, [(s.randn(rows, width), s.ids(rows, 4 * rows), s.ids(rows, 4 * rows)) for rows, width in shapes]
+
+
+@check(mode="reduce-overhead")
+def cpu_scalars_in_cuda_graphs(s):
+    """A replayed graph must see each call's scalar, and not the one that it captured."""
+    calls = [(s.randn(s.n(1001), 64), torch.tensor(step + 0.5)) for step in range(5)]
+    return (lambda x, scale: (x * scale).softmax(1) + scale), calls
+
+
+@check(raises=True)
+def index_out_of_range(s):
+    nodes, src, dst = _edges(s)
+    dst[-1] = nodes
+    return (lambda x, src, dst: x.index_add(0, dst, x[src])), [(s.randn(nodes, 8), src, dst)]

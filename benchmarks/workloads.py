@@ -1,0 +1,466 @@
+"""The programs that speed, memory and compile time are judged on.
+
+Each is ordinary PyTorch, as a user would write it. `Size.n` scales the leading
+dimension: small for the Triton interpreter, 1 for a CPU, large for a GPU.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+
+@dataclass(frozen=True)
+class Size:
+    scale: float
+    device: str = "cpu"
+    dtype: torch.dtype = torch.float32
+
+    def n(self, count: int) -> int:
+        return max(3, int(count * self.scale))
+
+    def randn(self, *shape: int, grad: bool = False) -> torch.Tensor:
+        return torch.randn(shape).to(self.device, self.dtype).requires_grad_(grad)
+
+    def ids(self, high: int, *shape: int) -> torch.Tensor:
+        return torch.randint(high, shape).to(self.device)
+
+    def skewed_ids(self, high: int, count: int) -> torch.Tensor:
+        """A few ids take most of the draws, as tokens and graph hubs do."""
+        return (high ** torch.rand(count) - 1).long().clamp(0, high - 1).to(self.device)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`prebuilt` names further peers: each takes the arguments, prepares untimed, and returns a faster function."""
+
+    group: str
+    build: Callable[[Size], tuple[Callable[..., Any], tuple[Any, ...]]]
+    train: bool
+    prebuilt: dict[str, Callable[..., Callable[..., Any]]] = field(default_factory=dict)
+
+
+WORKLOADS: dict[str, Workload] = {}
+
+
+def workload(group: str, train: bool = False, **prebuilt):
+    def register(build):
+        WORKLOADS[build.__name__] = Workload(group, build, train, prebuilt)
+        return build
+
+    return register
+
+
+# ---- segment: gather, compute, scatter ----
+
+
+def _gcn(s: Size, grad: bool):
+    def fn(x, src, dst, weight, bias):
+        summed = torch.zeros_like(x).index_add_(0, dst, x[src] * weight[:, None])
+        return torch.relu(summed + bias)
+
+    nodes, edges = s.n(20_000), s.n(300_000)
+    x, bias = s.randn(nodes, 64, grad=grad), s.randn(64, grad=grad)
+    return fn, (x, s.ids(nodes, edges), s.ids(nodes, edges), s.randn(edges), bias)
+
+
+def _gcn_on_csr(x, src, dst, weight, bias):
+    nodes = x.shape[0]
+    edges = torch.sparse_coo_tensor(torch.stack((dst, src)), weight, (nodes, nodes), check_invariants=True)
+    adjacency = edges.to_sparse_csr()
+    return lambda x, src, dst, weight, bias: torch.relu(torch.sparse.mm(adjacency, x) + bias)
+
+
+@workload("segment", csr=_gcn_on_csr)
+def gcn(s):
+    return _gcn(s, grad=False)
+
+
+@workload("segment", train=True)
+def gcn_train(s):
+    return _gcn(s, grad=True)
+
+
+@workload("segment")
+def sage_mean_hubs(s):
+    def fn(x, src, dst):
+        messages = x.index_select(0, src)
+        index = dst[:, None].expand_as(messages)
+        total = torch.zeros_like(x).scatter_add_(0, index, messages)
+        count = x.new_zeros(x.shape[0]).scatter_add_(0, dst, x.new_ones(dst.shape[0]))
+        return total / count.clamp(min=1)[:, None]
+
+    nodes, edges = s.n(20_000), s.n(300_000)
+    return fn, (s.randn(nodes, 64), s.ids(nodes, edges), s.skewed_ids(nodes, edges))
+
+
+@workload("segment")
+def gat(s):
+    def fn(x, a_src, a_dst, src, dst):
+        score = F.leaky_relu(a_src[src] + a_dst[dst], 0.2)
+        index = dst[:, None].expand_as(score)
+        top = torch.zeros_like(a_dst).scatter_reduce_(0, index, score, "amax", include_self=False)
+        weight = (score - top[dst]).exp()
+        weight = weight / (torch.zeros_like(a_dst).index_add_(0, dst, weight)[dst] + 1e-16)
+        return F.elu(torch.zeros_like(x).index_add_(0, dst, x[src] * weight[..., None]))
+
+    nodes, edges = s.n(20_000), s.n(300_000)
+    tensors = s.randn(nodes, 4, 16), s.randn(nodes, 4), s.randn(nodes, 4)
+    return fn, (*tensors, s.ids(nodes, edges), s.ids(nodes, edges))
+
+
+@workload("segment")
+def edge_max(s):
+    def fn(x, src, dst):
+        messages = x[src] - x[dst]
+        index = dst[:, None].expand_as(messages)
+        return torch.zeros_like(x).scatter_reduce_(0, index, messages, "amax", include_self=False)
+
+    nodes, edges = s.n(20_000), s.n(300_000)
+    return fn, (s.randn(nodes, 64), s.ids(nodes, edges), s.ids(nodes, edges))
+
+
+@workload("segment")
+def bag_pool_sorted(s):
+    def fn(table, items, bag, weight, pooled):
+        return pooled.index_add(0, bag, F.embedding(items, table) * weight[:, None])
+
+    rows, count, bags = s.n(100_000), s.n(200_000), s.n(4096)
+    bag = s.ids(bags, count).sort().values
+    return fn, (s.randn(rows, 128), s.skewed_ids(rows, count), bag, s.randn(count), s.randn(bags, 128))
+
+
+@workload("segment", train=True)
+def embedding_train(s):
+    def fn(table, tokens):
+        return F.embedding(tokens, table) * 16.0
+
+    rows = s.n(16_000)
+    return fn, (s.randn(rows, 256, grad=True), s.skewed_ids(rows, s.n(32_768)))
+
+
+@workload("segment")
+def moe_combine(s):
+    def fn(residual, expert_out, token, gate):
+        return residual + torch.zeros_like(residual).index_add_(0, token, expert_out * gate[:, None])
+
+    tokens = s.n(4096)
+    token = (torch.randperm(2 * tokens) // 2).to(s.device)
+    return fn, (s.randn(tokens, 1024), s.randn(2 * tokens, 1024), token, s.randn(2 * tokens))
+
+
+@workload("segment")
+def pair_forces(s):
+    def fn(position, i, j):
+        delta = position[i] - position[j]
+        inverse = 1.0 / ((delta * delta).sum(-1, keepdim=True) + 1.0)
+        force = 24 * (2 * inverse**7 - inverse**4) * delta
+        return torch.zeros_like(position).index_add_(0, i, force).index_add_(0, j, -force)
+
+    atoms, pairs = s.n(30_000), s.n(1_000_000)
+    return fn, (s.randn(atoms, 3), s.ids(atoms, pairs).sort().values, s.ids(atoms, pairs))
+
+
+# ---- segment_more: other widths, combiners and index shapes ----
+
+
+def _graph(s: Size, width: int, edges: int = 300_000, grad: bool = False):
+    nodes, edges = s.n(20_000), s.n(edges)
+    return s.randn(nodes, width, grad=grad), s.ids(nodes, edges), s.ids(nodes, edges)
+
+
+def _reduced(like, dst, messages, combiner: str):
+    index = dst[:, None].expand_as(messages)
+    return torch.zeros_like(like).scatter_reduce_(0, index, messages, combiner, include_self=False)
+
+
+def _neighbour_sum(x, src, dst):
+    return torch.zeros_like(x).index_add_(0, dst, x[src])
+
+
+@workload("segment_more")
+def sum_width_7(s):
+    return _neighbour_sum, _graph(s, 7, edges=1_000_000)
+
+
+@workload("segment_more")
+def amin_width_20(s):
+    return (lambda x, src, dst: _reduced(x, dst, (x[src] - x[dst]).abs(), "amin")), _graph(s, 20)
+
+
+@workload("segment_more")
+def mean_width_200(s):
+    return (lambda x, src, dst: _reduced(x, dst, x[src], "mean").relu()), _graph(s, 200, edges=100_000)
+
+
+@workload("segment_more")
+def prod_width_32(s):
+    return (lambda x, src, dst: _reduced(x, dst, 1 + 0.1 * x[src], "prod")), _graph(s, 32)
+
+
+@workload("segment_more", train=True)
+def amax_train(s):
+    return (lambda x, src, dst: _reduced(x, dst, x[src], "amax")), _graph(s, 48, grad=True)
+
+
+@workload("segment_more")
+def int32_indices(s):
+    x, src, dst = _graph(s, 48)
+    return _neighbour_sum, (x, src.int(), dst.int())
+
+
+@workload("segment_more")
+def one_hub(s):
+    x, src, dst = _graph(s, 64)
+    return _neighbour_sum, (x, src, torch.zeros_like(dst))
+
+
+@workload("segment_more")
+def scatter_last_axis(s):
+    def fn(copy_scores, source_tokens, vocabulary_scores):
+        return vocabulary_scores.scatter_add(-1, source_tokens, copy_scores.sigmoid())
+
+    rows = s.n(2048)
+    return fn, (s.randn(rows, 1024), s.ids(512, rows, 1024), s.randn(rows, 512))
+
+
+@workload("segment_more")
+def splat_2d(s):
+    def fn(colour, opacity, row, column):
+        canvas = colour.new_zeros(256, 256, 8)
+        return canvas.index_put_((row, column), colour * opacity.sigmoid()[:, None], accumulate=True)
+
+    points = s.n(500_000)
+    return fn, (s.randn(points, 8), s.randn(points), s.ids(256, points), s.ids(256, points))
+
+
+@workload("segment_more")
+def histogram_16_bins(s):
+    def fn(error, bucket):
+        return error.new_zeros(16).scatter_add_(0, bucket, error * error)
+
+    count = s.n(4_000_000)
+    return fn, (s.randn(count), s.ids(16, count))
+
+
+@workload("segment_more", train=True)
+def embedding_bag_train(s):
+    rows, count = s.n(50_000), s.n(200_000)
+    # Not an argument: the referee rewrites those, and offsets must stay sorted.
+    starts = F.pad(s.ids(count, s.n(4096)).sort().values, (1, 0))
+
+    def fn(table, items, weight):
+        return F.embedding_bag(items, table, starts, mode="sum", per_sample_weights=weight).tanh()
+
+    return fn, (s.randn(rows, 64, grad=True), s.skewed_ids(rows, count), s.randn(count))
+
+
+# ---- dense: elementwise chains and reductions ----
+
+
+@workload("dense")
+def bias_gelu(s):
+    return (lambda x, bias: F.gelu(x + bias)), (s.randn(s.n(2048), 3072), s.randn(3072))
+
+
+@workload("dense", train=True)
+def swiglu_train(s):
+    def fn(x):
+        gate, up = x.chunk(2, dim=-1)
+        return F.silu(gate) * up
+
+    return fn, (s.randn(s.n(1024), 5632, grad=True),)
+
+
+@workload("dense")
+def add_rms_norm(s):
+    def fn(x, residual, weight):
+        h = x + residual
+        wide = h.to(torch.promote_types(h.dtype, torch.float32))
+        return h, weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(h.dtype)
+
+    rows = s.n(2048)
+    return fn, (s.randn(rows, 2048), s.randn(rows, 2048), s.randn(2048))
+
+
+@workload("dense", train=True)
+def layer_norm_train(s):
+    def fn(x, weight, bias):
+        return F.layer_norm(x, x.shape[-1:], weight, bias)
+
+    return fn, (s.randn(s.n(4096), 1024, grad=True), s.randn(1024, grad=True), s.randn(1024, grad=True))
+
+
+@workload("dense")
+def masked_softmax(s):
+    def fn(scores, mask):
+        return torch.softmax((scores * 0.125).masked_fill(mask, float("-inf")), dim=-1)
+
+    mask = torch.ones(256, 256, dtype=torch.bool, device=s.device).triu(1)
+    return fn, (s.randn(s.n(96), 256, 256), mask)
+
+
+@workload("dense")
+def rope(s):
+    def rotate(x, cos, sin):
+        low, high = x.chunk(2, dim=-1)
+        return x * cos + torch.cat((-high, low), dim=-1) * sin
+
+    def fn(q, k, cos, sin):
+        return rotate(q.transpose(1, 2), cos, sin), rotate(k.transpose(1, 2), cos, sin)
+
+    length = s.n(1024)
+    heads = s.randn(2, length, 16, 128), s.randn(2, length, 4, 128)
+    return fn, (*heads, s.randn(length, 128), s.randn(length, 128))
+
+
+@workload("dense", train=True)
+def cross_entropy_train(s):
+    rows = s.n(256)
+    return (lambda x, y: F.cross_entropy(x, y)), (s.randn(rows, 32_000, grad=True), s.ids(32_000, rows))
+
+
+@workload("dense")
+def adamw_step(s):
+    def fn(params, grads, means, squares):
+        for p, g, m, v in zip(params, grads, means, squares, strict=True):
+            m.lerp_(g, 0.1)
+            v.mul_(0.999).addcmul_(g, g, value=0.001)
+            p.mul_(1 - 1e-5).addcdiv_(m, v.sqrt() + 1e-8, value=-1e-3)
+        return params[0].sum()
+
+    shapes = [(s.n(512), 512), (512,), (s.n(1024), 512), (1024,)] * 4
+    params, grads, means, squares = ([s.randn(*shape) for shape in shapes] for _ in range(4))
+    return fn, (params, grads, means, [v.abs() + 0.1 for v in squares])
+
+
+@workload("dense")
+def column_stats(s):
+    return (lambda x: (x.mean(0), x.var(0), x.amax(0))), (s.randn(s.n(32_768), 256),)
+
+
+@workload("dense")
+def transpose_add(s):
+    rows = s.n(2048)
+    return (lambda a, b: torch.relu(a + b.t())), (s.randn(rows, 2048), s.randn(2048, rows))
+
+
+@workload("dense")
+def lstm_cell_small(s):
+    def fn(gates, cell):
+        i, f, g, o = gates.chunk(4, dim=1)
+        cell = f.sigmoid() * cell + i.sigmoid() * g.tanh()
+        return o.sigmoid() * cell.tanh(), cell
+
+    return fn, (s.randn(8, 1024), s.randn(8, 256))
+
+
+# ---- model: other people's code, unchanged, with random weights ----
+
+
+def _placed(module: torch.nn.Module, s: Size) -> torch.nn.Module:
+    return module.to(s.device, s.dtype).eval()
+
+
+@workload("model")
+def bert(s):
+    from transformers import BertConfig, BertModel
+
+    config = BertConfig(hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536)
+    return _placed(BertModel(config), s), (s.ids(30_000, s.n(8), 128),)
+
+
+@workload("model", train=True)
+def llama_train(s):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        vocab_size=8000, hidden_size=256, intermediate_size=704, num_hidden_layers=4,
+        num_attention_heads=8, num_key_value_heads=2, use_cache=False,
+    )  # fmt: skip
+    return _placed(LlamaForCausalLM(config), s), (s.ids(8000, s.n(8), 128),)
+
+
+@workload("model")
+def resnet18(s):
+    import torchvision
+
+    return _placed(torchvision.models.resnet18(), s), (s.randn(s.n(8), 3, 128, 128),)
+
+
+def _pyg(s: Size, model: torch.nn.Module):
+    nodes = s.n(10_000)
+    return _placed(model, s), (s.randn(nodes, 64), s.ids(nodes, 2, s.n(150_000)))
+
+
+@workload("model", train=True)
+def pyg_sage_train(s):
+    from torch_geometric.nn import GraphSAGE
+
+    return _pyg(s, GraphSAGE(64, 64, num_layers=3, out_channels=16))
+
+
+@workload("model", train=True)
+def pyg_gat_train(s):
+    from torch_geometric.nn import GAT
+
+    return _pyg(s, GAT(64, 64, num_layers=2, out_channels=16, heads=4, add_self_loops=False))
+
+
+# ---- graph: PyTorch Geometric with its default settings, graph breaks included ----
+
+
+@workload("graph", train=True)
+def pyg_gcn_train(s):
+    from torch_geometric.nn import GCN
+
+    return _pyg(s, GCN(64, 64, num_layers=3, out_channels=16))
+
+
+@workload("graph", train=True)
+def pyg_gat_loops_train(s):
+    from torch_geometric.nn import GAT
+
+    return _pyg(s, GAT(64, 64, num_layers=2, out_channels=16, heads=4))
+
+
+@workload("graph", train=True)
+def pyg_gatv2_train(s):
+    from torch_geometric.nn import GAT
+
+    return _pyg(s, GAT(64, 64, num_layers=2, out_channels=16, heads=4, v2=True))
+
+
+@workload("graph", train=True)
+def pyg_gin_train(s):
+    from torch_geometric.nn import GIN
+
+    return _pyg(s, GIN(64, 64, num_layers=3, out_channels=16))
+
+
+@workload("graph", train=True)
+def pyg_edgeconv_train(s):
+    from torch_geometric.nn import EdgeCNN
+
+    return _pyg(s, EdgeCNN(64, 64, num_layers=2, out_channels=16))
+
+
+@workload("graph", train=True)
+def pyg_pooling_train(s):
+    from torch_geometric.nn import GraphSAGE, global_max_pool, global_mean_pool
+
+    class GraphClassifier(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.encoder, self.head = GraphSAGE(64, 64, num_layers=3), torch.nn.Linear(128, 16)
+
+        def forward(self, x, edges, graph_of):
+            h = self.encoder(x, edges)
+            return self.head(torch.cat((global_mean_pool(h, graph_of), global_max_pool(h, graph_of)), 1))
+
+    model, (x, edges) = _pyg(s, GraphClassifier())
+    return model, (x, edges, torch.arange(len(x), device=s.device) // 40)
