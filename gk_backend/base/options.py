@@ -51,6 +51,11 @@ class Options:
     def runs(self, pass_name: str) -> bool:
         return pass_name not in self.disable_passes
 
+    def disables(self, overload: str) -> bool:
+        """An op such as "aten.add.Tensor" may be named so, or as "aten.add" or "add"."""
+        packet = overload.rpartition(".")[0]
+        return any(name in self.disable_ops for name in (overload, packet, packet.partition(".")[2]))
+
 
 def _chosen(key: str, value: Any, choices: tuple[Any, ...]) -> Any:
     if not any(value == choice and type(value) is type(choice) for choice in choices):

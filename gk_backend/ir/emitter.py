@@ -85,6 +85,10 @@ class Emitter:
         """A size in terms of the symbols that no op has proven equal to earlier ones."""
         return sizes.substitute(size, self._solved)
 
+    def is_defined(self, tree: Any) -> bool:
+        """Whether an input or an earlier op gives a value to every symbol in nested sizes."""
+        return sizes.symbols_in(sizes.map_sizes(tree, self.canonical)) <= self._defined.keys()
+
     def hint(self, size: Size) -> int:
         return sizes.hint(size, self.hints)
 

@@ -1,0 +1,1 @@
+from gk_backend.backend import record

@@ -1,0 +1,47 @@
+"""Facts about PyTorch operators, and their names as plain strings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import torch
+from torch._ops import HigherOrderOperator, OpOverload
+
+
+def operator_name(target: Any) -> str | None:
+    """A name such as "aten.mm.default"; None for an ordinary Python function."""
+    if isinstance(target, OpOverload):
+        return str(target)
+    if isinstance(target, HigherOrderOperator) and getattr(torch.ops.higher_order, target.name(), None) is target:
+        return f"higher_order.{target.name()}"
+    return None
+
+
+def resolve(target: str | Callable[..., Any]) -> Callable[..., Any]:
+    """The function behind `operator_name`, without the overload's Python wrapper."""
+    found: Any = reduce(getattr, target.split("."), torch.ops) if isinstance(target, str) else target
+    return found._op if type(found) is OpOverload else found
+
+
+def is_view(target: Any) -> bool:
+    return isinstance(target, OpOverload) and (target.is_view or target is torch.ops.aten._unsafe_view.default)
+
+
+def written_arguments(target: Any) -> list[tuple[int, str]]:
+    """The position and name of each argument that an op writes to."""
+    arguments = target._schema.arguments if isinstance(target, OpOverload) else []
+    return [(i, arg.name) for i, arg in enumerate(arguments) if arg.alias_info is not None and arg.alias_info.is_write]
+
+
+def is_random(target: Any) -> bool:
+    return isinstance(target, OpOverload) and torch.Tag.nondeterministic_seeded in target.tags
+
+
+def returns_new_tensors(target: Any) -> bool:
+    """Whether no result can share memory with an argument. Only PyTorch's own ops are believed."""
+    if not isinstance(target, OpOverload) or target.namespace != "aten" or "unsafe_" in target.__name__:
+        return False
+    composite = target.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    return not composite and all(result.alias_info is None for result in target._schema.returns)

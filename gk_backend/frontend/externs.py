@@ -1,0 +1,51 @@
+"""What the compiler may assume about a library call, and why it is one."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from torch import fx
+
+from gk_backend.compat import operators
+
+_REASONS = (
+    (r"aten\._?(\w*mm|addmv|mv|dot|vdot|linear\w*)\.", "matrix products are fastest in PyTorch's libraries"),
+    (r"aten\.\w*conv(olution|\dd)", "convolutions are fastest in PyTorch's libraries"),
+    (r"aten\.\w*attention", "PyTorch's attention kernel is already fused"),
+    (r"aten\.(sort|topk|searchsorted|kthvalue|_?unique\w*)\.", "kernels do not sort or search"),
+    (r"aten\.(nonzero|masked_select|_local_scalar_dense)\.", "its result is a size, or has one, that depends on data"),
+    (r"aten\.(native_dropout|rand\w*|bernoulli|normal|uniform)", "kernels do not draw random numbers"),
+    (r"higher_order\.", "it runs a subgraph or a kernel of the program's own"),
+    (r"(?!aten\.|prims\.)", "it is not one of PyTorch's own ops"),
+)
+
+
+def library_reason(name: str) -> str:
+    return next((reason for pattern, reason in _REASONS if re.match(pattern, name)), "it has no expansion yet")
+
+
+def traits(step: fx.Node, reason: str) -> dict[str, Any]:
+    """The attributes of an `extern` node.
+
+    - `reason`: absent from views, allocations and arithmetic on Python numbers, which do no work.
+    - `effect`: never dead, and in order with other effects.
+    - `barrier`: nothing that follows it may run before it.
+    - `final`: writes to an input, so it runs after everything else.
+    - `aliases`: a result may share memory with an operand.
+    """
+    name = operators.operator_name(step.target)
+    if name is None and getattr(step.target, "__module__", "") in ("_operator", "math", "torch", "builtins"):
+        return {"aliases": True}
+    name = name or ""
+    asserts = bool(re.match(r"aten\.(_assert|_functional_assert|sym_constrain|_linalg_check)", name))
+    writes = bool(operators.written_arguments(step.target))
+    foreign = not name.startswith(("aten.", "prims."))
+    idle = operators.is_view(step.target) or re.match(r"aten\.(sym_|(new_)?empty|_assert_scalar|_assert_tensor)", name)
+    return {
+        **({} if idle else {"reason": reason}),
+        "effect": asserts or writes or foreign or not step.users or operators.is_random(step.target),
+        "barrier": asserts and "tensor_metadata" not in name,
+        "final": writes,
+        "aliases": not (asserts or operators.returns_new_tensors(step.target)),
+    }

@@ -1,0 +1,284 @@
+"""Turn a functional ATen graph into a LiteGraph.
+
+Expanders give values and know nothing of memory. Where memory shows, in results and in the operands of library
+calls, the importer rebuilds eager's layout: it stores the base of a view and reads it through eager's strides.
+"""
+
+from __future__ import annotations
+
+import operator
+import re
+from functools import lru_cache
+from pathlib import PurePath
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+import gk_backend.frontend.expanders  # noqa: F401
+from gk_backend.base.context import Context
+from gk_backend.base.errors import CompileError
+from gk_backend.compat import operators
+from gk_backend.frontend.externs import library_reason, traits
+from gk_backend.frontend.registry import Expansion, Unsupported, expander_for
+from gk_backend.frontend.shapes import SizeReader
+from gk_backend.ir import dtypes
+from gk_backend.ir.graph import CPU, LiteGraph, Node, Operand, Origin
+from gk_backend.symbolic import sizes
+
+aten = torch.ops.aten
+_STRIDED_VIEWS = (aten.as_strided.default, aten.diagonal.default, aten.unfold.default)
+
+
+def import_graph(module: fx.GraphModule, name: str, context: Context) -> LiteGraph:
+    return _Importer(module, name, context).run()
+
+
+class _Importer:
+    def __init__(self, module: fx.GraphModule, name: str, context: Context) -> None:
+        self.module, self.context = module, context
+        self.b = Expansion(name)
+        self.reader = SizeReader(self.b.hints)
+        self.b.proves_le = self.reader.proves_le
+        self.values: dict[fx.Node, Any] = {}
+        self.bases: dict[fx.Node, fx.Node] = {}  # of views
+        self.memory: dict[fx.Node, Node] = {}  # of the values that are not views
+        self.returned = {_origin_of_view(result) for result in module.graph.output_node().all_input_nodes}
+
+    def run(self) -> LiteGraph:
+        for step in self.module.graph.nodes:
+            self.b.origin = Origin(_target_name(step.target), _source_line(step.meta.get("stack_trace") or ""))
+            self.b.device = next((tensor.device for tensor in _results(step) if torch.is_tensor(tensor)), CPU)
+            if step.op == "output":
+                self.b.set_outputs(map(self._output, step.args[0]))
+            else:
+                self.values[step] = getattr(self, f"_{step.op}")(step)
+        return self.b.get()
+
+    def _placeholder(self, step: fx.Node) -> Node:
+        self.memory[step] = self.b.node("parameter", (), step.name, **self._type(step.meta.get("val")))
+        return self.memory[step].attrs.get("size", self.memory[step])
+
+    def _get_attr(self, step: fx.Node) -> Any:
+        value = operator.attrgetter(str(step.target))(self.module)
+        if not isinstance(value, torch.Tensor):
+            return value
+        self.b.device = value.device
+        self.memory[step] = self.b.node("tensor", value=value, opaque=_is_opaque(value))
+        return self.memory[step]
+
+    def _call_function(self, step: fx.Node) -> Any:
+        value = step.meta.get("val")
+        if step.target is operator.getitem and isinstance(self.values[_operand(step)], (list, tuple)):
+            return self._item(step)
+        if isinstance(value, (int, torch.SymInt)) and _is_size_arithmetic(step):
+            size = self.reader.size(value)
+            if self.b.is_defined(size):
+                return size
+        if operators.written_arguments(step.target):
+            return self._mutation(step)
+        try:
+            return self._expand(step)
+        except Unsupported as refusal:
+            return self._strided_view(step) or self._library_call(step, str(refusal))
+
+    def _item(self, step: fx.Node) -> Any:
+        source = _operand(step)
+        item = self.values[source][step.args[1]]
+        if source in self.bases:
+            self.bases[step] = self.bases[source]
+        elif source in self.memory and isinstance(item, Node):
+            self.memory[step] = item
+            return item.attrs.get("size", item)
+        return item
+
+    def _expand(self, step: fx.Node) -> Any:
+        name, results = self.b.origin.op, _results(step)
+        expander = expander_for(name)
+        if self.context.options.opt_level == 0:
+            raise Unsupported("opt_level is 0")
+        if self.context.options.disables(name):
+            raise Unsupported("it is listed in disable_ops")
+        if expander is None:
+            raise Unsupported(library_reason(name))
+        tensors = [result for result in results if result is not None]
+        if not all(isinstance(tensor, torch.Tensor) and not _is_opaque(tensor) for tensor in tensors):
+            raise Unsupported("kernels do not compute on the dtype, layout or device of its result")
+        if not self.b.is_defined([self.reader.size(s) for s in _unbacked(step)]):
+            raise Unsupported("the size of its result depends on data")
+        self.b.expected = [None if r is None else (self.reader.shape(r), r.dtype) for r in results]
+        args, kwargs = fx.map_arg((step.args, step.kwargs), self._argument)
+        made = expander(self.b, *_plain(args), **_plain(kwargs))
+        several = isinstance(step.meta["val"], (list, tuple))
+        nodes = [self._conformed(*pair) for pair in zip(made if several else [made], self.b.expected, strict=True)]
+        if operators.is_view(step.target):
+            self.bases[step] = self._base(_operand(step))
+        return nodes if several else nodes[0]
+
+    def _argument(self, step: fx.Node) -> Any:
+        value = self.values[step]
+        if not isinstance(value, Node) or not value.opaque:
+            return value
+        if not isinstance(step.meta.get("val"), torch.SymFloat):
+            raise Unsupported("kernels do not compute on the dtype, layout or device of an operand")
+        device, self.b.device = self.b.device, CPU
+        call = {"target": "aten.scalar_tensor.default", "args": (Operand(0),), "kwargs": {"dtype": torch.float64}}
+        number = self.b.node("extern", [value], "number", shape=(), dtype=torch.float64, strides=(), **call)
+        self.b.device = device
+        return number
+
+    def _conformed(self, node: Node | None, expected: tuple[sizes.Shape, torch.dtype] | None) -> Node | None:
+        if node is None or expected is None:
+            return None
+        shape, dtype = expected
+        if node.rank != len(shape):
+            raise CompileError(f"{self.b.origin.op} was expanded to {node.type}, but its shape is {shape}")
+        for ours, traced in zip(node.shape, shape, strict=True):
+            self.b.equate(ours, traced)
+        if not self.b.is_defined(node.shape):
+            raise Unsupported("the size of its result is not integer arithmetic on other sizes")
+        return self.b.cast(node, dtype)
+
+    def _strided_view(self, step: fx.Node) -> Node | None:
+        """A view that only strides describe."""
+        if step.target not in _STRIDED_VIEWS or _is_opaque(step.meta["val"]) or self.context.options.opt_level == 0:
+            return None
+        base = self._base(_operand(step))
+        # An absolute offset cannot be made relative: the offset of an input may change from call to call.
+        absolute = step.target is aten.as_strided.default and (len(step.args) > 3 or "storage_offset" in step.kwargs)
+        if (absolute and base.op == "placeholder") or self.values[base].opaque or _unbacked(step):
+            return None
+        self.bases[step] = base
+        return self._in_memory(step)
+
+    def _mutation(self, step: fx.Node) -> Any:
+        written = [step.args[i] if i < len(step.args) else step.kwargs[key] for i, key in operators.written_arguments(step.target)]
+        targets: list[fx.Node] = []
+        fx.map_arg(written, targets.append)
+        if any(target.op != "placeholder" for target in targets) or any(user.op != "output" for user in step.users):
+            raise CompileError(f"{self.b.origin.op} changes a tensor in the middle of the graph")
+        if step.target is aten.copy_.default and self.context.options.opt_level:
+            destination, source = (self.values[arg] for arg in step.args[:2])
+            if not (destination.opaque or source.opaque or source.device != destination.device):
+                value = self.b.broadcast_to(self.b.cast(source, destination.dtype), destination.shape)
+                self.b.writes[destination] = value
+                self.memory[step] = destination
+                return destination
+        return self._library_call(step, "it writes to an input that kernels cannot address")
+
+    def _library_call(self, step: fx.Node, reason: str) -> Any:
+        operands: list[Node] = []
+
+        def template(argument: fx.Node) -> Any:
+            value = self.values[argument]
+            if not isinstance(value, Node) and argument not in self.memory:
+                return value
+            operands.append(self._in_memory(argument))
+            return Operand(len(operands) - 1)
+
+        args, kwargs = _plain(fx.map_arg((step.args, step.kwargs), template))
+        value, target = step.meta.get("val"), operators.operator_name(step.target) or step.target
+        call = {"target": target, "args": args, "kwargs": kwargs, "private": True, **traits(step, reason)}
+        node = self.memory[step] = self._result("extern", operands, step.name, value, call)
+        if not isinstance(value, (list, tuple)):
+            return node.attrs.get("size", node)
+        items = enumerate(value)
+        return [self._result("tuple_get_item", [node], step.name, item, {"index": i}) for i, item in items]
+
+    def _result(self, op: str, operands: list[Node], name: str, value: Any, attrs: dict[str, Any]) -> Node:
+        declared = self._type(value)
+        if "size" in declared or not self.b.is_defined([declared["shape"], declared["strides"]]):
+            attrs = {**attrs, "effect": True, "barrier": True}
+            # A selection has at most as many elements as its mask, and mostly about as many.
+            masks = [self.b.hint(operand.numel) for operand in operands if operand.dtype == torch.bool]
+            for symbol in sizes.symbols_in(declared["shape"]) if masks else ():
+                self.b.hints.setdefault(symbol, masks[0])
+        return self.b.node(op, operands, name, **attrs, **declared)
+
+    def _type(self, value: Any) -> dict[str, Any]:
+        if not isinstance(value, torch.Tensor):
+            untyped: dict[str, Any] = {"shape": (), "dtype": None, "strides": None}
+            return {**untyped, "size": self.reader.size(value)} if isinstance(value, torch.SymInt) else untyped
+        self.b.device, opaque = value.device, _is_opaque(value)
+        strides = None if opaque else self.reader.strides(value)
+        return {"shape": self.reader.shape(value), "dtype": value.dtype, "strides": strides, "opaque": opaque}
+
+    def _base(self, step: fx.Node) -> fx.Node:
+        return self.bases.get(step, step)
+
+    def _in_memory(self, step: fx.Node) -> Node:
+        """The value as eager lays it out."""
+        base, device = self._base(step), self.b.device
+        whole, view = base.meta.get("val"), step.meta.get("val")
+        if base not in self.memory:
+            self.b.device = whole.device
+            self.memory[base] = self.b.store(self.values[base], self.reader.strides(whole), base in self.returned)
+        found = self.memory[base]
+        if step is not base:
+            offset = sizes.sub(self.reader.size(view.storage_offset()), self.reader.size(whole.storage_offset()))
+            layout = self._type(view)
+            found = self.b.node("as_strided", [found], step.name, offset=offset, **layout)
+        self.b.device = device
+        return found
+
+    def _output(self, result: Any) -> Node:
+        value = self.values[result] if isinstance(result, fx.Node) else result
+        if isinstance(value, Node):
+            return self._in_memory(result)
+        return self.b.node("tuple", value=value)
+
+
+def _operand(step: fx.Node) -> fx.Node:
+    return step.all_input_nodes[0]
+
+
+def _origin_of_view(step: fx.Node) -> fx.Node:
+    while operators.is_view(step.target) or (
+        step.target is operator.getitem and operators.is_view(_operand(step).target)
+    ):
+        step = _operand(step)
+    return step
+
+
+def _results(step: fx.Node) -> list[Any]:
+    value = step.meta.get("val")
+    return list(value) if isinstance(value, (list, tuple)) else [value]
+
+
+def _unbacked(step: fx.Node) -> list[torch.SymInt]:
+    """The sizes, strides and offsets of the results, if the op introduces a size that depends on data."""
+    if not step.meta.get("unbacked_bindings"):
+        return []
+    tensors = [result for result in _results(step) if torch.is_tensor(result)]
+    return [size for tensor in tensors for size in (*tensor.shape, *tensor.stride(), tensor.storage_offset())]
+
+
+def _is_size_arithmetic(step: fx.Node) -> bool:
+    name = operators.operator_name(step.target)
+    return name is None or name.startswith("aten.sym_")
+
+
+def _is_opaque(tensor: torch.Tensor) -> bool:
+    plain = tensor.layout == torch.strided and not (tensor.is_neg() or tensor.is_nested)
+    return not (plain and tensor.dtype in dtypes.COMPUTABLE and tensor.device.type in ("cpu", "cuda"))
+
+
+def _plain(tree: Any) -> Any:
+    """FX's immutable containers as ordinary ones."""
+    if isinstance(tree, dict):
+        return {key: _plain(item) for key, item in tree.items()}
+    if isinstance(tree, list) or type(tree) is tuple:
+        return (list if isinstance(tree, list) else tuple)(map(_plain, tree))
+    return sizes.size(tree) if isinstance(tree, sympy.Expr) else tree
+
+
+def _target_name(target: Any) -> str:
+    return operators.operator_name(target) or getattr(target, "__name__", "")
+
+
+@lru_cache(maxsize=1024)
+def _source_line(stack_trace: str) -> str:
+    """The innermost frame, as "model.py:12: y = x + 1"."""
+    frames = re.findall(r'File "(.*)", line (\d+).*\n(.*)', stack_trace)
+    return f"{PurePath(frames[-1][0]).name}:{frames[-1][1]}: {frames[-1][2].strip()}" if frames else ""
