@@ -1,0 +1,260 @@
+"""Lower tensor ops to scalar values, by inlining each node at the coordinates where it is read.
+
+Inlining is always right, whatever the fusion pass chose: a poor choice only repeats work.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import sympy
+import torch
+
+from gk_backend.ir import dtypes
+from gk_backend.ir.graph import Node
+from gk_backend.ir.ops import combiner_of, kind, replaced
+from gk_backend.kernel.dag import Dag, Rewriter, size_index
+from gk_backend.kernel.values import Access, Check, Nest, Reduction, Store, Value
+from gk_backend.symbolic import sizes
+from gk_backend.symbolic.index import ZERO, Axis, Coordinates, Index, Loaded, reshaped
+from gk_backend.symbolic.sizes import Size
+
+Guard = Value | None
+
+
+@dataclass
+class Frame:
+    """How the results of a subgraph share axes: for each, a coordinate along every axis of its domain."""
+
+    owner: tuple[Axis, ...]
+    coordinates: dict[Node, Coordinates]
+
+
+def domain(node: Node) -> sizes.Shape:
+    """What a kernel runs over to produce a node: a scatter runs over its updates."""
+    return node.inputs[1].shape if node.op == "scatter" else node.shape
+
+
+def source_coordinates(view: Node, at: Coordinates) -> Coordinates:
+    """Where an element of a view lies in its source."""
+    source = view.inputs[0]
+    if view.op == "reshape":
+        return reshaped(at, view.shape, source.shape)
+    if view.op == "broadcast_to":
+        return tuple(ZERO if extent == 1 else index for extent, index in zip(source.shape, at, strict=False))
+    if view.op == "transpose":
+        return tuple(at[view.attrs["perm"].index(axis)] for axis in range(source.rank))
+    steps = zip(at, view.attrs["steps"], view.attrs["starts"], strict=True)
+    return tuple(index * step + start for index, step, start in steps)
+
+
+class Lowering:
+    def __init__(self, leaves: Container[Node], locate: Callable[[Node, Coordinates], Access]) -> None:
+        """Nodes among `leaves` are in memory, and `locate` gives the address of an element."""
+        self.dag = Dag()
+        self._leaves, self._locate = leaves, locate
+        self._memo: dict[tuple[Node, Coordinates, Guard], Value] = {}
+        self._inner: dict[Size, list[Axis]] = {}
+        self._segment_of: dict[Value, tuple[Index, Size, str]] = {}
+
+    def nest(self, frame: Frame, destinations: Mapping[Node, Callable[[Coordinates], Access]]) -> Nest:
+        owner = {axis: Index.of(self.dag.axis(axis.extent)) for axis in frame.owner}
+        stores: list[Store] = []
+        for node, locate in destinations.items():
+            placed = frame.coordinates[node]
+            own = sorted({axis for index in placed for axis in index.axes} - owner.keys(), key=lambda a: a.number)
+            dense = [axis for axis in own if not axis.ragged]
+            renamed = dict(zip(dense, self._inner_axes([axis.extent for axis in dense], ()), strict=True))
+            rewriter = Rewriter(self.dag, owner | renamed)
+            at, axes = tuple(map(rewriter.index, placed)), rewriter.axes(own)
+            stores += self.stores(node, at, axes, locate)
+        return Nest.of(_axes_of(owner.values()), stores)
+
+    def stores(
+        self, node: Node, at: Coordinates, axes: tuple[Axis, ...], locate: Callable[[Coordinates], Access]
+    ) -> list[Store]:
+        if node.op != "scatter":
+            return [Store(locate(at), _unrounded(self._compute(node, at, None), node.dtype), axes)]
+        base, values, mask, *indices = node.inputs
+        earlier = self.stores(base, at, axes, locate) if base.op == "scatter" and base not in self._leaves else []
+        chunked = "chunk" in node.attrs
+        target, guard, checks = self._indexed(node, node.shape[chunked:], indices, at, self.value(mask, at))
+        if chunked:
+            (strip,) = (axis for axis in at[node.attrs["axis"]].axes if axis.ragged)
+            target = (strip.limits[0] // node.attrs["chunk"], *target)
+        value = self._after(_unrounded(self.value(values, at), node.dtype), checks)
+        strategy = node.attrs["strategy"]
+        guard = None if guard is None or guard.attr is True else guard
+        atomic, runs = strategy in ("atomic", "runs"), strategy == "runs"
+        return [*earlier, Store(locate(target), value, axes, guard, node.attrs["combiner"], atomic, runs)]
+
+    def value(self, node: Node, at: Coordinates, guard: Guard = None) -> Value:
+        """An element of a node. Where the guard is false, the coordinates may lie outside it."""
+        if guard is not None and all(map(Index.within, at, node.shape)):
+            guard = None
+        key = (node, at, guard)
+        if key not in self._memo:
+            if node in self._leaves:
+                self._memo[key] = self.dag.value("load", dtypes.wide(node.dtype), [guard], self._locate(node, at))
+            else:
+                self._memo[key] = self._compute(node, at, guard)
+        return self._memo[key]
+
+    def _compute(self, node: Node, at: Coordinates, guard: Guard) -> Value:
+        match kind(node):
+            case "view":
+                return self.value(node.inputs[0], source_coordinates(node, at), guard)
+            case "store":
+                return self.value(node.inputs[0], at, guard)
+            case "map":
+                return self._map(node, [self.value(operand, at, guard) for operand in node.inputs], guard)
+            case "concat":
+                return self._concat(node, at, guard)
+            case "take":
+                source, guard, checks = self._indexed(node, node.inputs[0].shape, node.inputs[1:], at, guard)
+                value = self._after(self.value(node.inputs[0], source, guard), checks)
+                if node.attrs["policy"] != "skip":
+                    return value
+                zero = self.dag.const(dtypes.converted(0, value.dtype), value.dtype)
+                return self.dag.value("select", value.dtype, [guard, value, zero]) if guard else value
+            case "reduce":
+                return self._reduce(node, at, guard)
+        if node.op == "iota":
+            return self.dag.value("index", torch.int64, attr=at[0])
+        number = node.attrs["value"]
+        if isinstance(number, sympy.Expr):
+            return self._cast(self.dag.value("index", torch.int64, attr=size_index(number)), node.dtype)
+        return self.dag.const(dtypes.converted(number, node.dtype), dtypes.wide(node.dtype))
+
+    def _map(self, node: Node, args: list[Value], guard: Guard) -> Value:
+        if node.op == "cast":
+            return self._cast(args[0], node.dtype)
+        if node.op in ("trunc_div", "fmod") and node.dtype in dtypes.INTEGERS and not (args[1].op == "const" and args[1].attr):
+            args[1] = self.dag.value("divisor", args[1].dtype, [args[1], guard], Check(node.origin.op or node.op))
+        value = self.dag.value(node.op, dtypes.wide(node.dtype), args)
+        return value if node.op in _EXACT else self._rounded(value, node.dtype)
+
+    def _cast(self, value: Value, dtype: torch.dtype) -> Value:
+        return self._rounded(self.dag.value("cast", dtypes.wide(dtype), [value]), dtype)
+
+    def _rounded(self, value: Value, dtype: torch.dtype) -> Value:
+        return value if value.dtype == dtype else self.dag.value("narrow", value.dtype, [value], dtype)
+
+    def _concat(self, node: Node, at: Coordinates, guard: Guard) -> Value:
+        axis, position = node.attrs["axis"], at[node.attrs["axis"]]
+        branches: list[tuple[Value, Value]] = []
+        beyond = guard
+        for part in node.inputs:
+            last = part is node.inputs[-1] and len(branches) == len(node.inputs) - 1
+            inside = self.dag.const(True, torch.bool) if last else self.dag.value("negative", torch.bool, attr=position - part.shape[axis])
+            branches.append((inside, self.value(part, replaced(at, axis, position), self.dag.both(beyond, inside))))
+            beyond = self.dag.both(guard, self.dag.value("bit_not", torch.bool, [inside]))
+            position -= part.shape[axis]
+        result = branches.pop()[1]
+        for inside, value in reversed(branches):
+            result = self.dag.value("select", result.dtype, [inside, value, result])
+        return result
+
+    def _indexed(
+        self, node: Node, shape: sizes.Shape, indices: Sequence[Node], at: Coordinates, guard: Guard
+    ) -> tuple[Coordinates, Guard, list[Value]]:
+        """The coordinates that a take reads or a scatter writes, with their guard and their bounds checks."""
+        guard = None if guard is not None and guard.attr is True else guard
+        remaining, policy = iter(indices), node.attrs["policy"]
+        coordinates: list[Index] = []
+        checks: list[Value] = []
+        for extent, axis in zip(shape, node.attrs["axes"], strict=True):
+            if axis is not None:
+                coordinates.append(at[axis])
+                continue
+            index = next(remaining)
+            position = self.value(index, tuple(ZERO if n == 1 else i for n, i in zip(index.shape, at, strict=True)), guard)
+            known = self._known_coordinate(position, extent, policy)
+            if known is None and policy == "skip":
+                position = self.dag.value("cast", torch.int64, [position])
+                guard = self.dag.both(guard, self._in_range(position, extent))
+                known = Index.of(Loaded(position, None))
+            elif known is None:
+                known = self._checked(position, guard, Check(node.attrs["label"], extent, policy == "wrap"))
+                checks += [atom.value for atom in known.atoms() if isinstance(atom, Loaded)]
+            coordinates.append(known)
+        return tuple(coordinates), guard, checks
+
+    def _known_coordinate(self, position: Value, extent: Size, policy: str) -> Index | None:
+        """An index that needs no check: arithmetic on axes, or the segment that the edge belongs to."""
+        if position in self._segment_of:
+            segment, count, planned = self._segment_of[position]
+            same_reading = planned == "reject" or (policy == "wrap" and count == extent)
+            return segment if same_reading and sizes.known_le(count, extent) else None
+        index = position.attr if position.op == "index" else size_index(position.attr) if position.op == "const" else None
+        return index if index is not None and index.within(extent) else None
+
+    def _checked(self, position: Value, guard: Guard, check: Check) -> Index:
+        value = self.dag.value("checked", torch.int64, [position, guard], check)
+        return Index.of(Loaded(value, check.extent if guard is None else None))
+
+    def _in_range(self, position: Value, extent: Size) -> Value:
+        limit = self.dag.value("index", torch.int64, attr=size_index(extent))
+        low = self.dag.value("less_equal", torch.bool, [self.dag.const(0, torch.int64), position])
+        return self.dag.both(low, self.dag.value("less", torch.bool, [position, limit]))
+
+    def _after(self, value: Value, checks: Sequence[Value]) -> Value:
+        """An axis of size 1, or one that is broadcast, drops its index from every address; it is still checked."""
+        unread = [check for check in checks if check not in value.operands]
+        return self.dag.value("after", value.dtype, [value, *unread]) if unread else value
+
+    def _reduce(self, node: Node, at: Coordinates, guard: Guard) -> Value:
+        source = node.inputs[0]
+        if node.op == "segment":
+            axes, position = self._segment_axis(node, at[0], guard)
+            at = (position, *at[1:])
+        elif node.op == "strips":
+            axis, chunk = node.attrs["axis"], node.attrs["chunk"]
+            axes = (self.dag.axis(source.shape[axis], at[axis] * chunk, at[axis] * chunk + chunk),)
+            at = replaced(at, axis, Index.of(axes[0]))
+        else:
+            taken = {axis for index in at for axis in index.axes} | (guard.axes if guard else frozenset())
+            fresh = self._inner_axes([source.shape[axis] for axis in node.attrs["axes"]], taken)
+            chosen = dict(zip(node.attrs["axes"], fresh, strict=True))
+            axes, at = _axes_of(fresh), tuple(chosen.get(axis, index) for axis, index in enumerate(at))
+        return self.dag.value("reduce", node.dtype, [self.value(source, at, guard)], Reduction(combiner_of(node), axes))
+
+    def _segment_axis(self, node: Node, segment: Index, guard: Guard) -> tuple[tuple[Axis, ...], Index]:
+        """The ragged axis over a segment's members, and each member's row."""
+        values, offsets, *plan = node.inputs
+        rows = values.shape[0]
+        limits = [self.value(offsets, (segment + step,), guard) for step in (0, 1)]
+        if not plan:  # the program's own offsets cannot be trusted
+            check = Check(node.attrs["label"], sizes.add(rows, 1))
+            member = self.dag.axis(rows, *(self._checked(limit, guard, check) for limit in limits))
+            return (member,), Index.of(member)
+        order, index = plan
+        member = self.dag.axis(rows, *(Index.of(Loaded(limit, None)) for limit in limits))
+        row = Index.of(Loaded(self.value(order, (Index.of(member),)), rows))
+        self._segment_of[self.value(index, (row,))] = segment, node.shape[0], node.attrs["policy"]
+        return (member,), row
+
+    def _inner_axes(self, extents: Sequence[Size], taken: Iterable[Axis]) -> list[Index]:
+        """Axes of one extent are reused wherever they are free, so that sweeps over a row share their values."""
+        used, found = set(taken), []
+        for extent in extents:
+            pool = self._inner.setdefault(extent, [])
+            if used.issuperset(pool):
+                pool.append(self.dag.axis(extent))
+            found.append(next(axis for axis in pool if axis not in used))
+            used.add(found[-1])
+        return [Index.of(axis) for axis in found]
+
+
+#: Ops whose result needs no rounding, being one of their operands or exact in any type.
+_EXACT = frozenset({"select", "maximum", "minimum", "copysign", "bit_and", "bit_or", "bit_xor", "floor", "ceil", "trunc"})
+
+
+def _axes_of(indices: Iterable[Index]) -> tuple[Axis, ...]:
+    return tuple(atom for index in indices for atom, _ in index.terms if isinstance(atom, Axis))
+
+
+def _unrounded(value: Value, dtype: torch.dtype) -> Value:
+    """A store rounds by itself."""
+    return value.args[0] if value.op == "narrow" and value.attr == dtype else value

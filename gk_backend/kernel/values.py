@@ -1,0 +1,187 @@
+"""The Kernel IR: a scalar DAG over named axes. No block, thread or loop appears here.
+
+Values are float32, float64, int32, int64 or bool; narrower types exist only in memory and in `narrow`.
+
+| Op | `args` | `attr` | Value |
+|---|---|---|---|
+| `const` | | a number | the number |
+| `index` | | an Index | its value, as int64 |
+| `negative` | | an Index | whether it is below 0 |
+| `load` | [guard] | Access | the element; 0, and no access, where the guard is false |
+| `checked` | index, [guard] | Check | the index as int64, wrapped if allowed; out of range under the guard is an error |
+| `divisor` | value, [guard] | Check | the value; 0 under the guard is an error |
+| `after` | value, checks | | the value; keeps alive checks whose result nothing reads |
+| `reduce` | value | Reduction | the values along its axes, combined |
+| `cast`, `bitcast` | value | | the value, or its bits, in this dtype |
+| `narrow` | value | a dtype | the value rounded or wrapped to that dtype |
+| `select`, a primitive | operands | | as in `ir.primitives`; integer division by 0 must not trap |
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import sympy
+import torch
+
+from gk_backend.ir.primitives import PRIMITIVES
+from gk_backend.symbolic import sizes
+from gk_backend.symbolic.index import Axis, Index, Loaded
+from gk_backend.symbolic.sizes import Size
+
+
+@dataclass(frozen=True)
+class Access:
+    slot: int  # among the kernel's buffers
+    address: Index  # in elements
+
+
+@dataclass(frozen=True)
+class Check:
+    label: str  # the op to name in the error
+    extent: Size = 0
+    wraps: bool = False
+
+
+@dataclass(frozen=True)
+class Reduction:
+    combiner: str
+    axes: tuple[Axis, ...]
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    number: int  # operands have lower numbers
+    op: str
+    dtype: torch.dtype
+    args: tuple[Value, ...]
+    attr: Any
+    operands: tuple[Value, ...]  # the args, and the values inside its indices
+    axes: frozenset[Axis]  # those it varies along
+
+    @property
+    def cost(self) -> int:
+        return PRIMITIVES[self.op].cost if self.op in PRIMITIVES else int(self.op not in ("const", "after"))
+
+    def __repr__(self) -> str:
+        return f"v{self.number}"
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    """Writes a value at each point of the nest's owner axes and of its own, where the guard holds.
+
+    With a combiner it updates what is there: "sum", "prod", "max" or "min", or "replace", where the last
+    update along its own axes wins. Only an atomic store may meet another owner's address. `runs` says that
+    equal addresses probably follow each other, so that combining them first saves atomics.
+    """
+
+    access: Access
+    value: Value
+    axes: tuple[Axis, ...] = ()
+    guard: Value | None = None
+    combiner: str | None = None
+    atomic: bool = False
+    runs: bool = False
+
+    @cached_property
+    def operands(self) -> tuple[Value, ...]:
+        guard = () if self.guard is None else (self.guard,)
+        return self.value, *guard, *loaded_in([self.access.address, *limits_of(self.axes)])
+
+
+@dataclass(frozen=True, eq=False)
+class Nest:
+    """Stores that share owner axes. The points of those axes are independent: they go to programs or threads."""
+
+    values: tuple[Value, ...]  # in topological order
+    owner: tuple[Axis, ...]
+    stores: tuple[Store, ...]
+
+    @staticmethod
+    def of(owner: Iterable[Axis], stores: Iterable[Store]) -> Nest:
+        stores = tuple(stores)
+        return Nest(reachable(operand for store in stores for operand in store.operands), tuple(owner), stores)
+
+    @cached_property
+    def inner(self) -> tuple[Axis, ...]:
+        """The axes that one owner sees whole."""
+        return tuple(sorted({axis for axes in self.binders() for axis in axes}, key=lambda axis: axis.number))
+
+    def binders(self) -> list[tuple[Axis, ...]]:
+        """The axes that each store and each reduction runs over."""
+        return [store.axes for store in self.stores] + [v.attr.axes for v in self.values if v.op == "reduce"]
+
+    def loads(self) -> list[Access]:
+        return [value.attr for value in self.values if value.op == "load"]
+
+    def indices(self) -> Iterator[Index]:
+        for value in self.values:
+            yield from indices_of(value.op, value.attr)
+        for store in self.stores:
+            yield store.access.address
+            yield from limits_of(store.axes)
+
+
+@dataclass(frozen=True)
+class Buffer:
+    name: str
+    dtype: torch.dtype
+    written: bool = False
+    on_host: bool = False  # a one-element CPU tensor in a GPU kernel, to be passed by value
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """One launch. Its nests are independent of each other, and every size in them is a polynomial in `sizes`.
+
+    Two buffers may be the same memory, when a store overwrites a dead input. That input is then read only at the
+    store's own address, so it is enough to emit the stores last: after the earlier sweeps, and after every load in
+    their loop body.
+    """
+
+    name: str
+    buffers: tuple[Buffer, ...]
+    nests: tuple[Nest, ...]
+    sizes: tuple[sympy.Symbol, ...]
+    hints: tuple[int, ...]  # a likely value of each size
+    device: torch.device
+    sources: tuple[str, ...] = ()  # the user's lines
+
+    def hint(self, size: Size) -> int:
+        return sizes.hint(size, dict(zip(self.sizes, self.hints, strict=True)))
+
+    @cached_property
+    def widths(self) -> frozenset[sympy.Symbol]:
+        """The sizes that strides are made of, such as feature counts; the others only count rows."""
+        indices = [index for nest in self.nests for index in nest.indices()]
+        return frozenset(sizes.symbols_in([scale for index in indices for _, scale in index.terms]))
+
+
+def limits_of(axes: Iterable[Axis]) -> list[Index]:
+    return [limit for axis in axes for limit in axis.limits]
+
+
+def indices_of(op: str, attr: Any) -> list[Index]:
+    if op == "reduce":
+        return limits_of(attr.axes)
+    return [attr.address] if op == "load" else [attr] if op in ("index", "negative") else []
+
+
+def loaded_in(indices: Iterable[Index]) -> list[Value]:
+    return [atom.value for index in indices for atom in index.atoms() if isinstance(atom, Loaded)]
+
+
+def reachable(roots: Iterable[Value]) -> tuple[Value, ...]:
+    """The roots and all that they depend on, in topological order."""
+    found: set[Value] = set()
+    pending = list(roots)
+    while pending:
+        value = pending.pop()
+        if value not in found:
+            found.add(value)
+            pending += value.operands
+    return tuple(sorted(found, key=lambda value: value.number))

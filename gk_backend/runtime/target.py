@@ -1,0 +1,36 @@
+"""What the runtime asks of a code generator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from gk_backend.base.errors import CompileError
+from gk_backend.kernel.values import Kernel
+
+#: Runs a kernel on one tensor for each of its buffers.
+Run = Callable[..., None]
+#: A built variant: takes the kernel's sizes, and does once whatever depends on them alone.
+Variant = Callable[[tuple[int, ...]], Run]
+
+
+@dataclass(frozen=True)
+class Source:
+    """The text of one variant of a kernel, and what its target needs to launch it."""
+
+    text: str
+    launch: Any
+
+
+class Target(Protocol):
+    suffix: str  # of its source files
+
+    def variant(self, kernel: Kernel, sizes: tuple[int, ...]) -> Hashable:
+        """The coarse bucket of these sizes. All sizes in a bucket share one build, so buckets must be few."""
+
+    def generate(self, kernel: Kernel, variant: Any) -> Source:
+        """Print a variant. Needs no compiler and no device."""
+
+    def build(self, sources: Sequence[Source]) -> list[Variant | CompileError]:
+        """Compile, in parallel or from the cache."""
