@@ -1,0 +1,173 @@
+"""Reductions, and the softmaxes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from gk_backend.frontend.expanders.arithmetic import clamped
+from gk_backend.frontend.expanders.promotion import formula, is_number, operand, results, term
+from gk_backend.frontend.expanders.terms import Scalar, Term, positions, where
+from gk_backend.frontend.registry import Expansion, Unsupported, expander
+from gk_backend.ir.graph import Node
+
+Dims: TypeAlias = "int | Sequence[int] | None"
+
+
+def axes_of(x: Term, dims: Dims) -> list[int]:
+    """No dimensions means all of them, and a 0-d tensor accepts 0 and -1."""
+    listed = [dims] if isinstance(dims, int) else dims
+    return sorted(dim % x.rank for dim in listed) if listed and x.rank else list(range(x.rank))
+
+
+def _reduction(combiner: str) -> Callable[..., Node]:
+    def expand(b: Expansion, x: Node, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Node:
+        values = operand(b, x, b.result_dtype())
+        # A count of bools could wrap around to zero.
+        logical = {"sum": "max", "prod": "min"} if b.result_dtype() == torch.bool else {}
+        return results(b, values.reduce(logical.get(combiner, combiner), axes_of(values, dims)))
+
+    return expand
+
+
+def _quantifier(combiner: str) -> Callable[..., Node]:
+    def expand(b: Expansion, x: Node, dims: Dims = None, keepdim: bool = False) -> Node:
+        truth = term(b, x, torch.bool)
+        axes = [] if isinstance(dims, Sequence) and not dims else axes_of(truth, dims)
+        # An empty maximum is the least integer, which is neither true nor false until it is compared.
+        return results(b, truth.to(torch.int32).reduce(combiner, axes) > 0)
+
+    return expand
+
+
+def _extreme_and_position(b: Expansion, combiner: str, x: Node, dim: int | None) -> tuple[Term, Term]:
+    """The first of equal extremes wins, and NaN is more extreme than any number."""
+    values = operand(b, x, x.dtype)
+    values = values.reshape([x.numel]) if dim is None or not x.rank else values
+    axis = (dim or 0) % values.rank
+    extreme = values.reduce(combiner, [axis])
+    position = positions(b, values.shape[axis], axis, values.rank)
+    wins = values.eq(extreme) | values.is_nan() if values.floating else values.eq(extreme)
+    return extreme, where(wins, position, torch.iinfo(position.dtype).max).reduce("min", [axis])
+
+
+def _register_extreme(combiner: str) -> None:
+    expander(f"a{combiner}", f"{combiner}.default")(_reduction(combiner))
+
+    @expander(f"{combiner}.dim")
+    def with_position(b: Expansion, x: Node, dim: int, keepdim: bool = False) -> tuple[Node, Node]:
+        return results(b, _extreme_and_position(b, combiner, x, dim))
+
+    @expander(f"arg{combiner}")
+    def position(b: Expansion, x: Node, dim: int | None = None, keepdim: bool = False) -> Node:
+        return results(b, _extreme_and_position(b, combiner, x, dim)[1])
+
+
+expander("sum")(_reduction("sum"))
+expander("prod")(_reduction("prod"))
+expander("any")(_quantifier("max"))
+expander("all")(_quantifier("min"))
+_register_extreme("max")
+_register_extreme("min")
+
+
+@formula("aminmax")
+def aminmax(x: Term, *, dim: int | None = None, keepdim: bool = False) -> tuple[Term, Term]:
+    return x.reduce("min", axes_of(x, dim)), x.reduce("max", axes_of(x, dim))
+
+
+@formula("mean")
+def mean(x: Term, dims: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Term:
+    return x.mean(axes_of(x, dims))
+
+
+@expander("nansum")
+def nansum(b: Expansion, x: Node, dims: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Node:
+    return _reduction("sum")(b, where(Term(b, x).is_nan(), 0, Term(b, x)).node, dims)
+
+
+@expander("count_nonzero")
+def count_nonzero(b: Expansion, x: Node, dims: Dims = None) -> Node:
+    return _reduction("sum")(b, b.cast(x, torch.bool), dims)
+
+
+@formula("var_mean.correction")
+def var_mean(
+    x: Term, dims: Dims = None, *, correction: Scalar | None = None, keepdim: bool = False
+) -> tuple[Term, Term]:
+    axes = axes_of(x, dims)
+    centre = x.mean(axes)
+    freedom = clamped(x.like(x.count(axes)) - (1 if correction is None else correction), 0)
+    return ((x - centre) * (x - centre)).sum(axes) / freedom, centre
+
+
+@formula("std_mean.correction")
+def std_mean(x: Term, *args: Any, **kwargs: Any) -> tuple[Term, Term]:
+    variance, centre = var_mean(x, *args, **kwargs)
+    return variance.sqrt(), centre
+
+
+formula("var.correction")(lambda *args, **kwargs: var_mean(*args, **kwargs)[0])
+formula("std.correction")(lambda *args, **kwargs: std_mean(*args, **kwargs)[0])
+
+
+@formula("linalg_vector_norm")
+def vector_norm(x: Term, order: Any = 2, dims: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Term:
+    if not is_number(order):
+        raise Unsupported("the order of the norm is known only at run time")
+    axes = axes_of(x, dims)
+    if order == 0:
+        return x.like(x.ne(0)).sum(axes)
+    if order == 1 or x.count(axes) == 1:
+        return x.abs().sum(axes)
+    if order == 2:
+        return (x * x).sum(axes).sqrt()
+    if math.isinf(order):
+        return x.abs().reduce("max" if order > 0 else "min", axes)
+    return x.abs().map("pow", order).sum(axes).map("pow", 1 / order)
+
+
+@formula("logsumexp")
+def logsumexp(x: Term, dims: Dims, keepdim: bool = False) -> Term:
+    axes = axes_of(x, dims)
+    top = x.reduce("max", axes)
+    shift = where(top.abs().eq(math.inf), 0, top)
+    return (x - shift).exp().sum(axes).log() + shift
+
+
+@formula("_softmax")
+def softmax(x: Term, dim: int, half_to_float: bool) -> Term:
+    axes = axes_of(x, dim)
+    weight = (x - x.reduce("max", axes)).exp()
+    return weight * (1 / weight.sum(axes))
+
+
+@formula("_safe_softmax")
+def safe_softmax(x: Term, dim: int, dtype: Any = None) -> Term:
+    """A row that is all -inf gives zeros."""
+    axes = axes_of(x, dim)
+    x = x if dtype is None else x.rounded(dtype)
+    top = x.reduce("max", axes)
+    masked = top.eq(-math.inf)
+    weight = (x - where(masked, 0, top)).exp()
+    return weight * where(masked, 0, 1 / weight.sum(axes))
+
+
+@formula("_log_softmax")
+def log_softmax(x: Term, dim: int, half_to_float: bool) -> Term:
+    axes = axes_of(x, dim)
+    shifted = x - x.reduce("max", axes)
+    return shifted - shifted.exp().sum(axes).log()
+
+
+@formula("_softmax_backward_data")
+def softmax_backward(grad: Term, y: Term, dim: int, input_dtype: torch.dtype) -> Term:
+    return y * (grad - (grad * y).sum(axes_of(y, dim)))
+
+
+@formula("_log_softmax_backward_data")
+def log_softmax_backward(grad: Term, y: Term, dim: int, input_dtype: torch.dtype) -> Term:
+    return grad - y.exp() * grad.sum(axes_of(y, dim))
