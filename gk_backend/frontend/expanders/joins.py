@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gk_backend.frontend.expanders.views import converted, selected_position, slice_bound
+import torch
+
+from gk_backend.frontend.expanders.views import converted, exists, slice_bound, wrapped
 from gk_backend.frontend.registry import Expansion, Unsupported, expander
 from gk_backend.ir.composer import Value, axis_of
 from gk_backend.ir.graph import Node
@@ -103,7 +105,20 @@ def slice_scatter(
 @expander("select_scatter")
 def select_scatter(b: Expansion, x: Node, src: Node, dim: int, index: Size) -> Node:
     axis = axis_of(dim, x.rank)
-    return _updated(b, x, b.reshape(src, replaced(x.shape, axis, 1)), axis, selected_position(b, index, x.shape[axis]))
+    row = b.reshape(b.cast(src, x.dtype), replaced(x.shape, axis, 1))
+    if exists(b, index, x.shape[axis]):
+        return _updated(b, x, row, axis, wrapped(b, index, x.shape[axis]))
+    axes = replaced(range(x.rank), axis, None)
+    return b.scatter("replace", x, row, [b.constant(index, torch.int64)], axes, "wrap", "select", unique=True)
+
+
+@expander("diagonal_scatter")
+def diagonal_scatter(b: Expansion, x: Node, src: Node, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Node:
+    plane = axis_of(dim1, x.rank), axis_of(dim2, x.rank)
+    row, column = (b.along(b.iota(x.shape[axis]), axis, x.rank) for axis in plane)
+    axes = [*(axis for axis in range(x.rank) if axis not in plane), None]
+    spread = b.take(src, [row if offset >= 0 else column], axes, x.shape, "skip", "diagonal_scatter")
+    return b.select(b.equal(b.add(row, offset), column), b.cast(spread, x.dtype), x)
 
 
 @expander("slice_backward")
@@ -116,3 +131,8 @@ def slice_backward(
 @expander("select_backward")
 def select_backward(b: Expansion, grad: Node, input_sizes: Sequence[Size], dim: int, index: Size) -> Node:
     return select_scatter(b, b.constant(0, grad.dtype, input_sizes), grad, dim, index)
+
+
+@expander("diagonal_backward")
+def diagonal_backward(b: Expansion, grad: Node, input_sizes: Sequence[Size], offset: int, dim1: int, dim2: int) -> Node:
+    return diagonal_scatter(b, b.constant(0, grad.dtype, input_sizes), grad, offset, dim1, dim2)

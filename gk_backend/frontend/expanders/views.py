@@ -95,19 +95,20 @@ def narrow(b: Expansion, x: Node, dim: int, start: Size, length: Size) -> Node:
     return b.narrow(x, axis, wrapped(b, start, x.shape[axis]), length)
 
 
-def selected_position(b: Expansion, index: Size, extent: Size) -> Size:
-    """Tracing checks an index against its axis unless the index depends on data."""
-    if not (sizes.symbols(index) | sizes.symbols(extent)) <= b.hints.keys():
-        in_range = b.proves_le(sizes.mul(-1, extent), index) and b.proves_le(index, sizes.sub(extent, 1))
-        if not in_range:
-            raise Unsupported("whether the position exists depends on data")
-    return wrapped(b, index, extent)
+def exists(b: Expansion, index: Size, extent: Size) -> bool:
+    """Whether an index is proven in range. Tracing does not check one against a size that depends on data."""
+    return b.proves_le(sizes.mul(-1, extent), index) and b.proves_le(sizes.add(index, 1), extent)
 
 
 @expander("select.int", "select_copy.int")
 def select(b: Expansion, x: Node, dim: int, index: Size) -> Node:
     axis = axis_of(dim, x.rank)
-    return b.reshape(b.narrow(x, axis, selected_position(b, index, x.shape[axis]), 1), b.result_shape())
+    if exists(b, index, x.shape[axis]):
+        row = b.narrow(x, axis, wrapped(b, index, x.shape[axis]), 1)
+    else:
+        axes, shape = replaced(range(x.rank), axis, None), replaced(x.shape, axis, 1)
+        row = b.take(x, [b.constant(index, torch.int64)], axes, shape, "wrap", "select")
+    return b.reshape(row, b.result_shape())
 
 
 @expander(*with_copies("split", "split_with_sizes"), "unsafe_split", "unsafe_split_with_sizes")
