@@ -84,7 +84,7 @@ def hardswish(x: Term) -> Term:
 
 @formula("hardswish_backward")
 def hardswish_backward(grad: Term, x: Term) -> Term:
-    return where(x <= -3, 0, where(x < 3, grad * (x / 3 + 0.5), grad))
+    return where(x <= -3, 0, where(x >= 3, grad, grad * (x / 3 + 0.5)))
 
 
 @formula("hardshrink")
@@ -218,6 +218,14 @@ def logit(x: Term, eps: Scalar | None = None) -> Term:
         margin = _held(x, eps)
         x = where(margin < 0, x, where(x < margin, margin, clamped(x, high=_held(x, 1 - margin))))
     return (x / (1 - x)).log()
+
+
+@formula("logit_backward")
+def logit_backward(grad: Term, x: Term, eps: Scalar | None = None) -> Term:
+    if not (eps is None or isinstance(eps, (int, float))):
+        raise Unsupported("eps is known only at run time")
+    margin, outside = (0, math.nan) if eps is None or eps < 0 else (eps, 0)
+    return where((x < margin) | (x > 1 - x.like(margin)), outside, grad / (x * (1 - x)))
 
 
 def _halves(x: Term, dim: int) -> tuple[Term, Term]:

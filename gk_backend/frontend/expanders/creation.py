@@ -13,6 +13,7 @@ from gk_backend.frontend.registry import Expansion, Unsupported, expander
 from gk_backend.ir import dtypes
 from gk_backend.ir.composer import Value
 from gk_backend.ir.graph import Node
+from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Size
 
 _UNINITIALISED = ("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided", "empty_permuted")
@@ -60,6 +61,18 @@ def arange(b: Expansion, start: Value, end: Value, step: Value = 1, **options: A
     return (steps if exact == torch.int64 and start == 0 else steps + term(b, start, exact)).node
 
 
+@expander("linspace.default")
+def linspace(b: Expansion, start: Value, end: Value, count: Size, **options: Any) -> Node:
+    """Each half is measured from its own end, so that both ends are exact."""
+    _require_ordinary_memory(options)
+    if b.result_dtype() not in (torch.float32, torch.float64):
+        raise Unsupported("eager's rounding of the step depends on the device")
+    first, last, position = (term(b, value, b.result_dtype()) for value in (start, end, b.iota(count)))
+    step = (last - first) / sizes.maximum(sizes.sub(count, 1), 1)
+    early = Term(b, b.iota(count)) < sizes.maximum(sizes.floor_div(count, 2), 1)
+    return step.map("fma", where(early, position, position - sizes.sub(count, 1)), where(early, first, last)).node
+
+
 def _above_diagonal(b: Expansion) -> Term:
     """How far each element of the result lies to the right of the main diagonal."""
     rows, columns = b.result_shape()[-2:]
@@ -69,6 +82,7 @@ def _above_diagonal(b: Expansion) -> Term:
 
 
 def _offset(b: Expansion, diagonal: Size) -> Term:
+    """`_above_diagonal`, in a dtype that holds `diagonal` too."""
     small = isinstance(diagonal, int) and abs(diagonal) <= torch.iinfo(torch.int32).max
     return _above_diagonal(b) if small else _above_diagonal(b).to(torch.int64)
 

@@ -26,6 +26,7 @@ _SINGLE = {
     "lerp": "lerp.Scalar",
     "norm": "linalg_vector_norm.default",
     "copy": "copy.default",
+    "clone": "clone.default",
 }
 
 #: Where the list form takes by position what the single form takes by keyword.
@@ -38,21 +39,20 @@ _KEYWORDS = {
 
 def _for_each(single: str) -> Callable[..., tuple[Node, ...]]:
     def expand(b: Expansion, *args: Any, **kwargs: Any) -> tuple[Node, ...]:
-        expand_one = expander_for(f"aten.{single}")
-        tensors = [item for arg in args if isinstance(arg, (list, tuple)) for item in arg if isinstance(item, Node)]
-        if expand_one is None or any(tensor.device != b.device for tensor in tensors):
+        tensors = [item for arg in args if isinstance(arg, list) for item in arg if isinstance(item, Node)]
+        if any(tensor.device != b.device for tensor in tensors):
             raise Unsupported("the tensors are on several devices")
-        expected, nodes = b.expected, []
-        try:
-            for position, result in enumerate(expected):
-                b.expected = [result]
-                own = [arg[position] if isinstance(arg, (list, tuple)) else arg for arg in args]
-                last, keyword = _KEYWORDS.get(single, (len(own), ""))
-                nodes.append(
-                    expand_one(b, *own[:last], **dict.fromkeys([keyword], own[last]) if own[last:] else kwargs)
-                )
-        finally:
-            b.expected = expected
+        expand_one = expander_for(f"aten.{single}")
+        assert expand_one is not None
+        by_position, keyword = _KEYWORDS.get(single, (len(args), ""))
+        nodes = []
+        expected = b.expected
+        for position, result in enumerate(expected):
+            b.expected = [result]
+            own = [arg[position] if isinstance(arg, list) else arg for arg in args]
+            named = {keyword: own.pop()} if len(own) > by_position else kwargs
+            nodes.append(expand_one(b, *own, **named))
+        b.expected = expected
         return tuple(nodes)
 
     return expand

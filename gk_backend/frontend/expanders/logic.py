@@ -78,7 +78,7 @@ def masked_fill(b: Expansion, x: Node, mask: Node, value: Value) -> Node:
 
 @expander("_to_copy", "prims.convert_element_type")
 def convert(b: Expansion, x: Node, dtype: torch.dtype | None = None, **options: Any) -> Node:
-    if b.device != x.device or (options.get("device") or x.device).type != x.device.type:
+    if b.device != x.device:
         raise Unsupported("it copies between devices")
     if options.get("pin_memory") or options.get("layout") not in (None, torch.strided):
         raise Unsupported("its result is pinned or not strided")

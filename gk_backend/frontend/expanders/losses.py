@@ -25,8 +25,8 @@ def _spread(grad: Term, x: Term, reduction: int) -> Term:
     return grad / x.node.numel if reduction == MEAN else grad
 
 
-def _require_at_least_zero(width: Scalar, strictly: bool = False) -> None:
-    if not isinstance(width, (int, float)) or width < 0 or (strictly and width == 0):
+def _require_positive(width: Scalar) -> None:
+    if not isinstance(width, (int, float)) or width <= 0:
         raise Unsupported("the quadratic part may have no width")
 
 
@@ -42,20 +42,20 @@ def mse_loss_backward(grad: Term, x: Term, target: Term, reduction: int) -> Term
 
 @formula("smooth_l1_loss")
 def smooth_l1_loss(x: Term, target: Term, reduction: int = MEAN, beta: Scalar = 1.0) -> Term:
-    _require_at_least_zero(beta)
+    _require_positive(beta)
     gap = (x - target).abs()
     return _reduced(where(gap < beta, 0.5 * gap * gap / beta, gap - 0.5 * beta), reduction)
 
 
 @formula("smooth_l1_loss_backward")
 def smooth_l1_loss_backward(grad: Term, x: Term, target: Term, reduction: int, beta: Scalar) -> Term:
-    _require_at_least_zero(beta, strictly=True)
+    _require_positive(beta)
     return clamped((x - target) / beta, -1, 1) * _spread(grad, x, reduction)
 
 
 @formula("huber_loss")
 def huber_loss(x: Term, target: Term, reduction: int = MEAN, delta: Scalar = 1.0) -> Term:
-    _require_at_least_zero(delta, strictly=True)
+    _require_positive(delta)
     gap = (x - target).abs()
     return _reduced(where(gap < delta, 0.5 * gap * gap, (gap - 0.5 * delta) * delta), reduction)
 
@@ -63,6 +63,17 @@ def huber_loss(x: Term, target: Term, reduction: int = MEAN, delta: Scalar = 1.0
 @formula("huber_loss_backward")
 def huber_loss_backward(grad: Term, x: Term, target: Term, reduction: int, delta: Scalar) -> Term:
     return clamped(x - target, -delta, delta) * _spread(grad, x, reduction)
+
+
+@formula("soft_margin_loss")
+def soft_margin_loss(x: Term, target: Term, reduction: int = MEAN) -> Term:
+    return _reduced((-x * target).exp().log1p(), reduction)
+
+
+@formula("soft_margin_loss_backward")
+def soft_margin_loss_backward(grad: Term, x: Term, target: Term, reduction: int) -> Term:
+    odds = (-x * target).exp()
+    return -target * odds / (1 + odds) * _spread(grad, x, reduction)
 
 
 @formula("binary_cross_entropy_with_logits")
@@ -79,8 +90,8 @@ def binary_cross_entropy(x: Term, target: Term, weight: Term | None = None, redu
     # A probability outside [0, 1] is an error in eager. Here it becomes an index that is out of range.
     valid = (x >= 0) & (x <= 1) & (target >= 0) & (target <= 1)
     b, label = x.b, "binary_cross_entropy (a probability is outside [0, 1])"
-    one = b.take(b.iota(1), [(~valid).to(torch.int32).node], [None], valid.shape, "reject", label)
-    loss = (target - 1) * clamped((-x).log1p(), -100) - target * clamped(x.log(), -100) + term(b, one, x.dtype)
+    zero = b.take(b.iota(1), [(~valid).to(torch.int32).node], [None], valid.shape, "reject", label)
+    loss = (target - 1) * clamped((-x).log1p(), -100) - target * clamped(x.log(), -100) + term(b, zero, x.dtype)
     return _reduced(loss if weight is None else loss * weight, reduction)
 
 

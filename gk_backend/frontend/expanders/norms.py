@@ -14,7 +14,7 @@ from gk_backend.frontend.registry import Unsupported
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Shape, Size
 
-Optional: TypeAlias = "Term | None"
+MaybeTerm: TypeAlias = "Term | None"
 Results: TypeAlias = "tuple[Term | None, ...]"
 
 
@@ -23,7 +23,7 @@ def _moments(x: Term, axes: Sequence[int]) -> tuple[Term, Term]:
     return mean, ((x - mean) * (x - mean)).mean(axes)
 
 
-def _affine(x: Term, weight: Optional, bias: Optional = None) -> Term:
+def _affine(x: Term, weight: MaybeTerm, bias: MaybeTerm = None) -> Term:
     x = x if weight is None else x * weight
     return x if bias is None else x + bias
 
@@ -42,15 +42,17 @@ def _per_row(statistic: Term, x: Term, outer: range) -> Term:
 
 
 @formula("native_layer_norm")
-def layer_norm(x: Term, shape: Sequence[Size], weight: Optional, bias: Optional, eps: Scalar) -> Results:
+def layer_norm(x: Term, shape: Sequence[Size], weight: MaybeTerm, bias: MaybeTerm, eps: Scalar) -> Results:
+    if 0 in shape:
+        raise Unsupported("an empty row has no statistics")
     mean, variance = _moments(x, _outer_and_inner(x, shape)[1])
     rstd = rsqrt(variance + eps)
-    return _affine((x - mean) * rstd, weight, bias), mean if 0 not in shape else x.like(0).expand(mean.shape), rstd
+    return _affine((x - mean) * rstd, weight, bias), mean, rstd
 
 
 @formula("native_layer_norm_backward")
 def layer_norm_backward(
-    grad: Term, x: Term, shape: Shape, mean: Term, rstd: Term, weight: Optional, bias: Optional, mask: Sequence[bool]
+    grad: Term, x: Term, shape: Shape, mean: Term, rstd: Term, weight: MaybeTerm, bias: MaybeTerm, mask: Sequence[bool]
 ) -> Results:
     outer, inner = _outer_and_inner(x, shape)
     mean, rstd = _per_row(mean, x, outer), _per_row(rstd, x, outer)
@@ -60,14 +62,16 @@ def layer_norm_backward(
 
 
 @formula("_fused_rms_norm")
-def rms_norm(x: Term, shape: Sequence[Size], weight: Optional, eps: Scalar | None) -> Results:
+def rms_norm(x: Term, shape: Sequence[Size], weight: MaybeTerm, eps: Scalar | None) -> Results:
     square = (x * x).mean(_outer_and_inner(x, shape)[1])
     rstd = rsqrt(square + (torch.finfo(x.dtype).eps if eps is None else eps))
     return _affine(x * rstd, weight), rstd
 
 
 @formula("_fused_rms_norm_backward")
-def rms_norm_backward(grad: Term, x: Term, shape: Shape, rstd: Term, weight: Optional, mask: Sequence[bool]) -> Results:
+def rms_norm_backward(
+    grad: Term, x: Term, shape: Shape, rstd: Term, weight: MaybeTerm, mask: Sequence[bool]
+) -> Results:
     outer, inner = _outer_and_inner(x, shape)
     rstd = _per_row(rstd, x, outer)
     normal, scaled = x * rstd, _affine(grad, weight)
@@ -79,7 +83,7 @@ def _grouped(x: Term, groups: int) -> Term:
     return x.reshape((x.shape[0], groups, sizes.floor_div(x.shape[1], groups), *x.shape[2:]))
 
 
-def _per_group_channel(parameter: Optional, grouped: Term) -> Optional:
+def _per_group_channel(parameter: MaybeTerm, grouped: Term) -> MaybeTerm:
     return None if parameter is None else parameter.reshape(grouped.shape[1:3] + (1,) * (grouped.rank - 3))
 
 
@@ -90,7 +94,7 @@ def _require_batch_and_channels(x: Term, batch: Size, channels: Size) -> None:
 
 @formula("native_group_norm")
 def group_norm(
-    x: Term, weight: Optional, bias: Optional, batch: Size, channels: Size, area: Size, groups: int, eps: Scalar
+    x: Term, weight: MaybeTerm, bias: MaybeTerm, batch: Size, channels: Size, area: Size, groups: int, eps: Scalar
 ) -> Results:
     _require_batch_and_channels(x, batch, channels)
     grouped = _grouped(x, groups)
@@ -106,7 +110,7 @@ def group_norm_backward(
     x: Term,
     mean: Term,
     rstd: Term,
-    weight: Optional,
+    weight: MaybeTerm,
     batch: Size,
     channels: Size,
     area: Size,
@@ -130,7 +134,7 @@ def _across_batch(x: Term) -> list[int]:
     return [0, *range(2, x.rank)]
 
 
-def _per_channel(x: Term, *parameters: Optional) -> list[Any]:
+def _per_channel(x: Term, *parameters: MaybeTerm) -> list[Any]:
     return [None if parameter is None else parameter.along(1, x.rank) for parameter in parameters]
 
 
@@ -145,10 +149,10 @@ def _empty(x: Term, position: int) -> Term:
 @formula("_native_batch_norm_legit_functional")
 def batch_norm(
     x: Term,
-    weight: Optional,
-    bias: Optional,
-    running_mean: Optional,
-    running_var: Optional,
+    weight: MaybeTerm,
+    bias: MaybeTerm,
+    running_mean: MaybeTerm,
+    running_var: MaybeTerm,
     training: bool,
     momentum: Scalar,
     eps: Scalar,
@@ -170,7 +174,7 @@ def batch_norm(
 
 @formula("native_batch_norm")
 def batch_norm_in_place(
-    x: Term, weight: Optional, bias: Optional, mean: Optional, variance: Optional, training: bool, *rates: Scalar
+    x: Term, weight: MaybeTerm, bias: MaybeTerm, mean: MaybeTerm, variance: MaybeTerm, training: bool, *rates: Scalar
 ) -> Results:
     if training and (mean is not None or variance is not None):
         raise Unsupported("it writes to the running statistics")
@@ -178,12 +182,14 @@ def batch_norm_in_place(
 
 
 @formula("_native_batch_norm_legit.no_stats")
-def batch_norm_untracked(x: Term, weight: Optional, bias: Optional, training: bool, *rates: Scalar) -> Results:
+def batch_norm_untracked(x: Term, weight: MaybeTerm, bias: MaybeTerm, training: bool, *rates: Scalar) -> Results:
     return batch_norm(x, weight, bias, None, None, training, *rates)[:3]
 
 
 @formula("_native_batch_norm_legit_no_training")
-def batch_norm_frozen(x: Term, weight: Optional, bias: Optional, mean: Term, variance: Term, *rates: Scalar) -> Results:
+def batch_norm_frozen(
+    x: Term, weight: MaybeTerm, bias: MaybeTerm, mean: Term, variance: Term, *rates: Scalar
+) -> Results:
     return batch_norm(x, weight, bias, mean, variance, False, *rates)[:3]
 
 
@@ -194,7 +200,7 @@ def batch_norm_frozen_with_workspace(x: Term, *args: Any) -> Results:
 
 @formula("_batch_norm_with_update_functional")
 def batch_norm_with_workspace(
-    x: Term, weight: Optional, bias: Optional, mean: Term, variance: Term, *rates: Scalar
+    x: Term, weight: MaybeTerm, bias: MaybeTerm, mean: Term, variance: Term, *rates: Scalar
 ) -> Results:
     computed = batch_norm(x, weight, bias, mean, variance, True, *rates)
     return *computed[:3], _empty(x, 3), *computed[3:]
@@ -204,15 +210,15 @@ def batch_norm_with_workspace(
 def batch_norm_backward(
     grad: Term,
     x: Term,
-    weight: Optional,
-    running_mean: Optional,
-    running_var: Optional,
-    saved_mean: Optional,
-    saved_rstd: Optional,
+    weight: MaybeTerm,
+    running_mean: MaybeTerm,
+    running_var: MaybeTerm,
+    saved_mean: MaybeTerm,
+    saved_rstd: MaybeTerm,
     training: bool,
     eps: Scalar,
     mask: Sequence[bool],
-    workspace: Optional = None,
+    workspace: MaybeTerm = None,
 ) -> Results:
     statistics = (saved_mean, saved_rstd) if training else (running_mean, running_var)
     weight, mean, spread = _per_channel(x, weight, *statistics)

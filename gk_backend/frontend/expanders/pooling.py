@@ -28,10 +28,10 @@ class _Slide(NamedTuple):
     stride: int
     padding: int
     overhang: int  # how far the last window may reach beyond the padding
-    count: Size
+    windows: Size
 
     def starts(self, x: Term) -> Term:
-        return Term(x.b, x.b.iota(self.count)).along(self.axis, x.rank) * self.stride - self.padding
+        return Term(x.b, x.b.iota(self.windows)).along(self.axis, x.rank) * self.stride - self.padding
 
 
 def _slides(
@@ -63,7 +63,7 @@ def _taps(x: Term, slides: Sequence[_Slide], fill: dtypes.Number) -> Iterator[tu
     for offsets in product(*(range(slide.width) for slide in slides)):
         tap = x
         for slide, offset in zip(slides, offsets, strict=True):
-            tap = tap.narrow(slide.axis, offset, slide.count, slide.stride)
+            tap = tap.narrow(slide.axis, offset, slide.windows, slide.stride)
         yield offsets, tap
 
 

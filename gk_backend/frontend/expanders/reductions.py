@@ -23,12 +23,18 @@ def axes_of(x: Term, dims: Dims) -> list[int]:
     return sorted(dim % x.rank for dim in listed) if listed and x.rank else list(range(x.rank))
 
 
+def _any_or_all(combiner: str, truth: Term, axes: Sequence[int]) -> Term:
+    """An empty maximum is the least integer, which a cast would call true."""
+    return truth.to(torch.int32).reduce(combiner, axes) > 0
+
+
 def _reduction(combiner: str) -> Callable[..., Node]:
     def expand(b: Expansion, x: Node, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Node:
         values = operand(b, x, b.result_dtype())
-        # A count of bools could wrap around to zero.
-        logical = {"sum": "max", "prod": "min"} if b.result_dtype() == torch.bool else {}
-        return results(b, values.reduce(logical.get(combiner, combiner), axes_of(values, dims)))
+        axes = axes_of(values, dims)
+        if b.result_dtype() == torch.bool:
+            return results(b, _any_or_all({"sum": "max", "prod": "min"}.get(combiner, combiner), values, axes))
+        return results(b, values.reduce(combiner, axes))
 
     return expand
 
@@ -37,8 +43,7 @@ def _quantifier(combiner: str) -> Callable[..., Node]:
     def expand(b: Expansion, x: Node, dims: Dims = None, keepdim: bool = False) -> Node:
         truth = term(b, x, torch.bool)
         axes = [] if isinstance(dims, Sequence) and not dims else axes_of(truth, dims)
-        # An empty maximum is the least integer, which is neither true nor false until it is compared.
-        return results(b, truth.to(torch.int32).reduce(combiner, axes) > 0)
+        return results(b, _any_or_all(combiner, truth, axes))
 
     return expand
 

@@ -1,0 +1,110 @@
+"""Run the backend over PyTorch's own operator database (OpInfo). Needs `expecttest`.
+
+    python tests/opinfo.py                  every operator, two samples each
+    python tests/opinfo.py add softmax --target triton --dtype bfloat16 --dynamic --grad
+    python tests/opinfo.py --every 10 --seed 3
+
+A sample counts only if `aot_eager` gets it right, so Dynamo's gaps are not charged to the backend.
+An operator is `generated` when none of its samples needs a library call, otherwise `library`.
+"""
+
+import argparse
+import random
+import sys
+import warnings
+from collections import Counter
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_leaves
+
+import gk_backend
+from support import compile_strictly, copy_arguments, library_ops
+
+TOLERANCE = {torch.float32: (1e-4, 1e-5), torch.float16: (4e-3, 2e-3), torch.bfloat16: (3e-2, 2e-2)}
+
+
+def judge(op, dtype=torch.float32, *, target="auto", dynamic=False, grad=False, samples=2, seed=0):
+    """Say whether an operator is "generated", "library" or "skipped", and raise if it disagrees with eager."""
+    supported = op.supported_backward_dtypes("cpu") if grad else op.supported_dtypes("cpu")
+    differentiable = op.supports_autograd and (dtype.is_floating_point or dtype.is_complex)
+    if dtype not in supported or (grad and not differentiable) or op.has_nondeterministic_output or "empty" in op.name:
+        return "skipped"
+
+    def fn(x, args, kwargs):
+        return op.op(x, *args, **kwargs)
+
+    torch.manual_seed(seed)
+    candidates = list(op.sample_inputs("cpu", dtype, requires_grad=grad))
+    random.Random(seed).shuffle(candidates)
+    verdict = "skipped"
+    for sample in candidates[:samples]:
+        try:
+            with gk_backend.record() as report:
+                _compare(compile_strictly(fn, target=target, dynamic=dynamic), fn, sample, dtype)
+        except Exception:
+            if _traceable(fn, sample, dtype, dynamic):
+                raise
+            continue
+        verdict = "library" if verdict == "library" or library_ops(report) else "generated"
+    return verdict
+
+
+def _traceable(fn, sample, dtype, dynamic):
+    try:
+        _compare(torch.compile(fn, backend="aot_eager", dynamic=dynamic, fullgraph=True), fn, sample, dtype)
+    except Exception:
+        return False
+    return True
+
+
+def _compare(compiled, fn, sample, dtype):
+    torch.compiler.reset()
+    rtol, atol = TOLERANCE.get(dtype, (None, None))
+    torch.testing.assert_close(_observe(compiled, sample), _observe(fn, sample), rtol=rtol, atol=atol, equal_nan=True)
+
+
+def _observe(fn, sample):
+    """The results, and the gradients of the operands that require them."""
+    operands = copy_arguments((sample.input, sample.args, sample.kwargs))
+    results = fn(*operands)
+    outputs, leaves = (
+        [leaf for leaf in tree_leaves(tree) if torch.is_tensor(leaf) and leaf.requires_grad]
+        for tree in (results, operands)
+    )
+    generator = torch.Generator().manual_seed(0)
+    seeds = [torch.randn(output.shape, generator=generator).to(output) for output in outputs]
+    return results, torch.autograd.grad(outputs, leaves, seeds, materialize_grads=True) if outputs else ()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("only", nargs="*", help="operator names")
+    parser.add_argument("--target", default="auto")
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--dynamic", action="store_true")
+    parser.add_argument("--grad", action="store_true", help="compare gradients too")
+    parser.add_argument("--samples", type=int, default=2)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--every", type=int, default=1, help="take every Nth operator")
+    parser.add_argument("--generated", type=float, default=0, help="fail unless this share is generated")
+    options = parser.parse_args()
+    settings = {key: getattr(options, key) for key in ("target", "dynamic", "grad", "samples", "seed")}
+    warnings.simplefilter("ignore")
+    counts = Counter()
+    for op in op_db[options.seed % options.every :: options.every]:
+        if not options.only or op.name in options.only:
+            print(f"{op.full_name:48}", end="", flush=True)
+            try:
+                verdict, why = judge(op, getattr(torch, options.dtype), **settings), ""
+            except Exception as failure:
+                verdict, why = "FAILED", f"{type(failure).__name__}: {' '.join(str(failure).split())[:160]}"
+            print(verdict, why, flush=True)
+            counts[verdict] += 1
+    print(", ".join(f"{count} {verdict}" for verdict, count in sorted(counts.items())))
+    judged = counts.total() - counts["skipped"]
+    return int(counts["FAILED"] > 0 or not judged or counts["generated"] < options.generated * judged)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
