@@ -10,6 +10,8 @@ from torch._functorch.compile_utils import fx_graph_cse
 from torch._functorch.partitioners import min_cut_rematerialization_partition as min_cut
 from torch.utils.checkpoint import CheckpointPolicy
 
+from gk_backend.compat import symbols
+
 __all__ = [
     "defines_a_size",
     "forbid_recomputing",
@@ -67,9 +69,9 @@ def generous_hint(size: int | torch.SymInt) -> int:
     """A size's value while tracing, with what depends on data taken at its largest. It adds no guard."""
     if isinstance(size, int):
         return size
-    if size.node.hint is not None:
-        return int(size.node.hint)
-    shapes, expression = size.node.shape_env, size.node.expr
-    traced = shapes.backed_var_to_val if hasattr(shapes, "backed_var_to_val") else shapes.var_to_val
-    values = {s: traced.get(s, min(shapes.var_to_range[s].upper, _UNBOUNDED)) for s in expression.free_symbols}
-    return max(int(expression.subs(values)), 1)
+    shapes, expression = symbols.environment(size), symbols.expression(size)
+    values = {
+        symbol: symbols.hint(shapes, symbol) or min(shapes.var_to_range[symbol].upper, _UNBOUNDED)
+        for symbol in expression.free_symbols
+    }
+    return max(int(expression.xreplace(values)), 1)

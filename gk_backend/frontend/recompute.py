@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -53,7 +53,7 @@ def partition(joint_module: fx.GraphModule, joint_inputs: Any, **kwargs: Any) ->
             partitioner.forbid_recomputing(node)
     if has_gathers:
         backward = _ancestors(results[count:]) - forward
-        for node in _read_by(backward, _cheap_wide_nodes(graph, backward, overwritten)):
+        for node in _needed(_cheap_wide_nodes(graph, backward, overwritten), backward):
             partitioner.force_recomputing(node)
     return partitioner.min_cut(joint_module, joint_inputs, **kwargs)
 
@@ -75,30 +75,37 @@ def _cheap_wide_nodes(graph: fx.Graph, backward: set[fx.Node], overwritten: set[
             gradients.add(node)
         elif partitioner.has_policy(node) or not _tensors(node) or not overwritten.isdisjoint(operands):
             continue
-        elif _packet(node) in GATHERS:
-            kept = [operand for operand in operands if operand not in wide and not _kept_anyway(operand, backward)]
-            if sum(map(_bytes, kept)) < _bytes(node) and not partitioner.defines_a_size(node):
-                wide[node] = None
-        elif any(operand in wide for operand in operands) and (_is_view(node) or _is_elementwise(node)):
-            kept = [operand for operand in operands if operand not in wide]
-            if all(_elements(operand) < _elements(node) for operand in kept):
-                wide[node] = None
+        elif _is_worth_repeating(node, operands, wide, backward):
+            wide[node] = None
     return list(wide)
 
 
-def _kept_anyway(node: fx.Node, backward: set[fx.Node]) -> bool:
-    """Whether a gather's source is alive during backward in any case. An index always counts against the gather."""
-    if not _tensors(node)[0].is_floating_point():
+def _is_worth_repeating(
+    node: fx.Node, operands: list[fx.Node], wide: Container[fx.Node], backward: set[fx.Node]
+) -> bool:
+    kept = [operand for operand in operands if operand not in wide]
+    if _packet(node) in GATHERS:
+        # The index always counts: a gathered column is cheaper to read back than to gather again.
+        added = [operand for operand in kept if operand is not node.args[0] or not _is_read(operand, backward)]
+        return sum(map(_bytes, added)) < _bytes(node) and not partitioner.defines_a_size(node)
+    if len(kept) == len(operands) or not (_is_view(node) or _is_elementwise(node)):
         return False
-    return node.op == "placeholder" or any(user in backward and _tensors(user) for user in node.users)
+    added = [operand for operand in kept if operand.op != "placeholder" and not _is_read(operand, backward)]
+    return all(_elements(operand) < _elements(node) for operand in added)
 
 
-def _read_by(backward: set[fx.Node], wide: list[fx.Node]) -> set[fx.Node]:
-    """The wide nodes whose values backward needs. The partitioner would plan to save the inputs of any other."""
-    needed: set[fx.Node] = set()
+def _is_read(node: fx.Node, readers: set[fx.Node]) -> bool:
+    """Whether one of `readers` takes more of a tensor than its size."""
+    return any(user in readers and _tensors(user) for user in node.users)
+
+
+def _needed(wide: list[fx.Node], backward: set[fx.Node]) -> list[fx.Node]:
+    """The wide nodes that backward depends on. The partitioner would plan to save the inputs of any other."""
+    readers, needed = set(backward), []
     for node in reversed(wide):
-        if any(user in needed or (user in backward and _tensors(user)) for user in node.users):
-            needed.add(node)
+        if _is_read(node, readers):
+            readers.add(node)
+            needed.append(node)
     return needed
 
 

@@ -187,13 +187,11 @@ def _rows(b: Expansion, table: Node, index: Node, policy: str = "reject") -> Nod
 
 
 def _bags(b: Expansion, offsets: Node, rows: Size, include_last_offset: bool, stretch_last: bool) -> Segments:
-    if not b.proves_le(1 + include_last_offset, offsets.shape[0]):
-        raise Unsupported("there may be no bags")
     offsets, count = b.cast(offsets, torch.int64), b.result_shape()[0]
-    first = _checked_zero(b, b.narrow(offsets, 0, 0, 1), "embedding_bag (first offset)")
+    starts, is_first = b.narrow(offsets, 0, 0, count), b.equal(b.iota(count), 0)
+    starts = b.add(starts, _checked_zero(b, b.select(is_first, starts, 0), "embedding_bag (first offset)"))
     end = b.narrow(offsets, 0, count, 1) if include_last_offset else b.constant(rows, torch.int64, [1])
-    parts = [first, b.narrow(offsets, 0, 1, sizes.sub(count, 1)), b.maximum(end, rows) if stretch_last else end]
-    return Segments(b, b.concat(parts, 0), rows, "embedding_bag")
+    return Segments(b, b.concat([starts, b.maximum(end, rows) if stretch_last else end], 0), rows, "embedding_bag")
 
 
 @expander("_embedding_bag.default", "_embedding_bag_forward_only.default")
@@ -279,9 +277,19 @@ def embedding_bag_backward(
 ) -> Node:
     if sparse:
         raise Unsupported("its result is a sparse tensor")
-    saved = _bag_of(b, grad, indices, offsets, offset2bag, mode), bag_size, maximum_indices
-    options = scale_grad_by_freq, mode, per_sample_weights, padding_idx
-    return embedding_bag_dense_backward(b, grad, indices, *saved, num_weights, *options)
+    return embedding_bag_dense_backward(
+        b,
+        grad,
+        indices,
+        _bag_of(b, grad, indices, offsets, offset2bag, mode),
+        bag_size,
+        maximum_indices,
+        num_weights,
+        scale_grad_by_freq,
+        mode,
+        per_sample_weights,
+        padding_idx,
+    )
 
 
 @expander("_embedding_bag_dense_backward.default")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from gk_backend.frontend.expanders.views import converted, exists, slice_bound, wrapped
+from gk_backend.frontend.expanders.views import converted, exists, slice_start, wrapped
 from gk_backend.frontend.registry import Expansion, Unsupported, expander
 from gk_backend.ir.composer import Value, axis_of
 from gk_backend.ir.graph import Node
@@ -92,7 +92,7 @@ def slice_scatter(
     b: Expansion, x: Node, src: Node, dim: int = 0, start: Size | None = None, end: Size | None = None, step: Size = 1
 ) -> Node:
     axis = axis_of(dim, x.rank)
-    first = 0 if start is None else slice_bound(b, start, x.shape[axis])
+    first = slice_start(b, x.shape[axis], start, end, step, src.shape[axis])
     if step == 1 or src.shape[axis] in (0, 1):
         return _updated(b, x, src, axis, first)
     offset = b.along(b.sub(b.iota(x.shape[axis]), first), axis, x.rank)

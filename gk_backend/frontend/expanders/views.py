@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,12 +33,17 @@ def wrapped(b: Expansion, position: Size, extent: Size) -> Size:
     return sizes.add(position, sizes.mul(is_negative, extent))
 
 
-def slice_bound(b: Expansion, bound: Size, extent: Size) -> Size:
-    """A slice's start or end as Python reads it: wrapped, then clamped to the axis."""
-    position = wrapped(b, bound, extent)
+def slice_start(b: Expansion, extent: Size, start: Size | None, end: Size | None, step: Size, length: Size) -> Size:
+    """Where a slice of known length begins: as in Python, its start is wrapped and then clamped to the axis."""
+    if start is None or start == 0:
+        return 0
+    if step == 1 and end in (None, sys.maxsize, extent):
+        return sizes.sub(extent, length)
+    position = wrapped(b, start, extent)
     if not b.proves_le(0, position):
         position = sizes.maximum(position, 0)
-    return position if b.proves_le(bound, extent) else sizes.minimum(position, extent)
+    inside = b.proves_le(start, extent) or b.proves_le(1, length)
+    return position if inside else sizes.minimum(position, extent)
 
 
 @expander(*with_copies("alias", "detach", "lift_fresh"), "clone")
@@ -85,8 +91,8 @@ def slice_axis(
     b: Expansion, x: Node, dim: int = 0, start: Size | None = None, end: Size | None = None, step: Size = 1
 ) -> Node:
     axis = axis_of(dim, x.rank)
-    first = 0 if start is None else slice_bound(b, start, x.shape[axis])
-    return b.narrow(x, axis, first, b.result_shape()[axis], step)
+    length = b.result_shape()[axis]
+    return b.narrow(x, axis, slice_start(b, x.shape[axis], start, end, step, length), length, step)
 
 
 @expander("narrow_copy.default")
