@@ -28,7 +28,8 @@ def interpret(graph: LiteGraph, inputs: Sequence[Any], known: Mapping[sympy.Symb
 
     def value_of(node: Node) -> Any:
         if node not in values:
-            attrs = sizes.map_sizes(node.attrs, lambda size: sizes.evaluate(size, symbols))
+            unknown = 0 if node.attrs.get("barrier") else None  # its own sizes are known only once it has run
+            attrs = sizes.map_sizes(node.attrs, lambda size: sizes.evaluate(size, symbols, unknown))
             values[node] = _reference(node)(node, *map(value_of, node.inputs), **attrs)
             if node.attrs.get("barrier"):
                 _observe({node: values[node]}, symbols)
