@@ -1,0 +1,213 @@
+"""Runs an ordinary `@triton.jit` function in Triton's interpreter, so that one source serves both it and the GPU.
+
+The stock interpreter needs an environment variable that breaks compiling. It also truncates to bfloat16, lacks
+libdevice, skips assertions and checks no address. This module corrects those for the duration of a launch.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.language.semantic import TritonSemantic
+from triton.runtime import interpreter
+from triton.runtime.interpreter import TensorHandle
+
+from gk_backend.compat.triton_compiler import LANGUAGE_LOCK
+
+_LIBDEVICE: dict[str, Callable[..., torch.Tensor]] = {
+    "rint": torch.round,
+    **{
+        name: getattr(torch, name)
+        for name in (
+            *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "pow", "erf", "erfc", "lgamma"),
+            *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+            *("trunc", "fmod", "copysign", "hypot", "nextafter"),
+        )
+    },
+}
+_ABSENT = object()
+
+
+class DeviceAssertionError(RuntimeError):
+    """A failed `tl.device_assert`. `seen` holds the asserting function's variables in the first lane that failed."""
+
+    def __init__(self, message: str, seen: Mapping[str, Any]) -> None:
+        super().__init__(message)
+        self.seen = seen
+
+
+class StrayAccessError(RuntimeError):
+    """A kernel was about to touch memory outside its tensors."""
+
+
+class _Builder(interpreter.InterpreterBuilder):
+    def __init__(self) -> None:
+        super().__init__()
+        self.options: Any = replace(self.options, debug=True, sanitize_overflow=False)
+        self.storages: list[range] = []
+
+    def cast_impl(self, source: Any, target: Any) -> Any:
+        data = source.data
+        if source.dtype.scalar.is_bf16():
+            data = (data.astype(np.uint32) << 16).view(np.float32)
+        if not target.scalar.is_bf16():
+            return TensorHandle(data.astype(_numpy_type(target)), target.scalar)
+        rounded = torch.from_numpy(data.astype(np.float32)).bfloat16()
+        return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+    def create_fma(self, a: Any, b: Any, c: Any) -> Any:
+        wider = np.float64 if c.data.dtype == np.float32 else np.longdouble
+        return TensorHandle((a.data.astype(wider) * b.data + c.data).astype(c.data.dtype), c.dtype.scalar)
+
+    def create_masked_load(self, pointers: Any, mask: Any, *rest: Any) -> Any:
+        self._check_bounds(pointers, mask)
+        return super().create_masked_load(pointers, mask, *rest)
+
+    def create_masked_store(self, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
+        self._check_bounds(pointers, mask)
+        return super().create_masked_store(pointers, value, mask, *rest)
+
+    def create_atomic_rmw(self, operation: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
+        self._check_bounds(pointers, mask)
+        return super().create_atomic_rmw(operation, pointers, value, mask, *rest)
+
+    def _check_bounds(self, pointers: Any, mask: Any) -> None:
+        touched = pointers.data if mask.data.all() else pointers.data[mask.data]
+        if touched.size:
+            first, last = int(touched.min()), int(touched.max())
+            if not any(first in storage and last in storage for storage in self.storages):
+                raise StrayAccessError(f"program {self.grid_idx[0]} reaches outside its tensors")
+
+
+def _device_assert(condition: Any, message: str = "", mask: Any = None) -> None:
+    failed = ~condition.handle.data if mask is None else ~condition.handle.data & mask.handle.data
+    if failed.any():
+        variables = inspect.stack(context=0)[1].frame.f_locals
+        raise DeviceAssertionError(message, {name: _first_where(failed, item) for name, item in variables.items()})
+
+
+def _first_where(lanes: np.ndarray, item: Any) -> Any:
+    if not isinstance(item, tl.tensor):
+        return item
+    data = item.handle.data
+    fits = data.ndim <= lanes.ndim and all(n in (1, m) for n, m in zip(data.shape, lanes.shape, strict=False))
+    return np.broadcast_to(data, lanes.shape)[lanes][0].item() if fits else None
+
+
+_scalar_numpy_type = functools.cache(interpreter._get_np_dtype)
+
+
+def _numpy_type(dtype: Any) -> np.dtype:
+    """The stock function rebuilds its table on every call."""
+    return np.dtype(np.uint64) if dtype.scalar.is_ptr() else _scalar_numpy_type(dtype.scalar)
+
+
+def _tensor(data: np.ndarray, dtype: Any, scalar: bool = False) -> Any:
+    if scalar:
+        return tl.tensor(TensorHandle(data.reshape(1), dtype), dtype)
+    return tl.tensor(TensorHandle(data, dtype), tl.block_type(dtype, list(data.shape)))
+
+
+def _through_torch(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:
+    def stand_in(*operands: Any) -> Any:
+        result = function(*(torch.from_numpy(operand.handle.data.copy()) for operand in operands))
+        return _tensor(result.numpy(), operands[0].dtype, scalar=not any(operand.shape for operand in operands))
+
+    return stand_in
+
+
+def _reduce(block: Any, axis: int | None, combine: Any, keep_dims: bool = False) -> Any:
+    """As a tree, like a GPU, with one call of `combine` a level; the stock form calls it for every element."""
+    data, along = (block.handle.data.reshape(-1), 0) if axis is None else (block.handle.data, axis)
+    while data.shape[along] > 1:
+        data = combine(*(_tensor(half, block.dtype) for half in np.split(data, 2, along))).handle.data
+    return _tensor(data, block.dtype) if keep_dims else _tensor(data.squeeze(along), block.dtype, data.ndim == 1)
+
+
+def _scan(blocks: Sequence[Any], axis: int, combine: Any) -> tuple[Any, ...]:
+    """By doubling distances, with one call of `combine` for each."""
+    length, distance = blocks[0].handle.data.shape[axis], 1
+    position = np.arange(length).reshape(-1, *[1] * (len(blocks[0].shape) - axis - 1))
+    while distance < length:
+        earlier = [_tensor(np.roll(block.handle.data, distance, axis), block.dtype) for block in blocks]
+        blocks = [
+            _tensor(np.where(position < distance, old.handle.data, new.handle.data), old.dtype)
+            for old, new in zip(blocks, combine(*earlier, *blocks), strict=True)
+        ]
+        distance *= 2
+    return tuple(blocks)
+
+
+_BUILDER = _Builder()
+
+
+@functools.cache
+def _patches() -> list[tuple[Any, str, Any]]:
+    """Triton's own changes, recorded once because finding them takes milliseconds, and then ours."""
+    scope = interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    stock = [(owner, name, vars(owner)[name]) for owner, name, _ in scope._changes]
+    scope.restore()
+    ours = [
+        (interpreter, "interpreter_semantic", TritonSemantic(_BUILDER)),
+        (interpreter, "_get_np_dtype", _numpy_type),
+        (triton.JITFunction, "__call__", lambda function, *args, **kwargs: function.fn(*args, **kwargs)),
+        (tl.tensor, "__index__", lambda scalar: scalar.handle.data.item()),
+        (tl, "device_assert", _device_assert),
+        (tl, "associative_scan", _scan),
+        (tl, "reduce", _reduce),
+        (tl.core, "reduce", _reduce),
+        *((libdevice, name, _through_torch(function)) for name, function in _LIBDEVICE.items()),
+    ]
+    return stock + ours
+
+
+@contextmanager
+def _interpreting() -> Iterator[None]:
+    with LANGUAGE_LOCK, np.errstate(all="ignore"):
+        patches = _patches()
+        originals = {(owner, name): vars(owner).get(name, _ABSENT) for owner, name, _ in patches}
+        try:
+            for owner, name, replacement in patches:
+                setattr(owner, name, replacement)
+            yield
+        finally:
+            for (owner, name), original in originals.items():
+                if original is not _ABSENT:
+                    setattr(owner, name, original)
+                elif name in vars(owner):
+                    delattr(owner, name)
+
+
+def _argument(value: Any, type_name: str) -> Any:
+    dtype = tl.str_to_ty(type_name, None)
+    number = value.data_ptr() if isinstance(value, torch.Tensor) else value
+    return _tensor(np.array(number, _numpy_type(dtype)), dtype, scalar=True)
+
+
+def _addresses(tensor: torch.Tensor) -> range:
+    storage = tensor.untyped_storage()
+    return range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
+
+
+def interpret(
+    function: Any, programs: int, arguments: Sequence[Any], types: Sequence[str], constants: Mapping[str, int]
+) -> None:
+    """Run a one-dimensional grid on CPU tensors and numbers, which take the types of the compiled signature."""
+    with _interpreting():
+        _BUILDER.storages = [_addresses(argument) for argument in arguments if isinstance(argument, torch.Tensor)]
+        _BUILDER.set_grid_dim(programs, 1, 1)
+        typed = [_argument(argument, name) for argument, name in zip(arguments, types, strict=True)]
+        for program in range(programs):
+            _BUILDER.set_grid_idx(program, 0, 0)
+            function.fn(*typed, **constants)

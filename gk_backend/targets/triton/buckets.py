@@ -1,0 +1,137 @@
+"""Sort real sizes into the few classes that get code of their own."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import NamedTuple
+
+import sympy
+
+from gk_backend.kernel.axes import specialised
+from gk_backend.kernel.values import Kernel
+from gk_backend.symbolic import sizes
+from gk_backend.symbolic.index import Atom, Axis, Divided, Index, Loaded
+from gk_backend.symbolic.sizes import Size
+
+#: Widths up to this become constants.
+LARGEST_FIXED = 8
+#: No row wider than this fits in registers, so wider ones need not be told apart.
+LARGEST_BOUNDED = 8192
+#: Row counts get another schedule when their product is this many times more, or less, than was hinted.
+GROWTH_STEP = 32
+#: Leaves room below 2**31 for the padded lanes of the last block.
+LARGEST_32_BIT = 2**31 - 2**21
+
+
+class Width(NamedTuple):
+    symbol: sympy.Symbol
+    ceiling: int | None  # the size is in [1, ceiling], and equals a ceiling of at most LARGEST_FIXED
+    divisor: int
+
+
+@dataclass(frozen=True)
+class Forms:
+    """Forms that otherwise only large tensors get."""
+
+    wide: bool = False  # 64-bit index arithmetic
+    looped: bool = False  # no inner axis is held whole
+
+
+@dataclass(frozen=True)
+class Bucket:
+    widths: tuple[Width, ...]
+    growth: int  # -1, 0 or 1: all row counts share one class, so that they cause at most three variants
+    forms: Forms
+
+    def applied(self, kernel: Kernel) -> Kernel:
+        """The kernel to print, with hints that are typical of the bucket."""
+        hints = dict(zip(kernel.sizes, kernel.hints, strict=True))
+        rows = _row_counts(kernel)
+        # The top class has no upper end, so it is scheduled for large sizes however small the hints were.
+        factor = max(GROWTH_STEP, sizes.UNKNOWN_HINT // max([1, *(hints[symbol] for symbol in rows)]))
+        scale = {-1: 1 / GROWTH_STEP, 0: 1, 1: factor}[self.growth]
+        hints |= {symbol: math.ceil(max(1, hints[symbol]) * scale) for symbol in rows}
+        hints |= {width.symbol: width.ceiling or 4 * LARGEST_BOUNDED for width in self.widths}
+        fixed = {symbol: ceiling for symbol, ceiling, _ in self.widths if ceiling and ceiling <= LARGEST_FIXED}
+        return specialised(replace(kernel, hints=tuple(hints.values())), fixed)
+
+    def ceiling(self, size: Size) -> int | None:
+        """A bound that holds throughout the bucket, if there is one."""
+        if isinstance(size, int):
+            return size
+        ceilings = {width.symbol: width.ceiling for width in self.widths if width.ceiling}
+        if not sizes.symbols(size) <= ceilings.keys():
+            return None
+        return sum(max(0, sizes.evaluate(term, ceilings)) for term in sympy.Add.make_args(size))
+
+
+def bucket_of(kernel: Kernel, actual: tuple[int, ...], forced: Forms) -> Bucket:
+    values = dict(zip(kernel.sizes, actual, strict=True))
+    widths = tuple(_width(symbol, value) for symbol, value in values.items() if symbol in kernel.widths)
+    ratio = math.prod(max(1, values[symbol]) / max(1, kernel.hint(symbol)) for symbol in _row_counts(kernel))
+    magnitudes = {symbol: abs(value) for symbol, value in values.items()}
+    wide = forced.wide or any(sizes.evaluate(reach, magnitudes) > LARGEST_32_BIT for reach in _reaches(kernel))
+    return Bucket(widths, (ratio > GROWTH_STEP) - (ratio < 1 / GROWTH_STEP), replace(forced, wide=wide))
+
+
+def power_of_two_above(count: int) -> int:
+    return 1 << max(0, count - 1).bit_length()
+
+
+def range_of(atom: Loaded) -> Size | None:
+    """What a loaded coordinate is below wherever it is used, if that is known."""
+    return atom.value.attr.extent if atom.value.op == "checked" else atom.extent
+
+
+def _width(symbol: sympy.Symbol, value: int) -> Width:
+    if 1 <= value <= LARGEST_FIXED:
+        return Width(symbol, value, 1)
+    ceiling = power_of_two_above(value) if 1 <= value <= LARGEST_BOUNDED else None
+    return Width(symbol, ceiling, next(divisor for divisor in (16, 4, 1) if value % divisor == 0))
+
+
+@lru_cache(maxsize=1024)
+def _row_counts(kernel: Kernel) -> list[sympy.Symbol]:
+    extents = sizes.symbols_in([axis.extent for nest in kernel.nests for axis in nest.owner + nest.inner])
+    return [symbol for symbol in kernel.sizes if symbol in extents - kernel.widths]
+
+
+@lru_cache(maxsize=1024)
+def _reaches(kernel: Kernel) -> set[Size]:
+    """Bounds on the magnitude of every integer that the kernel computes in its index type."""
+    found: set[Size] = set(kernel.sizes)
+    for nest in kernel.nests:
+        indices = list(nest.indices())
+        indices += [atom.index for index in indices for atom in index.atoms() if isinstance(atom, Divided)]
+        found.update(map(_reach, indices))
+        found.update(_magnitude(value.attr.extent) for value in nest.values if value.op == "checked")
+        # Axes that run together may be merged into one.
+        found.update(_magnitude(sizes.product(axis.extent for axis in axes)) for axes in [nest.owner, *nest.binders()])
+    return found
+
+
+def _reach(index: Index) -> Size:
+    total = _magnitude(index.constant)
+    for atom, scale in index.terms:
+        total = sizes.add(total, sizes.mul(_magnitude(scale), _atom_reach(atom)))
+    return total
+
+
+def _atom_reach(atom: Atom) -> Size:
+    if isinstance(atom, Divided):
+        return (
+            _magnitude(atom.divisor)
+            if atom.remainder
+            else sizes.floor_div(_reach(atom.index), _magnitude(atom.divisor))
+        )
+    # A loaded value of unknown range is always widened, but its coefficient is not.
+    extent = atom.extent if isinstance(atom, Axis) else range_of(atom)
+    return 1 if extent is None else _magnitude(extent)
+
+
+def _magnitude(size: Size) -> Size:
+    if isinstance(size, int):
+        return abs(size)
+    return sizes.size(sympy.Add(*(-term if term.as_coeff_Mul()[0] < 0 else term for term in sympy.Add.make_args(size))))

@@ -1,0 +1,114 @@
+"""The device functions that generated kernels import as `gk`: where eager PyTorch and Triton's operators differ."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a * b
+
+
+@triton.jit
+def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def nonzero(divisor: tl.tensor) -> tl.tensor:
+    """Dividing by 0 is undefined even in a lane that nothing reads."""
+    return tl.where(divisor == 0, 1, divisor)
+
+
+@triton.jit
+def shift_left(a: tl.tensor, count: tl.tensor) -> tl.tensor:
+    fits = (count >= 0) & (count < a.dtype.primitive_bitwidth)
+    return tl.where(fits, a << tl.where(fits, count, 0), 0)
+
+
+@triton.jit
+def shift_right(a: tl.tensor, count: tl.tensor) -> tl.tensor:
+    fits = (count >= 0) & (count < a.dtype.primitive_bitwidth)
+    return a >> tl.where(fits, count, a.dtype.primitive_bitwidth - 1)
+
+
+@triton.jit
+def integer_power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    base, exponent = tl.broadcast(base, exponent)
+    vanishes = (exponent < 0) & (base != 1) & (base != -1)
+    power = tl.where(vanishes, 0, 1).to(base.dtype)
+    for _ in range(base.dtype.primitive_bitwidth - 1):
+        power = tl.where((exponent & 1) != 0, power * base, power)
+        base = base * base
+        exponent = exponent >> 1
+    return power
+
+
+@triton.jit
+def clamp(position: tl.tensor, extent: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(position, 0), extent)
+
+
+@triton.jit
+def check_index(index: tl.tensor, low: tl.tensor, size: tl.tensor, live: tl.tensor, message: tl.constexpr) -> tl.tensor:
+    """Which lanes are in range. A failed assertion stops other threads only later, so accesses need this mask too."""
+    valid = (index >= low) & (index < size)
+    tl.device_assert(valid, message, mask=live)
+    return valid
+
+
+@triton.jit
+def _signed_nans(value: tl.tensor, negative: tl.constexpr) -> tl.tensor:
+    """On integers, because float instructions need not keep the sign of a NaN."""
+    if value.dtype.primitive_bitwidth == 32:
+        bits = tl.where(value != value, -1 if negative else 0x7FFFFFFF, value.to(tl.int32, bitcast=True))
+    else:
+        bits = tl.where(value != value, -1 if negative else 0x7FFFFFFFFFFFFFFF, value.to(tl.int64, bitcast=True))
+    return bits.to(value.dtype, bitcast=True)
+
+
+@triton.jit
+def atomic_float_max(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+    """Triton's atomic orders floats by their bits, so only a positive NaN wins.
+
+    Reading first rescues a negative NaN that is already there, and spares the atomics that cannot win.
+    """
+    seen = tl.load(pointer, mask)
+    best = _signed_nans(maximum(value, seen), False)
+    tl.atomic_max(pointer, best, best != seen if mask is None else mask & (best != seen), sem="relaxed")
+
+
+@triton.jit
+def atomic_float_min(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+    seen = tl.load(pointer, mask)
+    best = _signed_nans(minimum(value, seen), True)
+    tl.atomic_min(pointer, best, best != seen if mask is None else mask & (best != seen), sem="relaxed")
+
+
+@triton.jit
+def find_runs(key: tl.tensor, lane: tl.tensor, dim: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Which lanes start a run of equal keys along a dimension, and which end one. `lane` counts along it."""
+    key, lane = tl.broadcast(key, lane)
+    before = tl.gather(key, tl.maximum(lane - 1, 0), dim)
+    after = tl.gather(key, tl.minimum(lane + 1, key.shape[dim] - 1), dim)
+    return (key != before).to(tl.int32), (key != after) | (lane == key.shape[dim] - 1)
+
+
+@triton.jit
+def run_sum(a: tl.tensor, a_starts: tl.tensor, b: tl.tensor, b_starts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.where(b_starts != 0, b, a + b), a_starts | b_starts
+
+
+@triton.jit
+def run_max(a: tl.tensor, a_starts: tl.tensor, b: tl.tensor, b_starts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.where(b_starts != 0, b, maximum(a, b)), a_starts | b_starts
+
+
+@triton.jit
+def run_min(a: tl.tensor, a_starts: tl.tensor, b: tl.tensor, b_starts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.where(b_starts != 0, b, minimum(a, b)), a_starts | b_starts

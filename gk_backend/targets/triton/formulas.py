@@ -1,0 +1,130 @@
+"""Triton text for types, constants and elementwise ops, each rounding as eager does."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from gk_backend.ir import dtypes
+from gk_backend.kernel.values import Value
+
+_INFIX = {
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "bit_and": "&",
+    "bit_or": "|",
+    "bit_xor": "^",
+    "equal": "==",
+    "not_equal": "!=",
+    "less": "<",
+    "less_equal": "<=",
+}
+_ANY_TYPE = {
+    "select": "tl.where({0}, {1}, {2})",
+    "abs": "tl.abs({0})",
+    "maximum": "gk.maximum({0}, {1})",
+    "minimum": "gk.minimum({0}, {1})",
+}
+_INTEGER = _ANY_TYPE | {
+    "neg": "-{0}",
+    "bit_not": "~{0}",
+    "trunc_div": "{0} // gk.nonzero({1})",
+    "fmod": "{0} % gk.nonzero({1})",
+    "pow": "gk.integer_power({0}, {1})",
+    "shift_left": "gk.shift_left({0}, {1})",
+    "shift_right": "gk.shift_right({0}, {1})",
+}
+#: Float ops that are not listed have libdevice's name. `tl.exp` and its kin are fast approximations.
+_FLOAT64 = _ANY_TYPE | {
+    "neg": "{0} * -1.0",  # Triton 3.6 negates by subtracting from 0, which never gives -0.0
+    "div": "{0} / {1}",
+    "sqrt": "tl.sqrt({0})",
+    "fma": "tl.fma({0}, {1}, {2})",
+    "is_nan": "{0} != {0}",
+    "floor": "tl.floor({0})",
+    "ceil": "tl.ceil({0})",
+    "round": "libdevice.rint({0})",
+}
+_FLOAT32 = _FLOAT64 | {"div": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}
+
+_COMBINED = {"sum": "{} + {}", "prod": "{} * {}", "max": "gk.maximum({}, {})", "min": "gk.minimum({}, {})"}
+_REDUCERS = {"prod": "gk.multiply", "max": "gk.maximum", "min": "gk.minimum"}
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return "tl.int1" if dtype == torch.bool else f"tl.{dtypes.name(dtype)}"
+
+
+def signature_type(dtype: torch.dtype) -> str:
+    """Outside registers a bool is a byte."""
+    kind = "bf" if dtype == torch.bfloat16 else "fp" if dtype in dtypes.FLOATS else "u" if dtype == torch.uint8 else "i"
+    return f"{kind}{8 * dtype.itemsize}"
+
+
+def literal(number: dtypes.Number) -> str:
+    return repr(number) if math.isfinite(number) else f'float("{number}")'
+
+
+def constant(number: dtypes.Number, dtype: torch.dtype) -> str:
+    """A scalar of exactly this type; a bare literal would be float32 or int32."""
+    if _is_negative_zero(number):  # Triton turns whatever equals 0 into +0.0
+        bits = torch.int32 if dtype == torch.float32 else torch.int64
+        return f"{constant(torch.iinfo(bits).min, bits)}.to({type_name(dtype)}, bitcast=True)"
+    return f"tl.full([], {literal(number)}, {type_name(dtype)})"
+
+
+def _is_negative_zero(number: dtypes.Number) -> bool:
+    return number == 0 and math.copysign(1, number) < 0
+
+
+def _survives_as_literal(value: Value) -> bool:
+    if value.op != "const" or value.dtype == torch.bool:
+        return False
+    if value.dtype == torch.float32:
+        return torch.finfo(torch.float32).tiny <= abs(value.attr) or repr(value.attr) == "0.0"
+    return value.dtype in dtypes.INTEGERS and abs(value.attr) < 1 << 31
+
+
+def cast(text: str, source: torch.dtype, target: torch.dtype) -> str:
+    """`text` is a name or a call."""
+    if source == target:
+        return text
+    return f"{text} != 0" if target == torch.bool else f"{text}.to({type_name(target)})"
+
+
+def elementwise(value: Value, operands: Sequence[str]) -> str:
+    """The formula of a value, from its operands' names."""
+    source = value.args[-1].dtype
+    if value.op == "cast":
+        return cast(operands[0], source, value.dtype)
+    if value.op == "bitcast":
+        return f"{operands[0]}.to({type_name(value.dtype)}, bitcast=True)"
+    if value.op == "narrow":
+        return cast(cast(operands[0], source, value.attr), value.attr, value.dtype)
+    if value.op in _INFIX:
+        typed = any(arg.op != "const" for arg in value.args)
+        pairs = zip(value.args, operands, strict=True)
+        left, right = (literal(arg.attr) if typed and _survives_as_literal(arg) else text for arg, text in pairs)
+        return f"{left} {_INFIX[value.op]} {right}"
+    table = _FLOAT32 if source == torch.float32 else _FLOAT64 if source == torch.float64 else _INTEGER
+    return table[value.op].format(*operands) if value.op in table else f"libdevice.{value.op}({', '.join(operands)})"
+
+
+def combined(combiner: str, a: str, b: str) -> str:
+    return _COMBINED[combiner].format(a, b)
+
+
+def reduced(combiner: str, block: str, dim: int | None) -> str:
+    """Along one dimension, which stays; or, with None, to a scalar."""
+    if combiner == "sum":
+        return f"tl.sum({block})" if dim is None else f"tl.sum({block}, {dim}, keep_dims=True)"
+    return f"tl.reduce({block}, {dim}, {_REDUCERS[combiner]}{'' if dim is None else ', keep_dims=True'})"
+
+
+def atomic(combiner: str, dtype: torch.dtype, pointer: str, value: str, mask: str) -> str:
+    if combiner != "sum" and dtype in dtypes.FLOATS:
+        return f"gk.atomic_float_{combiner}({pointer}, {value}, {mask})"
+    return f'tl.atomic_{"add" if combiner == "sum" else combiner}({pointer}, {value}, {mask}, sem="relaxed")'

@@ -1,0 +1,56 @@
+"""The Triton target: one source for each variant of a kernel, launched on a GPU or interpreted on a CPU."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from gk_backend.base.errors import CompileError
+from gk_backend.base.machine import Machine
+from gk_backend.base.options import self_checks
+from gk_backend.compat.triton_compiler import LANGUAGE_LOCK, SM_90
+from gk_backend.kernel.values import Kernel
+from gk_backend.runtime.target import Source, Variant
+from gk_backend.targets.triton.buckets import Bucket, Forms, bucket_of
+from gk_backend.targets.triton.compiled import CompiledVariant, gpu_of, machine_code
+from gk_backend.targets.triton.interpreted import InterpretedVariant
+from gk_backend.targets.triton.printer import printed
+
+MOST_COMPILE_THREADS = 8
+
+
+class TritonTarget:
+    suffix = ".py"
+    #: Tests replace this, to run on small tensors the forms that only large ones need.
+    forced = Forms()
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+
+    def variant(self, kernel: Kernel, sizes: tuple[int, ...]) -> Bucket:
+        return bucket_of(kernel, sizes, self.forced)
+
+    def generate(self, kernel: Kernel, variant: Bucket) -> Source:
+        return printed(kernel, variant, self.machine)
+
+    def build(self, sources: Sequence[Source]) -> list[Variant | CompileError]:
+        with LANGUAGE_LOCK, ThreadPoolExecutor(min(MOST_COMPILE_THREADS, os.cpu_count() or 1)) as pool:
+            jobs = [_start_compiling(source, pool) for source in sources]
+        return [_built(source, job) for source, job in zip(sources, jobs, strict=True)]
+
+
+def _start_compiling(source: Source, pool: ThreadPoolExecutor) -> Future[Any] | None:
+    if source.launch.device.type != "cpu":
+        return pool.submit(lambda: machine_code(source, gpu_of(source.launch.device)))
+    # The interpreter accepts programs that the compiler rejects.
+    return pool.submit(machine_code, source, SM_90) if self_checks() else None
+
+
+def _built(source: Source, job: Future[Any] | None) -> Variant | CompileError:
+    try:
+        compiled = job and job.result()
+        return InterpretedVariant(source) if source.launch.device.type == "cpu" else CompiledVariant(source, compiled)
+    except CompileError as error:
+        return error

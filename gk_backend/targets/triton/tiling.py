@@ -1,0 +1,167 @@
+"""Choose how much of each axis a program holds at a time.
+
+Every axis of a nest is one dimension of its tiles, and a value has size 1 along the axes that it does not depend on.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from gk_backend.base.machine import Machine
+from gk_backend.kernel.values import Kernel, Nest, Store, Value, limits_of, loaded_in
+from gk_backend.symbolic import sizes
+from gk_backend.symbolic.index import Axis
+from gk_backend.symbolic.sizes import Hints, Size
+from gk_backend.targets.triton.buckets import LARGEST_BOUNDED, Bucket, power_of_two_above
+
+#: Of a multiprocessor's 65,536 registers, those that the values of a persistent tile may fill.
+REGISTER_BUDGET = 40_960
+#: Elements in a tile. Segments differ in length and a program waits for its longest, so their tiles are small.
+SMALLEST_TILE, SEGMENT_TILE, PLAIN_TILE, LOOPED_TILE = 256, 512, 1024, 2048
+#: A contiguous axis gets at least this many lanes: a cache line of float32.
+COALESCED = 32
+#: Loops that a test forces take small steps, so that small tensors need several.
+FORCED_LOOP_BLOCK = 8
+#: The interpreter's time goes by steps, not elements, up to about this tile.
+INTERPRETED_STEPS, INTERPRETED_TILE = 8, 1 << 17
+
+
+@dataclass(frozen=True)
+class Dimension:
+    """An axis is divided among programs ("grid"), held at once ("whole") or walked block by block ("loop")."""
+
+    role: Literal["grid", "whole", "loop"]
+    length: Size  # of a ragged axis, the average
+    block: int
+
+    def steps(self, known: Hints) -> int:
+        return 1 if self.role == "whole" else -(-sizes.evaluate(self.length, known) // self.block)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    dimensions: tuple[Dimension, ...]
+    shapes: tuple[frozenset[int], ...]  # the sets of dimensions that a value spans
+
+    def elements(self, spanning: int | None = None) -> int:
+        """The size of the largest tile, or of the largest that spans a given dimension."""
+        shapes = [shape for shape in self.shapes if spanning is None or spanning in shape]
+        return max((math.prod(self.dimensions[dim].block for dim in shape) for shape in shapes), default=1)
+
+    def programs(self, known: Hints) -> int:
+        return math.prod(dimension.steps(known) for dimension in self.dimensions if dimension.role == "grid")
+
+    @property
+    def warps(self) -> int:
+        """Eight elements a thread, or four in a small tile."""
+        return min(16, max(1, min(4, self.elements() // 128), self.elements() // 256))
+
+    def having(self, dim: int, block: int, role: Literal["whole"] | None = None) -> Tiling:
+        changed = replace(self.dimensions[dim], block=block, role=role or self.dimensions[dim].role)
+        return Tiling((*self.dimensions[:dim], changed, *self.dimensions[dim + 1 :]), self.shapes)
+
+    def doubled(self, dim: int) -> Tiling:
+        return self.having(dim, 2 * self.dimensions[dim].block)
+
+
+def tiled(nest: Nest, order: Sequence[Axis], kernel: Kernel, bucket: Bucket, machine: Machine) -> Tiling:
+    """The tiling for a GPU, with a dimension for each axis of `order`, outermost first."""
+    hints = dict(zip(kernel.sizes, kernel.hints, strict=True))
+    dimensions = tuple(Dimension("grid" if axis in nest.owner else "loop", _length(axis), 1) for axis in order)
+    tiling = Tiling(dimensions, tuple(frozenset(map(order.index, shape)) for shape in _shapes(nest)))
+    inside_out = list(enumerate(order))[::-1]
+    useful = [power_of_two_above(kernel.hint(dimension.length)) for dimension in dimensions]
+    for dim, axis in inside_out:
+        if bucket.forms.looped and axis not in nest.owner:
+            useful[dim] = min(useful[dim], FORCED_LOOP_BLOCK)
+
+    for axis in _lane_axes(nest, order, kernel):
+        tiling = tiling.having(order.index(axis), min(COALESCED, useful[order.index(axis)]))
+
+    room = 0 if bucket.forms.looped else min(LARGEST_BOUNDED, REGISTER_BUDGET // _live_words(nest))
+    for dim, axis in inside_out:
+        ceiling = None if axis.ragged or axis in nest.owner else bucket.ceiling(axis.extent)
+        if (
+            ceiling is not None
+            and (whole := tiling.having(dim, power_of_two_above(ceiling), "whole")).elements(dim) <= room
+        ):
+            tiling = whole
+
+    def grow(tiling: Tiling, dim: int, tile: int, fewest_programs: int) -> Tiling:
+        while tiling.dimensions[dim].role != "whole" and tiling.dimensions[dim].block < useful[dim]:
+            larger = tiling.doubled(dim)
+            if larger.elements(dim) > tile or larger.programs(hints) < min(fewest_programs, tiling.programs(hints)):
+                break
+            tiling = larger
+        return tiling
+
+    looped = any(dimension.role == "loop" for dimension in tiling.dimensions)
+    tile = SEGMENT_TILE if loaded_in(limits_of(order)) else LOOPED_TILE if looped else PLAIN_TILE
+    for dim, _ in inside_out:
+        tiling = grow(tiling, dim, tile, 2 * machine.workers)
+    for dim, axis in inside_out:  # filling the device does not justify idle lanes
+        tiling = grow(tiling, dim, SMALLEST_TILE, 0)
+        block = tiling.dimensions[dim].block
+        if axis in nest.owner and isinstance(axis.extent, int) and 0 < axis.extent <= block:
+            tiling = tiling.having(dim, block, "whole")
+    return tiling
+
+
+def coarsened(tiling: Tiling, known: Hints) -> Tiling:
+    """The tiling for the interpreter: the same, unless that takes many steps."""
+    while True:
+        steps = [max(1, dimension.steps(known)) for dimension in tiling.dimensions]
+        growable = [dim for dim, count in enumerate(steps) if count > 1 and tiling.elements(dim) < INTERPRETED_TILE]
+        if math.prod(steps) <= INTERPRETED_STEPS or not growable:
+            return tiling
+        tiling = tiling.doubled(max(growable, key=steps.__getitem__))
+
+
+def spanned(sink: Store | Value, nest: Nest) -> frozenset[Axis]:
+    """The axes of the tile that a store writes or a reduction combines."""
+    own = (*nest.owner, *sink.axes) if isinstance(sink, Store) else sink.attr.axes
+    return frozenset().union(*(axis.axes for axis in own), *(operand.axes for operand in sink.operands))
+
+
+def run_axis(store: Store, order: Sequence[Axis]) -> Axis | None:
+    """The axis along which a store combines updates to one address before its atomics."""
+    varying = {axis for value in loaded_in([store.access.address]) for axis in value.axes} if store.runs else ()
+    return next((axis for axis in reversed(order) if axis in varying), None)
+
+
+def _length(axis: Axis) -> Size:
+    parents = sizes.product(parent.extent for parent in axis.axes if not parent.ragged and parent is not axis)
+    return axis.extent if parents == 0 else sizes.floor_div(axis.extent, parents)
+
+
+def _shapes(nest: Nest) -> list[frozenset[Axis]]:
+    sinks: list[Store | Value] = [*nest.stores, *(value for value in nest.values if value.op == "reduce")]
+    return list(dict.fromkeys(spanned(sink, nest) for sink in sinks))
+
+
+def _lane_axes(nest: Nest, order: Sequence[Axis], kernel: Kernel) -> list[Axis]:
+    """The axes that need several lanes whatever else does: those along which the largest accesses are contiguous."""
+
+    def points(axes: Iterable[Axis]) -> int:
+        return math.prod(max(1, kernel.hint(_length(axis))) for axis in axes)
+
+    addresses = [access.address for access in (*nest.loads(), *(store.access for store in nest.stores))]
+    most = max(points(address.axes) for address in addresses)
+    large = [address for address in addresses if 2 * points(address.axes) > most]
+    wanted: set[Axis | None] = {axis for axis in order for address in large if address.stride(axis) in (1, -1)}
+    wanted |= {run_axis(store, order) for store in nest.stores}
+    return [axis for axis in order if axis in wanted][-2:]
+
+
+def _live_words(nest: Nest) -> int:
+    """The most registers that one point of the inner axes needs at once."""
+    inner = {axis for axis in nest.inner if not axis.ragged}
+    live = {operand for store in nest.stores for operand in store.operands}
+    most = 1
+    for value in reversed(nest.values):
+        most = max(most, sum(max(1, other.dtype.itemsize // 4) for other in live if other.axes & inner))
+        live = (live - {value}) | set(value.operands)
+    return most
