@@ -9,8 +9,6 @@ from torch.testing import assert_close
 pytest.importorskip("triton")
 
 import triton_kernels as kernels
-from triton_kernels import EDGES, ROWS, WIDTH, Sketch, run, source_of
-
 from gk_backend.base.errors import CompileError
 from gk_backend.base.machine import H100
 from gk_backend.compat.triton_interpreter import StrayAccessError
@@ -18,6 +16,7 @@ from gk_backend.runtime.target import Source
 from gk_backend.symbolic.index import Index
 from gk_backend.targets.triton.buckets import Forms
 from gk_backend.targets.triton.target import TritonTarget
+from triton_kernels import EDGES, ROWS, WIDTH, Sketch, run, source_of
 
 NAN = float("nan")
 BOTH_FORMS = pytest.mark.parametrize("forms", [Forms(), Forms(wide=True, looped=True)], ids=["natural", "forced"])
@@ -102,7 +101,9 @@ def test_segment_softmax_with_its_weighted_sum(forms):
 @BOTH_FORMS
 def test_strips_store_rows_and_accumulate_columns(forms):
     x, y, partial = torch.randn(70, 20), poisoned(70, 20), poisoned(3, 20)
-    run(kernels.centre_and_partial_sums(70, 20, 32).kernel(), x, y, partial, forms=forms)
+    kernel = kernels.centre_and_partial_sums(70, 20, 32).kernel()
+    run(kernel, x, y, partial, forms=forms)
+    assert forms.looped or source_of(kernel).text.count("tl.load") == 1
     assert_close(y, x - x.sum(1, keepdim=True))
     assert_close(partial, torch.stack([strip.sum(0) for strip in y.split(32)]))
 

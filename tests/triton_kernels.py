@@ -71,11 +71,15 @@ def source_of(kernel, actual=None, forms=None):
     return target.generate(kernel, target.variant(kernel, actual or kernel.hints))
 
 
-def run(kernel, *tensors, actual=None, forms=None):
+def built(kernel, actual=None, forms=None):
     (variant,) = TritonTarget(H100).build([source_of(kernel, actual, forms)])
     if isinstance(variant, Exception):
         raise variant
-    variant(actual or kernel.hints)(*tensors)
+    return variant
+
+
+def run(kernel, *tensors, actual=None, forms=None):
+    built(kernel, actual, forms)(actual or kernel.hints)(*tensors)
 
 
 def multiply_add(rows, width, dtype=torch.float32):

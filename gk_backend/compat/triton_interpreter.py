@@ -155,7 +155,10 @@ _BUILDER = _Builder()
 @functools.cache
 def _patches() -> list[tuple[Any, str, Any]]:
     """Triton's own changes, recorded once because finding them takes milliseconds, and then ours."""
+    # Triton 3.6 binds its builder here; later versions look up `interpreter_semantic` on each call.
+    stock_builder, interpreter.interpreter_builder = interpreter.interpreter_builder, _BUILDER
     scope = interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    interpreter.interpreter_builder = stock_builder
     stock = [(owner, name, vars(owner)[name]) for owner, name, _ in scope._changes]
     scope.restore()
     ours = [

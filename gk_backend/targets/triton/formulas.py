@@ -80,12 +80,13 @@ def _is_negative_zero(number: dtypes.Number) -> bool:
     return number == 0 and math.copysign(1, number) < 0
 
 
-def _survives_as_literal(value: Value) -> bool:
-    if value.op != "const" or value.dtype == torch.bool:
-        return False
-    if value.dtype == torch.float32:
-        return torch.finfo(torch.float32).tiny <= abs(value.attr) or repr(value.attr) == "0.0"
-    return value.dtype in dtypes.INTEGERS and abs(value.attr) < 1 << 31
+def beside_tensor(number: dtypes.Number, dtype: torch.dtype) -> str:
+    """A constant that meets a tensor of its type: a bare literal, where that means the same."""
+    if dtype == torch.float32:
+        plain = abs(number) >= torch.finfo(dtype).tiny or (number == 0 and not _is_negative_zero(number))
+    else:
+        plain = dtype in dtypes.INTEGERS and abs(number) < 1 << 31
+    return literal(number) if plain else constant(number, dtype)
 
 
 def cast(text: str, source: torch.dtype, target: torch.dtype) -> str:
@@ -104,11 +105,11 @@ def elementwise(value: Value, operands: Sequence[str]) -> str:
         return f"{operands[0]}.to({type_name(value.dtype)}, bitcast=True)"
     if value.op == "narrow":
         return cast(cast(operands[0], source, value.attr), value.attr, value.dtype)
-    if value.op in _INFIX:
-        typed = any(arg.op != "const" for arg in value.args)
+    if value.op in (*_INFIX, "select", "maximum", "minimum") and any(arg.op != "const" for arg in value.args[-2:]):
         pairs = zip(value.args, operands, strict=True)
-        left, right = (literal(arg.attr) if typed and _survives_as_literal(arg) else text for arg, text in pairs)
-        return f"{left} {_INFIX[value.op]} {right}"
+        operands = [beside_tensor(arg.attr, arg.dtype) if arg.op == "const" else text for arg, text in pairs]
+    if value.op in _INFIX:
+        return f" {_INFIX[value.op]} ".join(operands)
     table = _FLOAT32 if source == torch.float32 else _FLOAT64 if source == torch.float64 else _INTEGER
     return table[value.op].format(*operands) if value.op in table else f"libdevice.{value.op}({', '.join(operands)})"
 

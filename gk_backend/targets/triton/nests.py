@@ -8,7 +8,7 @@ import torch
 
 from gk_backend.base.errors import CompileError
 from gk_backend.ir import dtypes
-from gk_backend.kernel.sweeps import Sweeps, Task
+from gk_backend.kernel.sweeps import Phase, Sweeps, Task
 from gk_backend.kernel.values import Access, Buffer, Nest, Store, Value, loaded_in
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Axis, Index
@@ -28,6 +28,10 @@ class NestPrinter:
         outermost = {parent for axis in looped if axis.ragged for parent in axis.axes}
         self.sweeps = Sweeps(sorted(looped, key=lambda axis: axis not in outermost))
         self.accumulators: dict[Value, Tile] = {}
+
+    @property
+    def known(self) -> dict[Value, Tile]:
+        return self.tiles.scope.values
 
     def program_counts(self) -> dict[Axis, str]:
         """How many programs share each axis of the grid, outermost first."""
@@ -51,11 +55,11 @@ class NestPrinter:
         self._run(self.sweeps.stores(self.nest.stores, ()))
 
     def _run(self, tasks: Sequence[Task]) -> None:
-        for phase in self.sweeps.phases(tasks, self.tiles.scope.tiles):
+        for phase in self._phases(tasks):
             for reduction in phase.started:
                 self._start(reduction)
             for axis, body in phase.loops().items():
-                self._compute([*loaded_in(axis.limits), *self.sweeps.invariants(axis, body, self.tiles.scope.tiles)])
+                self._compute([*loaded_in(axis.limits), *self.sweeps.invariants(axis, body, self.known)])
                 with self.tiles.loop(axis):
                     self._run(body)
             sinks = phase.here()
@@ -64,22 +68,34 @@ class NestPrinter:
                 self._accumulate(reduction)
             self._store_all([sink for sink in sinks if isinstance(sink, Store)])
             for reduction in phase.started:
-                self.tiles.scope.tiles[reduction] = self._collapsed(reduction, self.accumulators.pop(reduction))
+                self.known[reduction] = self._collapsed(reduction, self.accumulators.pop(reduction))
+
+    def _phases(self, tasks: Sequence[Task]) -> list[Phase]:
+        """Stores join the sweep before theirs if they need none of its results, so that its inputs are read once.
+
+        They still come after every load that depends on its axis, since no loop follows.
+        """
+        phases, looping = self.sweeps.phases(tasks, self.known), [task for task in tasks if task.loops]
+        if len(phases) > 1 and looping and len(self.sweeps.phases(looping, self.known)) < len(phases):
+            before, last = phases[-2:]
+            if all(task.loops == tuple(before.loops()) for task in looping) and len(before.loops()) == 1:
+                before.tasks += looping
+                last.tasks = [task for task in last.tasks if not task.loops]
+        return phases
 
     def _compute(self, wanted: Iterable[Value]) -> None:
-        known = self.tiles.scope.tiles
         missing: set[Value] = set()
         pending = list(wanted)
         while pending:
             value = pending.pop()
-            if value not in known and value not in missing:
+            if value not in self.known and value not in missing:
                 missing.add(value)
                 pending += value.operands
         for value in sorted(missing, key=lambda value: value.number):
-            known[value] = self._value(value)
+            self.known[value] = self._value(value)
 
     def _value(self, value: Value) -> Tile:
-        args = [self.tiles.scope.tiles[arg] for arg in value.args]
+        args = [self.known[arg] for arg in value.args]
         match value.op:
             case "const":
                 return Tile(formulas.constant(value.attr, value.dtype))
@@ -123,7 +139,7 @@ class NestPrinter:
         return self._define(formulas.cast(text, stored, value.dtype), pointer)
 
     def _live(self, check: Value) -> str:
-        mask = self.tiles.mask(self.tiles.conditions(check.axes, *check.args[1:]))
+        mask = self.tiles.mask(self.tiles.conditions(check.axes, next(iter(check.args[1:]), None)))
         return mask.text if mask else "None"
 
     def _checked(self, value: Value, index: Tile) -> Tile:
@@ -140,11 +156,11 @@ class NestPrinter:
         return self.tiles.named("i", joined(wrapped, index)) if check.wraps else index
 
     def _padded_with_identity(self, reduction: Value) -> Tile:
-        operand = self.tiles.scope.tiles[reduction.args[0]]
+        operand = self.known[reduction.args[0]]
         mask = self.tiles.mask(self.tiles.conditions(frozenset(reduction.attr.axes)))
         if mask is None:
             return operand
-        identity = formulas.constant(dtypes.identity(reduction.attr.combiner, reduction.dtype), reduction.dtype)
+        identity = formulas.beside_tensor(dtypes.identity(reduction.attr.combiner, reduction.dtype), reduction.dtype)
         return joined(f"tl.where({mask.text}, {operand.text}, {identity})", mask, operand)
 
     def _start(self, reduction: Value) -> None:
@@ -180,7 +196,7 @@ class NestPrinter:
 
     def _store(self, store: Store) -> None:
         buffer, axes = self.buffers[store.access.slot], spanned(store, self.nest)
-        value = self.tiles.scope.tiles[store.value]
+        value = self.known[store.value]
         conditions = self.tiles.conditions(axes, store.guard, store.access.address)
         along = run_axis(store, self.tiles.order)
         if along is not None:

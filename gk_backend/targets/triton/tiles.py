@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -67,17 +67,19 @@ def grouped(text: str) -> str:
 class Scope:
     """What is at hand at one place in the code."""
 
-    tiles: dict[Value | Axis, Tile] = field(default_factory=dict)
+    values: dict[Value, Tile] = field(default_factory=dict)
+    positions: dict[Axis, Tile] = field(default_factory=dict)
     #: The lanes that lie within an axis, and those in which a checked index is in range.
     masks: dict[Value | Axis, Tile] = field(default_factory=dict)
     names: dict[str, str] = field(default_factory=dict)
 
     def without(self, axis: Axis) -> Scope:
         """The scope of a loop over an axis, which may be open already."""
-        tiles, masks = (
-            {k: tile for k, tile in kept.items() if axis not in k.axes} for kept in (self.tiles, self.masks)
-        )
-        return Scope(tiles, masks, dict(self.names))
+
+        def current(tiles: dict[Any, Tile]) -> dict[Any, Tile]:
+            return {key: tile for key, tile in tiles.items() if axis not in key.axes}
+
+        return Scope(current(self.values), current(self.positions), current(self.masks), dict(self.names))
 
 
 class Tiles:
@@ -117,7 +119,7 @@ class Tiles:
     def place(self, axis: Axis, first: str | None, padded: bool = True) -> None:
         """Put a dense axis's block at a position."""
         lanes = self.lanes(axis) if first is None else f"{first} + {self.lanes(axis)}"
-        position = self.scope.tiles[axis] = Tile(self.code.assign("i", lanes), frozenset([axis]))
+        position = self.scope.positions[axis] = Tile(self.code.assign("i", lanes), frozenset([axis]))
         if padded:
             self.scope.masks[axis] = self.named("mask", joined(f"{position.text} < {self.size(axis.extent)}", position))
 
@@ -137,7 +139,7 @@ class Tiles:
         with self.code.block(f"for {step} in range(0, {end}, {self.blocks[axis]})"):
             if axis.ragged:
                 offset = Tile(self.code.assign("offset", f"{step} + {self.lanes(axis)}"), frozenset([axis]))
-                self.scope.tiles[axis] = self.named("i", joined(f"{start.text} + {offset.text}", start, offset))
+                self.scope.positions[axis] = self.named("i", joined(f"{start.text} + {offset.text}", start, offset))
                 self.scope.masks[axis] = self.named("mask", joined(f"{offset.text} < {count.text}", offset, count))
             else:
                 self.place(axis, step)
@@ -167,11 +169,11 @@ class Tiles:
 
     def _atom(self, atom: Atom) -> Tile:
         if isinstance(atom, Axis):
-            return self.scope.tiles[atom]
+            return self.scope.positions[atom]
         if isinstance(atom, Divided):
             inner, divisor = self.index(atom.index), grouped(sizes.code(atom.divisor))
             return self.named("i", joined(f"{grouped(inner.text)} {'%' if atom.remainder else '//'} {divisor}", inner))
-        tile = self.scope.tiles[atom.value]
+        tile = self.scope.values[atom.value]
         held = self.index_type if atom.value.op == "checked" else atom.value.dtype
         wanted = torch.int64 if range_of(atom) is None else self.index_type
         return self.named("i", joined(formulas.cast(tile.text, held, wanted), tile))
@@ -181,7 +183,7 @@ class Tiles:
         keys: list[Value | Axis] = [axis for axis in self.order if axis in axes]
         keys += loaded_in([address] if address else [])
         found = [self.scope.masks[key] for key in keys if key in self.scope.masks]
-        return list(dict.fromkeys(found + ([self.scope.tiles[guard]] if guard else [])))
+        return list(dict.fromkeys(found + ([self.scope.values[guard]] if guard else [])))
 
     def mask(self, conditions: Sequence[Tile]) -> Tile | None:
         if not conditions:

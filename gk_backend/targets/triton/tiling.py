@@ -84,11 +84,9 @@ def tiled(nest: Nest, order: Sequence[Axis], kernel: Kernel, bucket: Bucket, mac
     room = 0 if bucket.forms.looped else min(LARGEST_BOUNDED, REGISTER_BUDGET // _live_words(nest))
     for dim, axis in inside_out:
         ceiling = None if axis.ragged or axis in nest.owner else bucket.ceiling(axis.extent)
-        if (
-            ceiling is not None
-            and (whole := tiling.having(dim, power_of_two_above(ceiling), "whole")).elements(dim) <= room
-        ):
-            tiling = whole
+        if ceiling is not None:
+            whole = tiling.having(dim, power_of_two_above(ceiling), "whole")
+            tiling = whole if whole.elements(dim) <= room else tiling
 
     def grow(tiling: Tiling, dim: int, tile: int, fewest_programs: int) -> Tiling:
         while tiling.dimensions[dim].role != "whole" and tiling.dimensions[dim].block < useful[dim]:

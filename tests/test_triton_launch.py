@@ -1,0 +1,101 @@
+"""The CUDA launch path: what reaches a stand-in driver and, where there is a GPU, what the kernels compute."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+pytest.importorskip("triton")
+
+import triton_kernels as kernels
+from gk_backend.targets.triton.compiled import machine_code
+from triton_kernels import ROWS, WIDTH, run, source_of
+
+STAND_IN = Path(__file__).with_name("triton_stand_in")
+X, Y = 0x7F0000001000, 0x7F0000002000
+
+
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory):
+    if not shutil.which("gcc"):
+        pytest.skip("needs a C compiler")
+    folder = tmp_path_factory.mktemp("libcuda")
+    flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]
+    subprocess.run(["gcc", *flags, STAND_IN.with_suffix(".c"), "-o", folder / "libcuda.so.1"], check=True)
+    done = subprocess.run([sys.executable, STAND_IN.with_suffix(".py"), folder], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_launch_has_its_grid_stream_and_arguments(seen):
+    shared = machine_code(source_of(kernels.softmax(ROWS, WIDTH).kernel(rows=5000, width=768))).metadata.shared
+    shape = {"grid": [5000, 1, 1], "block": [128, 1, 1], "shared": shared}
+    assert seen["aligned"] == [{**shape, "stream": 0x500, "device": 0, "code": 1, "arguments": [X, Y, 5000, 768]}]
+    assert seen["pointer queries"] == 0
+
+
+def test_other_sizes_reuse_the_code(seen):
+    assert seen["other sizes"] == [{**seen["aligned"][0], "grid": [77, 1, 1], "arguments": [X, Y, 77, 528]}]
+    assert seen["empty"] == []
+
+
+def test_misaligned_input_gets_its_own_code_once(seen):
+    assert [(launch["code"], launch["arguments"][0]) for launch in seen["misaligned"]] == [(2, X + 4), (2, X + 8)]
+
+
+def test_launch_follows_the_tensors_device_and_the_threads_stream(seen):
+    assert seen["other device"] == [{**seen["aligned"][0], "device": 1, "stream": 0x501, "code": 3}]
+    assert seen["other thread"] == [{**seen["aligned"][0], "stream": 0x900}]
+
+
+@pytest.mark.parametrize(
+    "dtype, factor", [("float64", 2**40 + 0.1), ("bfloat16", 2**40), ("int64", 2**40), ("bool", 1)]
+)
+def test_host_operands_and_large_sizes_arrive_exactly(seen, dtype, factor):
+    (launch,) = seen[f"torch.{dtype}"]
+    assert launch["arguments"] == [X, factor, Y, 2**31 + 5]
+    assert launch["grid"] == [2**21 + 1, 1, 1]
+
+
+def test_packed_nests_add_up_their_programs(seen):
+    (launch,) = seen["packed"]
+    assert (launch["grid"], launch["arguments"]) == ([4 + 1 + 2, 1, 1], [X, Y] * 3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [100, 50_000])
+@pytest.mark.parametrize("offset", [0, 1])
+def test_softmax_on_a_gpu(width, offset):
+    x = torch.randn(300 * width + offset, device="cuda")[offset:].view(300, width)
+    y = torch.empty(300, width, device="cuda")
+    run(kernels.softmax(ROWS, WIDTH).kernel("cuda:0", rows=300, width=width), x, y)
+    assert_close(y, x.softmax(1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("runs", [False, True])
+@pytest.mark.parametrize("combiner, reduce", [("sum", "sum"), ("max", "amax"), ("min", "amin")])
+def test_atomics_on_a_gpu(combiner, reduce, runs):
+    x, y = (torch.randint(-9, 9, (rows, 64), device="cuda").float() for rows in (20_000, 100))
+    x[5, 0] = y[7, 1] = float("nan")
+    index = torch.randint(100, (20_000,), device="cuda").sort().values
+    want = y.cpu().scatter_reduce(0, index.cpu()[:, None].expand(-1, 64), x.cpu(), reduce)
+    run(kernels.scatter(100, 20_000, 64, combiner, runs=runs).kernel("cuda:0"), x, index, y)
+    assert_close(y.cpu(), want, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.gpu
+def test_launch_can_be_captured_in_a_cuda_graph():
+    kernel, graph = kernels.transpose(64, 96).kernel("cuda:0"), torch.cuda.CUDAGraph()
+    x, y = torch.zeros(64, 96, device="cuda"), torch.empty(96, 64, device="cuda")
+    launch = kernels.built(kernel)(())
+    with torch.cuda.graph(graph):
+        launch(x, y)
+    x.normal_()
+    graph.replay()
+    assert torch.equal(y, x.T)

@@ -1,0 +1,125 @@
+"""Launches CUDA kernels through Triton's real launcher into a stand-in driver, and prints what arrived as JSON.
+
+It replaces the driver for good, so it runs as a process of its own: `triton_stand_in.py FOLDER_WITH_LIBCUDA`.
+"""
+
+import ctypes
+import json
+import os
+import sys
+import threading
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+import triton
+from triton.backends.nvidia.driver import CudaDriver
+
+import triton_kernels as kernels
+from gk_backend.compat import triton_compiler
+from triton_kernels import ROWS, WIDTH, source_of
+
+C_TYPES = {"i32": ctypes.c_int32, "i64": ctypes.c_int64, "fp32": ctypes.c_float, "fp64": ctypes.c_double}
+
+
+class LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared_bytes", ctypes.c_uint),
+        ("stream", ctypes.c_void_p),
+    )
+
+
+@dataclass
+class DeviceTensor:
+    """All that a launch may ask of a CUDA tensor."""
+
+    address: int
+    device: int = 0
+
+    def data_ptr(self):
+        return self.address
+
+    def get_device(self):
+        return self.device
+
+
+class StandIn(threading.local):
+    """Two devices. As in PyTorch, each thread has its own current device and streams."""
+
+    device, stream = 0, 0x500
+
+    def install(self, folder):
+        os.environ["TRITON_LIBCUDA_PATH"] = folder
+        library = ctypes.CDLL(os.path.join(folder, "libcuda.so.1"), ctypes.RTLD_GLOBAL)
+        driver = CudaDriver()
+        driver.get_current_device = torch.cuda.current_device = lambda: self.device
+        driver.get_device_capability = lambda device: (9, 0)
+        triton.runtime.driver.set_active(driver)
+        torch.cuda.device = self.switched_to
+        triton_compiler.device_queries = lambda: (lambda: self.device, lambda device: self.stream + device)
+        return library
+
+    @contextmanager
+    def switched_to(self, device):
+        before, self.device = self.device, device if isinstance(device, int) else device.index
+        yield
+        self.device = before
+
+
+def main(folder):
+    cuda, arrivals, argument_types = StandIn(), [], []
+    library = cuda.install(folder)
+
+    @ctypes.CFUNCTYPE(None, ctypes.POINTER(LaunchConfig), ctypes.c_size_t, ctypes.POINTER(ctypes.c_void_p))
+    def on_launch(config, function, arguments):
+        config = config.contents
+        values = [kind.from_address(arguments[position]).value for position, kind in enumerate(argument_types)]
+        shape = {"grid": list(config.grid), "block": list(config.block), "shared": config.shared_bytes}
+        arrivals.append(
+            {**shape, "stream": config.stream, "device": cuda.device, "code": function, "arguments": values}
+        )
+
+    ctypes.c_void_p.in_dll(library, "report_launch").value = ctypes.cast(on_launch, ctypes.c_void_p).value
+
+    def built(kernel):
+        argument_types[:] = [C_TYPES.get(kind, ctypes.c_uint64) for _, kind in source_of(kernel).launch.types]
+        return kernels.built(kernel)
+
+    def launches(run, *tensors):
+        arrivals.clear()
+        run(*tensors)
+        return list(arrivals)
+
+    def from_another_thread(*tensors):
+        def work():
+            cuda.stream = 0x900
+            run(*tensors)
+
+        thread = threading.Thread(target=work)
+        thread.start()
+        thread.join()
+
+    softmax = built(kernels.softmax(ROWS, WIDTH).kernel("cuda:0", rows=5000, width=768))
+    run, x, y = softmax((5000, 768)), DeviceTensor(0x7F0000001000), DeviceTensor(0x7F0000002000)
+    seen = {
+        "aligned": launches(run, x, y),
+        "misaligned": launches(run, DeviceTensor(x.address + 4), y) + launches(run, DeviceTensor(x.address + 8), y),
+        "other sizes": launches(softmax((77, 528)), x, y),
+        "empty": launches(softmax((0, 768)), x, y),
+        "other device": launches(run, DeviceTensor(x.address, 1), DeviceTensor(y.address, 1)),
+        "other thread": launches(from_another_thread, x, y),
+    }
+    for dtype in (torch.float64, torch.bfloat16, torch.int64, torch.bool):
+        scaled = built(kernels.scaled_by_host(ROWS, dtype).kernel("cuda:0", rows=2**31 + 5))
+        factor = torch.tensor(2**40 + 0.1, dtype=torch.float64).to(dtype)
+        seen[str(dtype)] = launches(scaled((2**31 + 5,)), x, factor, y)
+    packed = built(kernels.doublings([1000, None, 300]).kernel("cuda:0"))
+    seen["packed"] = launches(packed(()), *[x, y] * 3)
+    seen["pointer queries"] = ctypes.c_int.in_dll(library, "pointer_queries").value
+    print(json.dumps(seen))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
