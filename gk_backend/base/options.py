@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 #: The passes that `disable_passes` may name.
-OPTIONAL_PASSES = ("simplify", "segment_plan", "segment_atomic_add", "split_reductions", "merge", "pack", "tensor_inplace")
+OPTIONAL_PASSES = ("absorb_updates", "segment_atomic_add", "split_reductions", "merge", "pack", "tensor_inplace")
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "target": ("auto", "triton"),
@@ -50,6 +50,14 @@ class Options:
 
     def runs(self, pass_name: str) -> bool:
         return pass_name not in self.disable_passes
+
+    def forbids(self, kind: str) -> str | None:
+        """Why kernels may not hold an op of this kind, if they may not."""
+        if self.opt_level == 1 and kind in ("reduce", "take", "scatter"):
+            return "opt_level 1 fuses only elementwise ops"
+        if kind == "scatter" and not self.runs("segment_atomic_add"):
+            return "segment_atomic_add is listed in disable_passes"
+        return None
 
     def disables(self, overload: str) -> bool:
         """An op such as "aten.add.Tensor" may be named so, or as "aten.add" or "add"."""

@@ -10,3 +10,10 @@ _guards = torch._C._dynamo.guards
 empty_cpu = _guards._empty_strided_cpu
 #: (tensor, shape, strides, added offset) -> a tensor on the same storage.
 reinterpret = _guards._reinterpret_tensor
+#: (condition, message): fails without waiting for the device.
+assert_on_device = torch._assert_async
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Counts the writes that PyTorch has seen; an inference tensor counts none."""
+    return 0 if tensor.is_inference() else tensor._version

@@ -38,7 +38,7 @@ def import_graph(module: fx.GraphModule, name: str, context: Context) -> LiteGra
 class _Importer:
     def __init__(self, module: fx.GraphModule, name: str, context: Context) -> None:
         self.module, self.context = module, context
-        self.b = Expansion(name)
+        self.b = Expansion(name, context.options)
         self.reader = SizeReader(self.b.hints)
         self.b.proves_le = self.reader.proves_le
         self.values: dict[fx.Node, Any] = {}
@@ -118,6 +118,13 @@ class _Importer:
 
     def _argument(self, step: fx.Node) -> Any:
         value = self.values[step]
+        if (
+            isinstance(value, Node)
+            and value.device != self.b.device
+            and not value.opaque
+            and (value.rank or value.device != CPU)
+        ):
+            raise Unsupported("its operands are on different devices")
         if not isinstance(value, Node) or not value.opaque:
             return value
         if not isinstance(step.meta.get("val"), torch.SymFloat):
@@ -153,7 +160,10 @@ class _Importer:
         return self._in_memory(step)
 
     def _mutation(self, step: fx.Node) -> Any:
-        written = [step.args[i] if i < len(step.args) else step.kwargs[key] for i, key in operators.written_arguments(step.target)]
+        written = [
+            step.args[i] if i < len(step.args) else step.kwargs[key]
+            for i, key in operators.written_arguments(step.target)
+        ]
         targets: list[fx.Node] = []
         fx.map_arg(written, targets.append)
         if any(target.op != "placeholder" for target in targets) or any(user.op != "output" for user in step.users):

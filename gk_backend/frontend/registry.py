@@ -7,12 +7,15 @@ tuple with None for each absent result. The importer casts each result to the dt
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 
+from gk_backend.base.options import Options
 from gk_backend.ir.builder import GraphBuilder
+from gk_backend.ir.graph import Node
+from gk_backend.ir.ops import OPS
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Shape, Size
 
@@ -22,7 +25,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 EXPANDERS: dict[str, Callable[..., Any]] = {}
 
 
-class Unsupported(Exception):  # noqa: N818
+class Unsupported(Exception):
     """Raised by an expander to make this call a library call; the message is the reason that the user reads."""
 
 
@@ -33,6 +36,18 @@ class Expansion(GraphBuilder):
     expected: list[tuple[Shape, torch.dtype] | None]
     #: Proves `a <= b` from what Dynamo knows about the symbols, without adding a guard.
     proves_le: Callable[[Size, Size], bool] = staticmethod(sizes.known_le)
+
+    def __init__(self, name: str = "graph", options: Options | None = None) -> None:
+        super().__init__(name)
+        self._options = options or Options()
+
+    def node(self, op: str, inputs: Sequence[Node] = (), name: str | None = None, **attrs: Any) -> Node:
+        reason = self._options.forbids(OPS[op].kind)
+        if reason:
+            raise Unsupported(reason)
+        if op == "bitcast" and attrs["dtype"] != inputs[0].dtype and attrs["dtype"].itemsize < 4:
+            raise Unsupported("kernels widen narrow types as they load them, which changes their bits")
+        return super().node(op, inputs, name, **attrs)
 
     def result_shape(self, position: int = 0) -> Shape:
         return self._result(position)[0]

@@ -149,7 +149,13 @@ class Composer(Emitter):
         return self.cast(self.node("segment", [wide, offsets], combiner=combiner, label=label), values.dtype)
 
     def take(
-        self, x: Node, indices: Sequence[Node], axes: Sequence[int | None], shape: Sequence[Size], policy: str, label: str
+        self,
+        x: Node,
+        indices: Sequence[Node],
+        axes: Sequence[int | None],
+        shape: Sequence[Size],
+        policy: str,
+        label: str,
     ) -> Node:
         """The general gather (see `ops`). Indices broadcast to `shape`.
 
@@ -187,8 +193,10 @@ class Composer(Emitter):
 
     def _index(self, index: Node, rank: int) -> Node:
         small = unbroadcast(self.widen(index))
-        return unbroadcast(self.reshape(small, (1,) * (rank - small.rank) + small.shape)) if small.rank else (
-            self.broadcast_to(small, (1,) * rank)
+        return (
+            unbroadcast(self.reshape(small, (1,) * (rank - small.rank) + small.shape))
+            if small.rank
+            else (self.broadcast_to(small, (1,) * rank))
         )
 
     def store(self, x: Node, strides: Sequence[Size] | None = None, private: bool = False) -> Node:
@@ -203,4 +211,6 @@ class Composer(Emitter):
         positions = iter(range(len(operands)))
         template = tuple(Operand(next(positions)) if isinstance(arg, Node) else arg for arg in args)
         result = {"shape": tuple(shape), "dtype": dtype, "strides": sizes.dense_strides(shape)}
-        return self.node("extern", operands, op.split(".")[1], target=op, args=template, kwargs=kwargs, reason=reason, **result)
+        return self.node(
+            "extern", operands, op.split(".")[1], target=op, args=template, kwargs=kwargs, reason=reason, **result
+        )

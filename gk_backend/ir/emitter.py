@@ -45,7 +45,7 @@ class Emitter:
         if self._solved:
             attrs = sizes.map_sizes(attrs, self.canonical)
         shared = op != "parameter" and not attrs.get("effect") and not attrs.get("private")
-        key = (op, inputs, _frozen(attrs), self.device)
+        key = (op, inputs, frozen(attrs), self.device)
         if shared and key in self._interned:
             return self._interned[key]
         try:
@@ -142,7 +142,9 @@ class Emitter:
         """The same op on other operands."""
         return self.node(node.op, inputs, node.name, **node.attrs)
 
-    def rebuild(self: Self, graph: LiteGraph, rule: Callable[[Self, Node, list[Node]], Node | None] | None = None) -> LiteGraph:
+    def rebuild(
+        self: Self, graph: LiteGraph, rule: Callable[[Self, Node, list[Node]], Node | None] | None = None
+    ) -> LiteGraph:
         """Emit a graph again. `rule(builder, node, new_inputs)` may return a replacement for each op."""
         self.name, self.hints, self._equalities = graph.name, dict(graph.hints), list(graph.equalities)
         new: dict[Node, Node] = {}
@@ -161,12 +163,12 @@ class Emitter:
         return self.get()
 
 
-def _frozen(value: Any) -> Hashable:
+def frozen(value: Any) -> Hashable:
     """A key under which 0.0 and -0.0, or 1, 1.0 and True, stay apart."""
     if isinstance(value, dict):
-        return tuple((key, _frozen(item)) for key, item in value.items())
+        return tuple((key, frozen(item)) for key, item in value.items())
     if isinstance(value, (tuple, list)):
-        return tuple(map(_frozen, value))
+        return tuple(map(frozen, value))
     if isinstance(value, (float, bool, complex)):
         return type(value), repr(value)
     return value if isinstance(value, Hashable) and not isinstance(value, torch.Tensor) else (id(value), None)

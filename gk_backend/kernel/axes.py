@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 from itertools import permutations
 
@@ -20,24 +20,27 @@ MOST_PIECES = 8
 
 def specialised(kernel: Kernel, fixed: Mapping[sympy.Symbol, int]) -> Kernel:
     """What a printer takes: the kernel with some sizes made constants, and its axes normalised."""
-    nests = [Rewriter(Dag(), {}, lambda size: sizes.substitute(size, fixed)).nest(n) if fixed else n for n in kernel.nests]
+    nests = [
+        Rewriter(Dag(), {}, lambda size: sizes.substitute(size, fixed)).nest(n) if fixed else n for n in kernel.nests
+    ]
     pieces = [piece for nest in nests for piece in _cut_at_seams(without_divisions(nest))]
     return replace(kernel, nests=tuple(_merged(without_divisions(piece)) for piece in pieces))
 
 
 def without_divisions(nest: Nest) -> Nest:
     """Split each axis that a reshape divides by a factor of its extent."""
-    while (found := _divided_axis(nest)) is not None:
+    while found := split_for_division(nest.indices()):
         axis, factor, count = found
         dag = Dag()
         nest = Rewriter(dag, {axis: Index.of(dag.axis(count)) * factor + Index.of(dag.axis(factor))}).nest(nest)
     return nest
 
 
-def _divided_axis(nest: Nest) -> tuple[Axis, Size, Size] | None:
-    for division in (atom for index in nest.indices() for atom in index.atoms() if isinstance(atom, Divided)):
+def split_for_division(indices: Iterable[Index], whole: Container[Axis] = ()) -> tuple[Axis, Size, Size] | None:
+    """An axis, not among those that must stay whole, with the extents of its inner and its outer part."""
+    for division in (atom for index in indices for atom in index.atoms() if isinstance(atom, Divided)):
         for axis, scale in division.index.terms:
-            if isinstance(axis, Axis) and not axis.ragged and sizes.known_le(0, scale):
+            if isinstance(axis, Axis) and not axis.ragged and axis not in whole and sizes.known_le(0, scale):
                 factor = sizes.exact_div(division.divisor, scale)
                 count = None if factor is None else sizes.exact_div(axis.extent, factor)
                 if factor not in (None, 1) and count not in (None, 0, 1):
@@ -65,7 +68,9 @@ def _cut_at_seams(nest: Nest, budget: int = MOST_PIECES) -> list[Nest]:
     rest = sizes.sub(axis.extent, seam)
     if rest == seam:
         dag = Dag()
-        shared = {a: Index.of(dag.axis(seam if a is axis else a.extent)) for a in nest.owner + nest.inner if not a.ragged}
+        shared = {
+            a: Index.of(dag.axis(seam if a is axis else a.extent)) for a in nest.owner + nest.inner if not a.ragged
+        }
         halves = [Rewriter(dag, shared | {axis: shared[axis] + start}) for start in (0, seam)]
         stores = [store for half in halves for store in half.stores(nest)]
         return _cut_at_seams(Nest.of(halves[0].axes(nest.owner), stores), budget // 2)

@@ -73,7 +73,11 @@ class Dag:
                 if known.op == "const":
                     return other if known.attr else known
         if op == "reduce" and not attr.axes:
-            return self.value("add", dtype, [first, self.const(dtypes.converted(0, dtype), dtype)]) if attr.combiner == "sum" else first
+            return (
+                self.value("add", dtype, [first, self.const(dtypes.converted(0, dtype), dtype)])
+                if attr.combiner == "sum"
+                else first
+            )
         return None
 
 

@@ -14,10 +14,11 @@ import torch
 from gk_backend.ir import dtypes
 from gk_backend.ir.graph import Node
 from gk_backend.ir.ops import combiner_of, kind, replaced
+from gk_backend.ir.views import source_coordinates
 from gk_backend.kernel.dag import Dag, Rewriter, size_index
 from gk_backend.kernel.values import Access, Check, Nest, Reduction, Store, Value
 from gk_backend.symbolic import sizes
-from gk_backend.symbolic.index import ZERO, Axis, Coordinates, Index, Loaded, reshaped
+from gk_backend.symbolic.index import ZERO, Axis, Coordinates, Index, Loaded
 from gk_backend.symbolic.sizes import Size
 
 Guard = Value | None
@@ -34,19 +35,6 @@ class Frame:
 def domain(node: Node) -> sizes.Shape:
     """What a kernel runs over to produce a node: a scatter runs over its updates."""
     return node.inputs[1].shape if node.op == "scatter" else node.shape
-
-
-def source_coordinates(view: Node, at: Coordinates) -> Coordinates:
-    """Where an element of a view lies in its source."""
-    source = view.inputs[0]
-    if view.op == "reshape":
-        return reshaped(at, view.shape, source.shape)
-    if view.op == "broadcast_to":
-        return tuple(ZERO if extent == 1 else index for extent, index in zip(source.shape, at, strict=False))
-    if view.op == "transpose":
-        return tuple(at[view.attrs["perm"].index(axis)] for axis in range(source.rank))
-    steps = zip(at, view.attrs["steps"], view.attrs["starts"], strict=True)
-    return tuple(index * step + start for index, step, start in steps)
 
 
 class Lowering:
@@ -130,7 +118,11 @@ class Lowering:
     def _map(self, node: Node, args: list[Value], guard: Guard) -> Value:
         if node.op == "cast":
             return self._cast(args[0], node.dtype)
-        if node.op in ("trunc_div", "fmod") and node.dtype in dtypes.INTEGERS and not (args[1].op == "const" and args[1].attr):
+        if (
+            node.op in ("trunc_div", "fmod")
+            and node.dtype in dtypes.INTEGERS
+            and not (args[1].op == "const" and args[1].attr)
+        ):
             args[1] = self.dag.value("divisor", args[1].dtype, [args[1], guard], Check(node.origin.op or node.op))
         value = self.dag.value(node.op, dtypes.wide(node.dtype), args)
         return value if node.op in _EXACT else self._rounded(value, node.dtype)
@@ -147,7 +139,11 @@ class Lowering:
         beyond = guard
         for part in node.inputs:
             last = part is node.inputs[-1] and len(branches) == len(node.inputs) - 1
-            inside = self.dag.const(True, torch.bool) if last else self.dag.value("negative", torch.bool, attr=position - part.shape[axis])
+            inside = (
+                self.dag.const(True, torch.bool)
+                if last
+                else self.dag.value("negative", torch.bool, attr=position - part.shape[axis])
+            )
             branches.append((inside, self.value(part, replaced(at, axis, position), self.dag.both(beyond, inside))))
             beyond = self.dag.both(guard, self.dag.value("bit_not", torch.bool, [inside]))
             position -= part.shape[axis]
@@ -169,7 +165,9 @@ class Lowering:
                 coordinates.append(at[axis])
                 continue
             index = next(remaining)
-            position = self.value(index, tuple(ZERO if n == 1 else i for n, i in zip(index.shape, at, strict=True)), guard)
+            position = self.value(
+                index, tuple(ZERO if n == 1 else i for n, i in zip(index.shape, at, strict=True)), guard
+            )
             known = self._known_coordinate(position, extent, policy)
             if known is None and policy == "skip":
                 position = self.dag.value("cast", torch.int64, [position])
@@ -187,7 +185,9 @@ class Lowering:
             segment, count, planned = self._segment_of[position]
             same_reading = planned == "reject" or (policy == "wrap" and count == extent)
             return segment if same_reading and sizes.known_le(count, extent) else None
-        index = position.attr if position.op == "index" else size_index(position.attr) if position.op == "const" else None
+        index = (
+            position.attr if position.op == "index" else size_index(position.attr) if position.op == "const" else None
+        )
         return index if index is not None and index.within(extent) else None
 
     def _checked(self, position: Value, guard: Guard, check: Check) -> Index:
@@ -232,7 +232,9 @@ class Lowering:
         order, index = plan
         member = self.dag.axis(rows, *(Index.of(Loaded(limit, None)) for limit in limits))
         row = Index.of(Loaded(self.value(order, (Index.of(member),)), rows))
-        self._segment_of[self.value(index, (row,))] = segment, node.shape[0], node.attrs["policy"]
+        own_index = self.value(index, (row,))
+        if member in own_index.axes:
+            self._segment_of[own_index] = segment, node.shape[0], node.attrs["policy"]
         return (member,), row
 
     def _inner_axes(self, extents: Sequence[Size], taken: Iterable[Axis]) -> list[Index]:
@@ -248,7 +250,9 @@ class Lowering:
 
 
 #: Ops whose result needs no rounding, being one of their operands or exact in any type.
-_EXACT = frozenset({"select", "maximum", "minimum", "copysign", "bit_and", "bit_or", "bit_xor", "floor", "ceil", "trunc"})
+_EXACT = frozenset(
+    {"select", "maximum", "minimum", "copysign", "bit_and", "bit_or", "bit_xor", "floor", "ceil", "trunc"}
+)
 
 
 def _axes_of(indices: Iterable[Index]) -> tuple[Axis, ...]:

@@ -97,7 +97,9 @@ class Sweeps:
             walk = _Walk(Task(task.sink, (axis, *task.loops)), known, self.tabulates)
             for value, unbound in walk:
                 if value.axes & unbound:
-                    walk.descend(value, unbound | frozenset(self.ordered(value.attr.axes) if value.op == "reduce" else ()))
+                    walk.descend(
+                        value, unbound | frozenset(self.ordered(value.attr.axes) if value.op == "reduce" else ())
+                    )
                 else:
                     found.add(value)
         return sorted(found, key=lambda value: value.number)

@@ -162,6 +162,16 @@ def _free_symbols(value: sympy.Expr) -> frozenset[sympy.Symbol]:
     return frozenset(value.free_symbols)
 
 
+@_cached
+def factors(value: Size) -> tuple[sympy.Expr, ...]:
+    """The symbols and functions that a size is a polynomial in."""
+    if isinstance(value, int) or value.is_Integer:
+        return ()
+    if value.is_Add or value.is_Mul or value.is_Pow:
+        return tuple(dict.fromkeys(factor for arg in value.args for factor in factors(arg)))
+    return (value,)
+
+
 def substitute(value: Size, replacements: Mapping[sympy.Expr, Size]) -> Size:
     if isinstance(value, int) or not replacements:
         return value

@@ -194,4 +194,24 @@ template <int N, class S, class V> GK_INLINE void store_strided(S* p, i64 stride
     else write_first(p, stride, raw, count);
 }
 
+// Copies `rows` x `columns` elements, whose columns are contiguous, to table[column * pitch + row].
+template <int N, class T, class S>
+GK_INLINE void load_transposed(T* table, i64 pitch, const S* p, i64 stride, i64 rows, i64 columns) {
+    for (i64 row = 0; row < rows; row += N) {
+        for (i64 column = 0; column < columns; column += N) {
+            if (row + N > rows || column + N > columns) {
+                for (i64 r = row; r < row + N && r < rows; ++r)
+                    for (i64 c = column; c < column + N && c < columns; ++c) table[c * pitch + r] = load<1>(p + r * stride + c);
+                continue;
+            }
+            Vec<T, N> tile[N];
+#pragma GCC unroll 16
+            for (int i = 0; i < N; ++i) tile[i] = load<N>(p + (row + i) * stride + column);
+            transpose<N>(tile);
+#pragma GCC unroll 16
+            for (int i = 0; i < N; ++i) store<N>(table + (column + i) * pitch + row, tile[i]);
+        }
+    }
+}
+
 }  // namespace gk

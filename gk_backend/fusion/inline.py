@@ -1,0 +1,129 @@
+"""Step 1: choose the roots, the values that a kernel is built around. Every other op is inlined into its users."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+
+from gk_backend.base.context import Context
+from gk_backend.ir.graph import LiteGraph, Node
+from gk_backend.ir.ops import kind
+from gk_backend.ir.primitives import PRIMITIVES
+from gk_backend.symbolic import sizes
+
+#: Bounds on one root's expression, which keep lowering shallow and kernels compilable.
+MOST_DEPTH, MOST_OPS = 48, 160
+#: A kernel evaluates a node at no more than this many different coordinates, or diamonds grow exponentially.
+MOST_READINGS = 4
+LOAD_COST = 4
+
+
+def in_memory(node: Node) -> bool:
+    """Whether a value gets into memory without a kernel."""
+    return kind(node) in ("extern", "alias") or node.op in ("parameter", "tensor", "tuple")
+
+
+@dataclass(frozen=True)
+class _Expression:
+    """What inlining a node would bring along."""
+
+    ops: frozenset[Node] = frozenset()
+    loads: frozenset[Node] = frozenset()
+    depth: int = 0
+
+    @property
+    def cost(self) -> int:
+        arithmetic = sum(PRIMITIVES[op.op].cost if op.op in PRIMITIVES else 1 for op in self.ops if kind(op) != "view")
+        return arithmetic + LOAD_COST * max(len(self.loads) - 1, 0)
+
+
+#: For each kernel, and each path of views that leads from it to a node, how many elements are evaluated.
+Readings = dict[tuple[Hashable, int], float]
+
+
+def choose_roots(graph: LiteGraph, context: Context) -> list[Node]:
+    nodes = graph.ordered_nodes()
+    continued = {node.inputs[0] for node in nodes if node.op == "scatter" and node.inputs[0].op == "scatter"}
+    roots = {node for node in nodes if kind(node) in ("store", "reduce", "scatter")} - continued
+    expressions = _expressions(graph, nodes, roots)
+    readings: dict[Node, Readings] = {}
+    paths: dict[tuple[int, Node, int], int] = {}
+    for node in reversed(nodes):
+        if in_memory(node):
+            continue
+        if node not in roots and kind(node) in ("map", "take", "concat"):
+            reason = _reason_to_store(graph, node, expressions[node], readings[node], context)
+            if reason:
+                roots.add(node)
+                context.decide("inline", node.name, "computed once", reason)
+        if node in roots:
+            # Segments of one plan end up in one kernel, which cannot store what lies along their edges.
+            kernel = node.inputs[1:2] if node.op == "segment" else node
+            readings[node] = {(kernel, 0): graph.hint(node.numel)}
+        for position, operand in enumerate(node.inputs):
+            share = _share(graph, node, position)
+            for (kernel, path), count in readings[node].items():
+                if kind(node) in ("view", "take", "concat"):
+                    path = paths.setdefault((path, node, position), len(paths) + 1)
+                found = readings.setdefault(operand, {})
+                found[kernel, path] = max(found.get((kernel, path), 0), count * share)
+    return [node for node in nodes if node in roots]
+
+
+def _expressions(graph: LiteGraph, nodes: list[Node], roots: set[Node]) -> dict[Node, _Expression]:
+    """Estimates, in one sweep forwards. Adds to the roots where an expression grows too large."""
+    found: dict[Node, _Expression] = {}
+    users, likely_stored = graph.users(), set()
+
+    def seen_by_users(node: Node) -> _Expression:
+        whole = found.get(node, _Expression())
+        if node in roots or in_memory(node):
+            return _Expression(loads=frozenset([node]))
+        return _Expression(frozenset(), frozenset([node]), whole.depth) if node in likely_stored else whole
+
+    for node in nodes:
+        parts = [] if in_memory(node) else [seen_by_users(operand) for operand in node.inputs]
+        expression = found[node] = _Expression(
+            frozenset([node]).union(*(part.ops for part in parts)),
+            frozenset().union(*(part.loads for part in parts)),
+            1 + max((part.depth for part in parts), default=0),
+        )
+        if kind(node) in ("map", "take", "concat"):
+            if expression.depth > MOST_DEPTH or len(expression.ops) > MOST_OPS:
+                roots.add(node)
+            elif len(users[node]) > 1 and _bytes(graph, expression.loads) > 3 * _bytes(graph, [node]):
+                likely_stored.add(node)
+    return found
+
+
+def _bytes(graph: LiteGraph, nodes: Iterable[Node]) -> int:
+    return sum(graph.hint(node.numel) * node.dtype.itemsize for node in nodes)
+
+
+def _share(graph: LiteGraph, node: Node, position: int) -> float:
+    """The elements of an operand that are evaluated for each element of the node."""
+    operand, count = node.inputs[position], max(1, graph.hint(node.numel))
+    if node.op == "broadcast_to" or (node.op == "take" and position):
+        # A value that is broadcast along the last axes is hoisted out of their loops.
+        varying = max((axis + 1 for axis, extent in enumerate(operand.shape) if extent != 1), default=0)
+        return graph.hint(sizes.product(node.shape[:varying])) / count
+    return graph.hint(operand.numel) / count if kind(node) in ("concat", "reduce", "scatter") else 1
+
+
+def _reason_to_store(
+    graph: LiteGraph, node: Node, expression: _Expression, readings: Readings, context: Context
+) -> str | None:
+    kernels = {kernel for kernel, _ in readings}
+    along_one_plan = len(kernels) == 1 and isinstance(next(iter(kernels)), tuple)
+    if len(readings) > MOST_READINGS * len(kernels) * (1 + along_one_plan) or len(readings) > 8 * MOST_READINGS:
+        return f"it is read in {len(readings)} different ways"
+    count, machine = graph.hint(node.numel), context.machine(node.device)
+    repeats = sum(readings.values()) - count
+    if repeats <= 0 or (along_one_plan and max(readings.values()) <= count):
+        return None
+    read = _bytes(graph, expression.loads)
+    recomputing = (
+        repeats * expression.cost / machine.ops_per_second + (len(kernels) - 1) * read / machine.bytes_per_second
+    )
+    storing = machine.launch_seconds + (1 + len(kernels)) * _bytes(graph, [node]) / machine.bytes_per_second
+    return "recomputing it would cost more than storing it" if recomputing > storing else None

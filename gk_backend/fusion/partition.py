@@ -1,0 +1,104 @@
+"""Partition a LiteGraph into fused subgraphs, each of them a LiteGraph itself, and order them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+import sympy
+
+from gk_backend.base.context import Context
+from gk_backend.fusion.groups import Group, single_groups
+from gk_backend.fusion.inline import choose_roots
+from gk_backend.fusion.layouts import choose_layouts
+from gk_backend.fusion.merge import merge_groups
+from gk_backend.fusion.order import ordered
+from gk_backend.ir.graph import LiteGraph, Node
+from gk_backend.kernel.lowering import Frame
+from gk_backend.symbolic import sizes
+from gk_backend.symbolic.sizes import Shape, Size
+
+
+@dataclass
+class Fused:
+    """One kernel's subgraph, and the values of the whole graph that are its inputs and outputs."""
+
+    graph: LiteGraph
+    frame: Frame
+    inputs: list[Node]
+    outputs: list[Node]
+    layouts: list[Shape]  # of the outputs
+    sizes: tuple[Size, ...]  # the value of each of the subgraph's symbols
+
+
+def partition(graph: LiteGraph, context: Context) -> list[Fused | Node]:
+    """The steps that compute a graph: fused subgraphs, library calls and views."""
+    roots = choose_roots(graph, context)
+    group_of = single_groups(graph, roots)
+    if context.options.runs("merge"):
+        merge_groups(graph, group_of, context)
+    groups = ordered(graph, list(dict.fromkeys(group_of.values())))
+    stored = {node for group in groups for node in group.operands()} | set(graph.results)
+    layouts = choose_layouts(graph)
+    places = {node: place for place, node in enumerate(graph.ops)}
+    steps: list[Fused | Node] = []
+    for group in groups:
+        if group.space is None:
+            steps.append(group.nodes[0])
+        elif stored.intersection(group.nodes):
+            outputs = sorted(stored.intersection(group.nodes), key=places.__getitem__)
+            steps.append(_extract(graph, group, outputs, places, layouts))
+    return steps
+
+
+def _extract(
+    graph: LiteGraph, group: Group, outputs: list[Node], places: dict[Node, int], layouts: dict[Node, Shape]
+) -> Fused:
+    """Copy a group out of the graph. Names and symbols count from 0, so equal layers give equal subgraphs."""
+    assert group.space
+    operands = set(group.operands())
+    inside: set[Node] = set()
+    pending = list(outputs)
+    while pending:
+        node = pending.pop()
+        if node not in inside and node not in operands and node.op != "scalar":
+            inside.add(node)
+            pending += node.inputs
+    symbols = _Symbols()
+    new: dict[Node, Node] = {}
+    names: Counter[str] = Counter()
+
+    def copy(node: Node, op: str, stem: str, **changes: Any) -> None:
+        changes = {"attrs": node.attrs, "shape": node.shape, "strides": node.strides, **changes}
+        changes = sizes.map_sizes(changes, symbols.renamed)
+        inputs = () if op == "parameter" else tuple(new[operand] for operand in node.inputs)
+        new[node] = replace(node, op=op, inputs=inputs, name=f"{stem}{names[stem]}", **changes)
+        names[stem] += 1
+
+    ops = sorted(inside, key=places.__getitem__)
+    for node in ops:
+        for operand in node.inputs:
+            if operand in operands and operand not in new:
+                declared = {"shape": operand.shape, "dtype": operand.dtype, "strides": layouts[operand]}
+                copy(operand, "parameter", "in", attrs=declared, strides=layouts[operand])
+            elif operand not in new:
+                copy(operand, "scalar", "scalar")
+        copy(node, node.op, node.op, **({"strides": layouts[node]} if node in outputs else {}))
+    inputs = [node for node in new if node in operands]
+    frame = group.space.frame({node: new[node] for node in outputs}, symbols.renamed)
+    hints = {symbol: graph.hint(size) for size, symbol in symbols.names.items()}
+    subgraph = LiteGraph("fused", *([new[node] for node in nodes] for nodes in (inputs, ops, outputs)), hints=hints)
+    return Fused(subgraph, frame, inputs, outputs, [layouts[node] for node in outputs], tuple(symbols.names))
+
+
+class _Symbols:
+    """Gives a kernel one argument for each symbol, quotient, maximum or minimum, so that its sizes are polynomials."""
+
+    def __init__(self) -> None:
+        self.names: dict[sympy.Expr, sympy.Symbol] = {}
+
+    def renamed(self, size: Size) -> Size:
+        for factor in sizes.factors(size):
+            self.names.setdefault(factor, sizes.symbol(f"n{len(self.names)}", not factor.is_nonnegative))
+        return sizes.substitute(size, {factor: self.names[factor] for factor in sizes.factors(size)})

@@ -1,0 +1,41 @@
+"""Checks that a LiteGraph is well formed."""
+
+from __future__ import annotations
+
+from gk_backend.base.errors import GraphError
+from gk_backend.ir.graph import CONSTANTS, LiteGraph, Node
+from gk_backend.ir.ops import OPS, kind, require
+from gk_backend.symbolic import sizes
+from gk_backend.symbolic.sizes import Size
+
+
+def verify(graph: LiteGraph) -> None:
+    """Raise a GraphError that names the first node at fault."""
+    assumed = {frozenset(pair) for pair in graph.equalities}
+
+    def equate(a: Size, b: Size) -> None:
+        require(sizes.sub(a, b) == 0 or frozenset((a, b)) in assumed, f"the sizes {a} and {b} differ")
+
+    defined: set[Node] = set()
+    names: set[str] = set()
+    for node in (*graph.inputs, *graph.ops):
+        try:
+            require(node.op in OPS, f"there is no op {node.op!r}")
+            require(node.name not in names, "its name is taken")
+            require(all(x in defined or x.op in CONSTANTS for x in node.inputs), "an operand is not defined before it")
+            shape, dtype, _ = OPS[node.op].infer(equate, *node.inputs, **node.attrs)
+            require((tuple(shape), dtype) == (node.shape, node.dtype), f"its operands give {dtype}{list(shape)}")
+            if kind(node) in ("extern", "alias"):
+                require(all(x.strides is not None or x.opaque for x in node.inputs), "an operand is not in memory")
+            else:
+                require(not any(x.opaque for x in node.inputs), "it computes on an opaque value")
+        except GraphError as error:
+            raise GraphError(f"{graph.name}: {node!r} = {node.op}: {error}") from None
+        defined.add(node)
+        names.add(node.name)
+    require(
+        all(x in defined or x.op in CONSTANTS for x in graph.results), f"{graph.name}: a result is not in the graph"
+    )
+    for parameter, value in graph.writes:
+        require(parameter in graph.inputs, f"{graph.name}: {parameter!r} is written, but is not a parameter")
+        require(parameter.dtype == value.dtype, f"{graph.name}: {value!r} does not fit {parameter!r}")

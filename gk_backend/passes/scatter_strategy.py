@@ -1,0 +1,89 @@
+"""Choose how a scatter runs. Hints steer the choice, but every strategy is right at any size.
+
+| Strategy | How |
+|---|---|
+| `store` | no two updates meet, so all are written in parallel |
+| `elect` | the last update of each row is found first, and only that one is written |
+| `serial` | each thread walks all the edges, for its share of the columns |
+| `partials` | shares of the edges go to private copies, which are then combined |
+| `segmented` | a plan groups the edges by row, and each row is a reduction |
+| `atomic`, `runs` | relaxed atomics; `runs` first combines neighbours that go to the same row |
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gk_backend.base.machine import Machine
+from gk_backend.ir import dtypes
+from gk_backend.ir.folding import fill_value, unbroadcast
+from gk_backend.passes.scatter_form import Scatter
+from gk_backend.symbolic import sizes
+from gk_backend.symbolic.sizes import Size
+
+#: Below this many updates a CPU spends more on a plan or on threads than they save.
+FEW_UPDATES = 1 << 14
+#: From this width on, planning an edge costs less than updating its row in memory.
+WIDE_ROW = 8
+#: The copies that a CPU uses in deterministic mode, where their number may not depend on the threads.
+FIXED_COPIES = 8
+#: A GPU spreads the atomics of a result this small over private copies.
+FEW_GPU_CELLS = 1 << 10
+GPU_COPIES = 32
+#: From this many updates a row, a GPU expects equal indices to follow each other.
+CROWDED_ROW = 128
+
+
+class Choice(NamedTuple):
+    strategy: str
+    reason: str
+    copies: int = 1
+
+
+def choose(scatter: Scatter, hint: Callable[[Size], int], machine: Machine, deterministic: bool) -> Choice:
+    combiner = scatter.attrs["combiner"]
+    if combiner == "replace":
+        if scatter.attrs["unique"] or not scatter.meeting_axes:
+            return Choice("store", "no two updates go to the same element")
+        if not machine.has_atomics:
+            return Choice("serial", "indices may repeat, and the last update must win")
+        source = unbroadcast(scatter.values)
+        if not source.rank or all(source.shape[axis] == 1 for axis in scatter.meeting_axes):
+            return Choice("store", "updates that meet write the same value")
+        return Choice("elect", "indices may repeat, and the last update must win")
+    if machine.has_atomics:
+        return _on_gpu(scatter, hint, deterministic)
+    return _on_cpu(scatter, hint, FIXED_COPIES if deterministic else machine.workers, machine.cache_bytes)
+
+
+def _on_gpu(scatter: Scatter, hint: Callable[[Size], int], deterministic: bool) -> Choice:
+    combiner = scatter.attrs["combiner"]
+    if combiner == "prod":
+        return Choice("segmented", "there is no atomic product")
+    if deterministic and scatter.base.dtype in dtypes.FLOATS:
+        return Choice("segmented", "the order of atomics varies, and deterministic mode is on")
+    per_row = hint(scatter.edges) // max(1, hint(scatter.rows))
+    if per_row >= CROWDED_ROW * GPU_COPIES and hint(scatter.base.numel) <= FEW_GPU_CELLS:
+        return Choice("partials", "atomics on so few bins would queue up", GPU_COPIES)
+    if per_row >= CROWDED_ROW and len(scatter.meeting_axes) == 1:
+        return Choice("runs", f"each row gets about {per_row} updates")
+    return Choice("atomic", "atomics need no plan of the index")
+
+
+def _on_cpu(scatter: Scatter, hint: Callable[[Size], int], threads: int, cache_bytes: int) -> Choice:
+    edges, rows, width = hint(scatter.edges), hint(scatter.rows), hint(scatter.width)
+    changes = bool(sizes.symbols(scatter.edges))
+    if not scatter.meeting_axes or (edges * width < FEW_UPDATES and not changes):
+        return Choice("serial", "there are too few updates to pay for a plan")
+    if fill_value(scatter.base) is None and 4 * edges < rows:
+        return Choice("serial", "most rows get no update")
+    if any(scatter.attrs["axes"][axis] is not None and scatter.base.shape[axis] != 1 for axis in scatter.row_axes):
+        return Choice("serial", "each element has its own index, and threads can share out the other axes")
+    in_cache = 2 * rows * width * scatter.base.dtype.itemsize <= cache_bytes
+    copies = min(threads, edges // max(1, 2 * rows))
+    if width >= WIDE_ROW and not (in_cache and edges >= 16 * threads * rows):
+        return Choice("segmented", "rows are wide, so each is best finished in registers")
+    if copies > 1:
+        return Choice("partials", "the result is small beside the updates", copies)
+    return Choice("serial", "a plan would cost more than the updates")

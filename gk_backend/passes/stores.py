@@ -1,0 +1,80 @@
+"""Settle where values live, so that nothing is copied or computed twice for the sake of a layout.
+
+store(reshape(mm))            ->   as_strided(mm)        it is in memory with those strides already
+store(y), add(y, z)           ->   s = store(y), add(s, z)
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gk_backend.base.context import Context
+from gk_backend.ir.composer import Composer
+from gk_backend.ir.graph import LiteGraph, Node
+from gk_backend.ir.ops import kind
+from gk_backend.ir.views import source_coordinates
+from gk_backend.symbolic import sizes
+from gk_backend.symbolic.index import Axis, Index, flatten
+
+
+def store_results(graph: LiteGraph, context: Context) -> LiteGraph:
+    """Put in memory what is written to an input, with that input's strides."""
+    if not graph.writes:
+        return graph
+    stores = [
+        Node("store", (value,), {"strides": target.strides, "private": True}, target.shape, target.dtype, target.device,
+             target.strides, f"new_{target.name}", value.origin)
+        for target, value in graph.writes
+    ]  # fmt: skip
+    writes = [(target, store) for (target, _), store in zip(graph.writes, stores, strict=True)]
+    return replace(graph, ops=graph.ops + stores, writes=writes)
+
+
+def settle_stores(graph: LiteGraph, context: Context) -> LiteGraph:
+    nodes = graph.ordered_nodes()
+    buffers = {node.inputs[0] for node in nodes if node.op == "scatter"}  # a scatter changes these
+    homes: dict[Node, Node] = {}
+    for node in nodes:
+        if node.op == "store" and node not in buffers:
+            source = node.inputs[0].inputs[0] if node.inputs[0].op == "reshape" else node.inputs[0]
+            if kind(source) in ("map", "concat", "reduce", "take") and source.device == node.device:
+                homes.setdefault(source, node)
+    written = {value for _, value in graph.writes}
+    placed: dict[Node, Node] = {}
+    claimed: set[Node] = set()
+
+    def rule(b: Composer, node: Node, inputs: list[Node]) -> Node | None:
+        if node in homes:
+            home = homes[node]
+            placed[home] = b.copy(home, [b.reshape(b.copy(node, inputs), home.shape)])
+            return b.reshape(placed[home], node.shape)
+        if node.op != "store" or node in buffers:
+            return None
+        if node in placed:
+            return placed[node]
+        if not node.attrs["private"]:
+            return _in_place(b, inputs[0], node)
+        # A scatter's buffer belongs to no other result until one claims it.
+        source = inputs[0].inputs[0] if inputs[0].op == "reshape" and node not in written else inputs[0]
+        view = _in_place(b, inputs[0], node) if source.op == "scatter" and source not in claimed else None
+        claimed.update([source] if view else [])
+        return view
+
+    return Composer().rebuild(graph, rule)
+
+
+def _in_place(b: Composer, value: Node, store: Node) -> Node | None:
+    """A view of the memory that already holds the value with the store's strides, if there is such memory."""
+    axes = tuple(Index.of(Axis(number, extent)) for number, extent in enumerate(value.shape))
+    source, at = value, axes
+    while kind(source) == "view":
+        source, at = source.inputs[0], source_coordinates(source, at)
+    if source.strides is None or store.strides is None or source.device != store.device:
+        return None
+    address = flatten(at, source.strides)
+    if address.terms != flatten(axes, store.strides).terms:
+        return None
+    if source is value and sizes.same_layout(value.shape, source.strides, store.strides):
+        return source
+    layout = {"shape": value.shape, "dtype": value.dtype, "strides": store.strides}
+    return b.node("as_strided", [source], offset=address.constant, **layout)

@@ -1,0 +1,50 @@
+"""A Program that can be called."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from gk_backend.program.steps import Call, Program
+from gk_backend.runtime import kernels, plans
+from gk_backend.runtime.kernels import KernelRunner
+from gk_backend.runtime.launcher import Launcher
+from gk_backend.targets.cpu.planner import NativePlanner
+from gk_backend.targets.registry import target_for
+
+
+class CompiledGraph:
+    """Takes its inputs as one list, which it empties. Pickles as its Program, and loads again when next called."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.runners: list[KernelRunner] = []
+        self._run: Callable[[list[Any]], list[Any]] | None = None
+
+    def __call__(self, inputs: list[Any]) -> list[Any]:
+        return (self._run or self.load())(inputs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "runners": [], "_run": None}
+
+    def load(self) -> Callable[[list[Any]], list[Any]]:
+        """Build the variants for the hinted sizes, all at once."""
+        program, launcher = self.program, Launcher(self.program)
+        self.runners = [KernelRunner(unit, target_for(unit.machine), program.options) for unit in program.units]
+        kernels.build([(r, r.target.variant(r.unit.kernel, r.unit.kernel.hints)) for r in self.runners])
+        callables = {runner.unit.kernel.name: runner.for_sizes for runner in self.runners}
+        self._run = launcher.load({**callables, "plan": plans.keeping(self._planner())})
+        return self._run
+
+    def _planner(self) -> plans.Planner:
+        planned = (step.value for step in self.program.steps if isinstance(step, Call) and step.value.op == "plan")
+        if self.program.options.target != "auto" or not any(value.device.type == "cpu" for value in planned):
+            return plans.plan_by_sorting
+        native = NativePlanner(self.program.options.strict)
+
+        def plan(index: torch.Tensor, *settings: Any) -> plans.Plan:
+            return (native if index.is_cpu else plans.plan_by_sorting)(index, *settings)
+
+        return plan

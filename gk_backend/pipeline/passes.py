@@ -1,0 +1,45 @@
+"""The pipeline: from a LiteGraph to a Program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from gk_backend.base.context import Context
+from gk_backend.base.options import self_checks
+from gk_backend.fusion.partition import partition
+from gk_backend.ir.graph import LiteGraph
+from gk_backend.ir.verifier import verify
+from gk_backend.passes.segment_atomic_add import segment_atomic_add
+from gk_backend.passes.split_reductions import split_reductions
+from gk_backend.passes.stores import settle_stores, store_results
+from gk_backend.passes.updates import absorb_updates
+from gk_backend.program.assemble import assemble
+from gk_backend.program.memory import plan_memory
+from gk_backend.program.pack import pack
+from gk_backend.program.set_infer_shape import set_infer_shape
+from gk_backend.program.steps import Program
+from gk_backend.program.tensor_inplace import tensor_inplace
+
+GRAPH_PASSES = (absorb_updates, segment_atomic_add, split_reductions, store_results, settle_stores)
+PROGRAM_PASSES = (tensor_inplace, pack, plan_memory, set_infer_shape)
+
+#: Called after each pass, with its name and its result.
+Observer = Callable[[str, "LiteGraph | Program"], None]
+
+
+def plan(graph: LiteGraph, context: Context, observe: Observer = lambda name, result: None) -> Program:
+    observe("input", graph)
+    for graph_pass in GRAPH_PASSES:
+        # With segment_atomic_add disabled, no scatter is left for it.
+        if context.options.runs(graph_pass.__name__):
+            graph = graph_pass(graph, context)
+            if self_checks():
+                verify(graph)
+            observe(graph_pass.__name__, graph)
+    program = assemble(graph, partition(graph, context), context)
+    observe("partition", program)
+    for program_pass in PROGRAM_PASSES:
+        if context.options.runs(program_pass.__name__):
+            program = program_pass(program, context)
+            observe(program_pass.__name__, program)
+    return program

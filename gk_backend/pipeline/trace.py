@@ -1,0 +1,57 @@
+"""Lets reports and `dump_dir` watch the compiler. With nobody watching, nothing is kept."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gk_backend.ir.graph import LiteGraph
+from gk_backend.program.steps import Program, Unit
+from gk_backend.runtime.launcher import Launcher
+from gk_backend.targets.registry import target_for
+
+#: Each is called with the trace of every graph that is compiled, on whichever thread compiles it.
+listeners: list[Callable[[Trace], None]] = []
+_graph_numbers = itertools.count()
+
+
+@dataclass
+class Trace:
+    kind: str
+    keeps_text: bool
+    program: Program | None = None
+    texts: dict[str, str] = field(default_factory=dict)  # the IR after each pass
+    seconds: dict[str, float] = field(default_factory=dict)  # by phase
+    _clock: float = field(default_factory=time.perf_counter)
+
+    def observe(self, phase: str, result: LiteGraph | Program | None = None) -> None:
+        self.seconds[phase] = time.perf_counter() - self._clock
+        if result is not None and self.keeps_text:
+            self.texts[phase] = result.dump()
+        self._clock = time.perf_counter()
+
+    def publish(self, program: Program) -> None:
+        self.program = program
+        for listener in list(listeners):
+            listener(self)
+
+    def write(self, program: Program) -> None:
+        """Fill a new folder under `dump_dir`."""
+        assert program.options.dump_dir is not None
+        folders = (Path(program.options.dump_dir, f"{number}_{self.kind}") for number in _graph_numbers)
+        folder = next(folder for folder in folders if not folder.exists())
+        folder.mkdir(parents=True, exist_ok=True)
+        files = {f"{number:02}_{phase}.txt": text for number, (phase, text) in enumerate(self.texts.items())}
+        files["launcher.py"] = Launcher(program).source
+        files.update({unit.kernel.name + target_for(unit.machine).suffix: source_of(unit) for unit in program.units})
+        for name, text in files.items():
+            (folder / name).write_text(text, encoding="utf-8")
+
+
+def source_of(unit: Unit) -> str:
+    """A kernel's source for the hinted sizes."""
+    target = target_for(unit.machine)
+    return target.generate(unit.kernel, target.variant(unit.kernel, unit.kernel.hints)).text

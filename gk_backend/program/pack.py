@@ -1,0 +1,89 @@
+"""Let independent kernels share a launch: a fill rides in an earlier one, and on a GPU small neighbours do too."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gk_backend.base.context import Context
+from gk_backend.kernel.dag import Dag, Rewriter
+from gk_backend.kernel.values import Buffer, Kernel, Nest
+from gk_backend.program.steps import Alloc, Launch, Part, Program, Reuse, Step, Unit, View
+from gk_backend.program.units import is_fill
+from gk_backend.symbolic import sizes
+
+MOST_PARTS, MOST_BUFFERS = 24, 128
+#: A kernel is small if its new buffers could be written in this many launch times.
+SMALL_LAUNCHES = 4
+
+
+def pack(program: Program, context: Context) -> Program:
+    values, storage = program.values(), {}
+    for step in program.steps:
+        if isinstance(step, (View, Reuse)):
+            storage[step.value.name] = storage.get(step.base, step.base)
+    steps: list[Step | list[Launch]] = []
+    bundle: list[Launch] = []  # the last launch, while only allocations and views have followed it
+
+    def touches(launch: Launch, names: Sequence[str]) -> bool:
+        return not {storage.get(name, name) for name in names}.isdisjoint(storage.get(n, n) for n in launch.buffers)
+
+    def joins(launch: Launch) -> bool:
+        kernel, machine = launch.unit.kernel, launch.unit.machine
+        if not bundle or len(bundle) >= MOST_PARTS or bundle[0].unit.kernel.device != kernel.device:
+            return False
+        if sum(len(other.buffers) for other in (*bundle, launch)) > MOST_BUFFERS:
+            return False
+        if any(touches(other, launch.writes) or touches(launch, other.writes) for other in bundle):
+            return False
+        new = [values[name] for name in launch.writes if name not in storage and name not in launch.reads]
+        nbytes = sum(sizes.hint(value.numel, program.hints) * value.dtype.itemsize for value in new)
+        small = nbytes <= SMALL_LAUNCHES * machine.launch_seconds * machine.bytes_per_second
+        return is_fill(launch.unit.parts[0].graph) or (small and machine.target == "triton")
+
+    for step in program.steps:
+        if isinstance(step, Launch) and joins(step):
+            steps.append(steps.pop(next(i for i in reversed(range(len(steps))) if steps[i] is bundle)))
+            bundle.append(step)
+            context.decide(
+                "pack", step.unit.kernel.name, "shares a launch", "it is independent of the kernel before it"
+            )
+        elif isinstance(step, Launch):
+            bundle = [step]
+            steps.append(bundle)
+        else:
+            bundle = bundle if isinstance(step, (Alloc, View)) or (isinstance(step, Reuse) and not step.as_is) else []
+            steps.append(step)
+    units: dict[tuple[Unit, ...], Unit] = {}
+    return replace(program, steps=[_as_one(step, units) if isinstance(step, list) else step for step in steps])
+
+
+def _as_one(launches: list[Launch], units: dict[tuple[Unit, ...], Unit]) -> Launch:
+    if len(launches) == 1:
+        return launches[0]
+    members = tuple(launch.unit for launch in launches)
+    if members not in units:
+        units[members] = _joined(members, f"{members[0].kernel.name}_pack{len(units)}")
+    buffers = tuple(name for launch in launches for name in launch.buffers)
+    return Launch(units[members], buffers, tuple(size for launch in launches for size in launch.sizes))
+
+
+def _joined(units: Sequence[Unit], name: str) -> Unit:
+    buffers: list[Buffer] = []
+    nests: list[Nest] = []
+    parts: list[Part] = []
+    symbols: list[sizes.Size] = []
+    for number, unit in enumerate(units):
+        kernel, (part,), first = unit.kernel, unit.parts, len(buffers)
+        renamed = {s: sizes.symbol(f"n{len(symbols) + i}", not s.is_nonnegative) for i, s in enumerate(kernel.sizes)}
+        rewriter = Rewriter(Dag(), {}, lambda size, renamed=renamed: sizes.substitute(size, renamed))  # type: ignore[misc]
+        rewriter.slots = {slot: first + slot for slot in range(len(kernel.buffers))}
+        nests += map(rewriter.nest, kernel.nests)
+        inputs, outputs = (tuple(first + slot for slot in slots) for slots in (part.inputs, part.outputs))
+        parts.append(Part(part.graph, inputs, outputs, tuple(len(symbols) + position for position in part.sizes)))
+        buffers += [replace(buffer, name=f"{buffer.name}_{number}") for buffer in kernel.buffers]
+        symbols += renamed.values()
+    hints = tuple(hint for unit in units for hint in unit.kernel.hints)
+    sources = tuple(dict.fromkeys(line for unit in units for line in unit.kernel.sources))
+    kernel = Kernel(name, tuple(buffers), tuple(nests), tuple(symbols), hints, units[0].kernel.device, sources)
+    return Unit(kernel, tuple(parts), units[0].machine)

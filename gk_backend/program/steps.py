@@ -1,0 +1,167 @@
+"""The Program IR. Buffers and mutation exist only at this level, and all of it pickles as plain data.
+
+A value is described by a Node without inputs, and referred to by its name.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import sympy
+
+from gk_backend.base.context import Decision
+from gk_backend.base.machine import Machine
+from gk_backend.base.options import Options
+from gk_backend.ir.graph import LiteGraph, Node
+from gk_backend.kernel.values import Kernel
+from gk_backend.symbolic.shape_function import ShapeFunction
+from gk_backend.symbolic.sizes import Size
+
+
+@dataclass(frozen=True)
+class Part:
+    """A fused subgraph within a kernel, with the places of its operands among the kernel's buffers and sizes."""
+
+    graph: LiteGraph
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Unit:
+    """A kernel with the subgraphs that it computes. Equal launches share one unit."""
+
+    kernel: Kernel
+    parts: tuple[Part, ...]
+    machine: Machine
+
+
+@dataclass(frozen=True)
+class Alloc:
+    value: Node
+
+
+@dataclass(frozen=True)
+class Reuse:
+    """The value takes over the storage of `base`; with `as_is`, it holds its contents already."""
+
+    value: Node
+    base: str
+    as_is: bool = False
+
+
+@dataclass(frozen=True)
+class View:
+    value: Node
+    base: str
+    offset: Size
+
+
+@dataclass(frozen=True)
+class Call:
+    """A library call, a plan, or an item of the tuple that one returned; `value.attrs` says which."""
+
+    value: Node
+    operands: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Launch:
+    unit: Unit
+    buffers: tuple[str, ...]
+    sizes: tuple[Size, ...]
+
+    @property
+    def reads(self) -> list[str]:
+        return [self.buffers[slot] for part in self.unit.parts for slot in part.inputs]
+
+    @property
+    def writes(self) -> list[str]:
+        return [self.buffers[slot] for part in self.unit.parts for slot in part.outputs]
+
+
+@dataclass(frozen=True)
+class Copy:
+    """Gives an input its new value."""
+
+    destination: str
+    source: str
+
+
+@dataclass(frozen=True)
+class InferShapes:
+    function: ShapeFunction
+    results: tuple[sympy.Symbol, ...]
+
+
+@dataclass(frozen=True)
+class Free:
+    names: tuple[str, ...]
+
+
+Step: TypeAlias = Alloc | Reuse | View | Call | Launch | Copy | InferShapes | Free
+
+
+@dataclass
+class Program:
+    name: str
+    inputs: list[Node]
+    constants: list[Node]
+    steps: list[Step]
+    outputs: list[str]
+    writes: dict[str, str]  # for each input that the program changes, the name of its new value
+    hints: dict[sympy.Symbol, int]
+    equalities: list[tuple[Size, Size]]
+    options: Options
+    decisions: list[Decision] = field(default_factory=list)
+    peak_bytes: int = 0
+    #: Whether the caller vouches for the strides of the inputs, as Dynamo's guards do.
+    guarded: bool = True
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [step for step in self.steps if isinstance(step, Launch)]
+
+    @property
+    def units(self) -> list[Unit]:
+        return list(dict.fromkeys(launch.unit for launch in self.launches))
+
+    def values(self) -> dict[str, Node]:
+        defined = [step.value for step in self.steps if isinstance(step, (Alloc, Reuse, View, Call))]
+        return {value.name: value for value in (*self.inputs, *self.constants, *defined)}
+
+    def dump(self) -> str:
+        lines = [f"{self.name}({', '.join(map(repr, self.inputs))}):", *(f"  {_text(step)}" for step in self.steps)]
+        return "\n".join([*lines, f"  return {', '.join(self.outputs)}"])
+
+
+def names_used(step: Step) -> tuple[str, ...]:
+    match step:
+        case Reuse(_, base) | View(_, base):
+            return (base,)
+        case Call(_, operands) | Launch(_, operands):
+            return operands
+        case Copy(destination, source):
+            return destination, source
+    return ()
+
+
+def _text(step: Step) -> str:
+    match step:
+        case Alloc(value):
+            return f"{value!r} = alloc"
+        case Reuse(value, base) | View(value, base):
+            return f"{value!r} = {type(step).__name__.lower()} {base}"
+        case Call(value, operands):
+            target = value.attrs.get("target", value.op)
+            return f"{value!r} = {getattr(target, '__name__', target)}({', '.join(operands)})"
+        case Launch(unit):
+            return f"launch {unit.kernel.name}({', '.join(step.reads)}) -> {', '.join(step.writes)}"
+        case Copy(destination, source):
+            return f"copy {source} -> {destination}"
+        case InferShapes(function, results):
+            return f"{', '.join(map(str, results))} = {function.name}({', '.join(map(str, function.arguments))})"
+        case Free(names):
+            return f"free {', '.join(names)}"

@@ -1,0 +1,147 @@
+"""Write a kernel's output over an input that dies there, and an input's new value straight into it.
+
+    h = matmul(x, w)              h = matmul(x, w)
+    y = fused(h, bias)     ->     fused(h, bias, out=h)
+
+A copy whose source is dead disappears, which is how a scatter takes over its base.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gk_backend.base.context import Context
+from gk_backend.ir.graph import Node
+from gk_backend.kernel.values import Nest, Store, Value
+from gk_backend.program.steps import Alloc, Call, Copy, Launch, Program, Reuse, Step, View
+from gk_backend.symbolic import sizes
+
+
+def tensor_inplace(program: Program, context: Context) -> Program:
+    planner = _Planner(program)
+    reuses: dict[str, Reuse] = {}
+    for number, launch in enumerate(program.steps):
+        if isinstance(launch, Launch):
+            for output in (name for name in launch.writes if name not in launch.reads):
+                for source in planner.candidates(launch, output):
+                    refusal = planner.refusal(number, launch, output, source)
+                    verdict = "refused" if refusal else "in place"
+                    context.decide(
+                        "tensor_inplace", f"{output} over {source}", verdict, refusal or f"{source} dies there"
+                    )
+                    if not refusal:
+                        planner.taken.add(planner.storage[source])
+                        reuses[output] = Reuse(planner.values[output], source, _is_copy_of(launch, source))
+                        break
+    steps: list[Step] = []
+    for step in program.steps:
+        match step:
+            case Alloc(value) if value.name in reuses:
+                steps.append(reuses[value.name])
+            case Launch() if any(
+                name in reuses and reuses[name].as_is for name in step.writes if name not in step.reads
+            ):
+                pass
+            case Copy(destination, source) if source in reuses and reuses[source].base == destination:
+                pass
+            case _:
+                steps.append(step)
+    return replace(program, steps=steps)
+
+
+class _Planner:
+    def __init__(self, program: Program) -> None:
+        self.values = program.values()
+        self.destinations = {value: parameter for parameter, value in program.writes.items()}
+        self.storage = {name: name for name in self.values}  # a view lives as long as its base
+        self.ours: set[str] = set()
+        self.escaped: set[str] = set()
+        self.taken: set[str] = set()
+        self.last_read: dict[str, tuple[int, str]] = {}
+        for number, step in enumerate(program.steps):
+            self._note(number, step)
+        for name in program.outputs:
+            if self.storage[name] not in program.writes:  # a written input is returned with its new value
+                self.last_read[self.storage[name]] = len(program.steps), "the caller"
+
+    def _note(self, number: int, step: Step) -> None:
+        read: list[str] = []
+        reader = ""
+        match step:
+            case Alloc(value):
+                self.ours.add(value.name)
+            case View(value, base):
+                self.storage[value.name] = self.storage[base]
+            case Launch(unit):
+                read, reader = step.reads, unit.kernel.name
+            case Copy(destination, source):
+                read, reader = [source], f"the write to {destination}"
+            case Call(value, operands) if value.op == "tuple_get_item":
+                self.ours.update([value.name] if operands[0] in self.ours else [])
+                self.last_read[value.name] = number, value.name
+            case Call(value, operands):
+                read, reader = list(operands), value.name
+                if value.attrs.get("aliases"):
+                    self.escaped.update(self.storage[name] for name in operands)
+                elif value.op == "extern":
+                    self.ours.add(value.name)
+        self.last_read.update({self.storage[name]: (number, reader) for name in read})
+
+    def candidates(self, launch: Launch, output: str) -> list[str]:
+        if output in self.destinations:
+            return [self.destinations[output]]
+        wanted = self.values[output]
+        return [
+            name for name in launch.reads if self.storage[name] in self.ours and _same_size(self.values[name], wanted)
+        ]
+
+    def refusal(self, number: int, launch: Launch, output: str, source: str) -> str | None:
+        storage = self.storage[source]
+        last, reader = self.last_read.get(storage, (-1, ""))
+        if last > number:
+            return f"{source} is read again by {reader}"
+        if storage in self.escaped:
+            return f"a library call may have kept a view of {source}"
+        if storage in self.taken or any(self.storage[name] == storage for name in launch.writes):
+            return f"another output is written to {source}"
+        if not _same_size(self.values[storage], self.values[output]):
+            return f"{source} is part of a larger buffer"
+        if any(self.storage[name] == storage and name != source for name in launch.reads):
+            return f"the kernel also reads {source} through another view"
+        if source not in launch.buffers:
+            return None
+        return _overlap(launch.unit.kernel.nests[0], launch.buffers.index(source), launch.buffers.index(output), source)
+
+
+def _same_size(a: Node, b: Node) -> bool:
+    if a.strides is None or b.strides is None or a.device != b.device:
+        return False
+    return a.dtype.itemsize == b.dtype.itemsize and sizes.span(a.shape, a.strides) == sizes.span(b.shape, b.strides)
+
+
+def _overlap(nest: Nest, source: int, output: int, name: str) -> str | None:
+    """Why a kernel could read an element of the source after it has stored over it, if it could."""
+    (store,) = (store for store in nest.stores if store.access.slot == output)
+    if any(load.slot == source and load.address != store.access.address for load in nest.loads()):
+        return f"{name} is not read at the very address that is written"
+    tainted: set[Value] = set()
+    for value in nest.values:
+        if (value.op == "load" and value.attr.slot == source) or not tainted.isdisjoint(value.operands):
+            tainted.add(value)
+    if any(not value.axes <= store.access.address.axes for value in tainted):
+        return f"{name} is broadcast, so several threads read each element"
+    if any(_sweeps_apart(store, other) and not tainted.isdisjoint(other.operands) for other in nest.stores):
+        return f"another sweep of the kernel reads {name}"
+    return None
+
+
+def _sweeps_apart(store: Store, other: Store) -> bool:
+    return bool(other.axes) and set(other.axes) != set(store.axes)
+
+
+def _is_copy_of(launch: Launch, source: str) -> bool:
+    kernel = launch.unit.kernel
+    store, *others = kernel.nests[0].stores
+    if others or store.value.op != "load" or store.value.args or launch.buffers[store.value.attr.slot] != source:
+        return False
+    return kernel.buffers[store.value.attr.slot].dtype == kernel.buffers[store.access.slot].dtype

@@ -1,0 +1,105 @@
+"""From a fused subgraph to its kernel. Equal subgraphs are lowered once."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable
+
+from gk_backend.base.context import Context
+from gk_backend.fusion.groups import buffer_of
+from gk_backend.fusion.partition import Fused
+from gk_backend.ir.emitter import frozen
+from gk_backend.ir.folding import fill_value
+from gk_backend.ir.graph import LiteGraph, Node
+from gk_backend.ir.ops import combiner_of, kind
+from gk_backend.kernel.lowering import Lowering
+from gk_backend.kernel.values import Access, Buffer, Kernel
+from gk_backend.program.steps import Part, Unit
+from gk_backend.symbolic.index import Coordinates, flatten
+
+MOST_NAME_WORDS = 5
+
+
+class Units:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._lowered: dict[Hashable, Unit] = {}
+        self._names: Counter[str] = Counter()
+
+    def of(self, fused: Fused) -> Unit:
+        key = _structure(fused)
+        if key not in self._lowered:
+            self._lowered[key] = self._lower(fused)
+        return self._lowered[key]
+
+    def _lower(self, fused: Fused) -> Unit:
+        graph, device = fused.graph, fused.outputs[0].device
+        stem = _describe(graph)
+        graph.name = f"{stem}_{self._names[stem]}"
+        self._names[stem] += 1
+        fresh = [node for node in graph.outputs if node.op != "scatter"]
+        slots = {node: slot for slot, node in enumerate([*graph.inputs, *fresh])}
+        outputs = tuple(slots[buffer_of(node)] for node in graph.outputs)
+
+        def locate(node: Node, at: Coordinates) -> Access:
+            assert node.strides is not None
+            return Access(slots[node], flatten(at, node.strides))
+
+        def destination(node: Node) -> Callable[[Coordinates], Access]:
+            return lambda at: locate(buffer_of(node), at)
+
+        nest = Lowering(set(graph.inputs), locate).nest(fused.frame, {n: destination(n) for n in graph.outputs})
+        buffers = tuple(
+            Buffer(
+                f"out{outputs.index(slot)}" if slot in outputs else node.name,
+                node.dtype,
+                slot in outputs,
+                node.device != device,
+            )
+            for node, slot in slots.items()
+        )
+        sources = dict.fromkeys(_comment(node.origin.source) for node in graph.ops if node.origin.source)
+        kernel = Kernel(
+            graph.name, buffers, (nest,), tuple(graph.hints), tuple(graph.hints.values()), device, tuple(sources)
+        )
+        part = Part(graph, tuple(range(len(graph.inputs))), outputs, tuple(range(len(graph.hints))))
+        return Unit(kernel, (part,), self._context.machine(device))
+
+
+def _structure(fused: Fused) -> Hashable:
+    graph, frame = fused.graph, fused.frame
+    nodes = [*graph.inputs, *graph.ops]
+    scalars = [operand for node in graph.ops for operand in node.inputs if operand.op == "scalar"]
+    axes = {axis for at in frame.coordinates.values() for index in at for axis in index.axes}.union(frame.owner)
+    return (
+        tuple(
+            (n.name, n.op, repr(n.inputs), frozen(n.attrs), n.shape, n.dtype, n.strides, n.device)
+            for n in nodes + scalars
+        ),
+        repr((frame.owner, frame.coordinates)),
+        tuple((axis.extent, repr(axis.limits)) for axis in sorted(axes, key=lambda axis: axis.number)),
+    )
+
+
+def _describe(graph: LiteGraph) -> str:
+    """A name from the ops, such as "index_mul_segment_sum"."""
+    words: dict[str, None] = {}
+    for node in graph.ops:
+        if node.op in ("segment", "scatter"):
+            words[f"{node.op}_{combiner_of(node)}"] = None
+        elif kind(node) not in ("view", "store"):
+            words[node.origin.op.split(".")[1] if node.origin.op.count(".") == 2 else node.op] = None
+    chosen = [word.removeprefix("_").removeprefix("native_") for word in words]
+    if len(chosen) > MOST_NAME_WORDS:
+        del chosen[MOST_NAME_WORDS // 2 : -(MOST_NAME_WORDS + 1) // 2]
+    return re.sub(r"[^A-Za-z0-9]+", "_", "_".join(chosen)).strip("_") or ("fill" if is_fill(graph) else "copy")
+
+
+def is_fill(graph: LiteGraph) -> bool:
+    return all(node.op == "store" and fill_value(node.inputs[0]) is not None for node in graph.outputs)
+
+
+def _comment(text: str) -> str:
+    """Text that cannot end or continue a line comment, in C++ or in Python."""
+    return re.sub(r"[^ -~]|\\", "?", text[:160])

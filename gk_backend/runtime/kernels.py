@@ -1,0 +1,100 @@
+"""A kernel at run time: its variants, built as sizes call for them, and its fallback."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from functools import lru_cache, partial
+
+import torch
+
+from gk_backend.base.errors import CompileError, warn_once
+from gk_backend.base.options import Options
+from gk_backend.ir.interpreter import interpret
+from gk_backend.program.steps import Unit
+from gk_backend.runtime.target import Run, Source, Target, Variant
+
+#: Launches are prepared once for each of this many recent sets of sizes.
+REMEMBERED_SIZES = 256
+
+
+class KernelRunner:
+    """`runner.for_sizes(*sizes)(*tensors)` launches the kernel."""
+
+    def __init__(self, unit: Unit, target: Target, options: Options) -> None:
+        self.unit, self.target, self.options = unit, target, options
+        self.variants: dict[Hashable, Variant] = {}
+        self.for_sizes = lru_cache(REMEMBERED_SIZES)(self._prepare)
+
+    def source(self, key: Hashable) -> Source | CompileError:
+        try:
+            return self.target.generate(self.unit.kernel, key)
+        except CompileError as error:
+            return error
+
+    def accept(self, key: Hashable, built: Variant | CompileError) -> None:
+        if isinstance(built, CompileError):
+            if self.options.strict:
+                raise CompileError(f"the kernel {self.unit.kernel.name} failed to build: {built}") from built
+            warn_once("build", f"the kernel {self.unit.kernel.name} failed to build, and runs as ordinary ops: {built}")
+            self.variants[key] = lambda sizes: partial(run_unfused, self.unit, sizes)
+        else:
+            self.variants[key] = built
+
+    def _prepare(self, *sizes: int) -> Run:
+        key = self.target.variant(self.unit.kernel, sizes)
+        if key not in self.variants:
+            build([(self, key)])
+        run = self.variants[key](sizes)
+        if self.options.verify:
+            return partial(run_verified, self.unit, sizes, run)
+        return run
+
+
+def build(wanted: Sequence[tuple[KernelRunner, Hashable]]) -> None:
+    """Build variants together, so that each target can work in parallel."""
+    batches: dict[Target, list[tuple[KernelRunner, Hashable, Source]]] = {}
+    for runner, key in wanted:
+        source = runner.source(key)
+        if isinstance(source, CompileError):
+            runner.accept(key, source)
+        else:
+            batches.setdefault(runner.target, []).append((runner, key, source))
+    for target, batch in batches.items():
+        for (runner, key, _), built in zip(batch, target.build([source for *_, source in batch]), strict=True):
+            runner.accept(key, built)
+
+
+def reference(unit: Unit, sizes: tuple[int, ...], tensors: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
+    """What the interpreter makes of each buffer that a kernel writes."""
+    results = {}
+    for part in unit.parts:
+        known = {symbol: sizes[position] for symbol, position in zip(part.graph.hints, part.sizes, strict=True)}
+        outputs = interpret(part.graph, [tensors[slot] for slot in part.inputs], known)
+        results.update({slot: output.clone() for slot, output in zip(part.outputs, outputs, strict=True)})
+    return results
+
+
+def run_unfused(unit: Unit, sizes: tuple[int, ...], *tensors: torch.Tensor) -> None:
+    with torch.no_grad():
+        for slot, result in reference(unit, sizes, tensors).items():
+            tensors[slot].detach().copy_(result)
+
+
+def run_verified(unit: Unit, sizes: tuple[int, ...], run: Run, *tensors: torch.Tensor) -> None:
+    with torch.no_grad():
+        expected = reference(unit, sizes, tensors)
+        run(*tensors)
+        for slot, want in expected.items():
+            # Sums may be reordered, so errors are judged against the largest value.
+            eps = (
+                max(4 * torch.finfo(want.dtype).eps, 1e-4 * (want.dtype != torch.float64), 1e-10)
+                if want.is_floating_point()
+                else 0
+            )
+            scale = want.double().nan_to_num(0, 0, 0).abs().max().item() if want.numel() else 0
+            where = "".join(f"\n  {line}" for line in unit.kernel.sources)
+            prefix = f"the kernel {unit.kernel.name} disagrees with its reference. It computes:{where}\n"
+            try:
+                torch.testing.assert_close(tensors[slot], want, rtol=eps, atol=eps * scale, equal_nan=True)
+            except AssertionError as difference:
+                raise RuntimeError(f"{prefix}{difference}") from None

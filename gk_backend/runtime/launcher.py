@@ -1,0 +1,180 @@
+"""Print a Program as one straight-line Python function."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import sympy
+import torch
+
+from gk_backend.base.errors import CompileError
+from gk_backend.compat import operators, tensors
+from gk_backend.ir.graph import CPU, Node, Operand
+from gk_backend.program import steps as ir
+from gk_backend.symbolic import sizes
+from gk_backend.symbolic.binding import solve
+from gk_backend.symbolic.shape_function import variable
+from gk_backend.symbolic.sizes import Size
+
+
+class Launcher:
+    """`source` defines `run(inputs)`. It runs in `namespace`, once that has the kernels and the planners."""
+
+    def __init__(self, program: ir.Program) -> None:
+        self.program, self.values = program, program.values()
+        self.namespace: dict[str, Any] = {
+            "empty_cpu": tensors.empty_cpu,
+            "empty_strided": torch.empty_strided,
+            "reinterpret": tensors.reinterpret,
+            "conform": _conform,
+            "mismatch": _mismatch,
+        }
+        self._lines: list[str] = []
+        self._functions: dict[str, str] = {}
+        self._constants: dict[int, str] = {}
+        self._known: set[sympy.Symbol] = set()
+        self._equalities = [(a, b) for a, b in program.equalities if a != b]
+        self._addressed = {
+            name for step in program.steps if not isinstance(step, ir.Call) for name in ir.names_used(step)
+        }
+        self._begin()
+        for step in program.steps:
+            self._step(step)
+        self._lines.append(f"return [{', '.join(map(self._reference, program.outputs))}]")
+        body = "".join(f"    {line}\n" for line in self._lines)
+        self.source = "\n".join([*self._functions.values(), f"def run(inputs):\n{body}"])
+
+    def _begin(self) -> None:
+        inputs = self.program.inputs
+        self._lines += [f"[{', '.join(value.name for value in inputs)}] = inputs", "inputs.clear()"]
+        self.namespace.update({value.name: value.attrs["value"] for value in self.program.constants})
+        self._observe(inputs, check=bool(self.program.equalities))
+        for value in () if self.program.guarded else inputs:
+            self._conform(value)
+
+    def _step(self, step: ir.Step) -> None:
+        match step:
+            case ir.Alloc(value) if value.device == CPU:
+                self._lines.append(
+                    f"{value.name} = empty_cpu({self._text((value.shape, value.strides, value.dtype))[1:-1]})"
+                )
+            case ir.Alloc(value):
+                options = f"dtype={self._text(value.dtype)}, device={self._text(value.device)}"
+                self._lines.append(
+                    f"{value.name} = empty_strided({self._text((value.shape, value.strides))[1:-1]}, {options})"
+                )
+            case ir.Reuse(value, base):
+                self._view(value, self.values[base], 0)
+            case ir.View(value, base, offset):
+                self._view(value, self.values[base], offset)
+            case ir.Call(value, operands):
+                self._lines.append(f"{value.name} = {self._call(value, list(map(self._reference, operands)))}")
+                if value.attrs.get("barrier"):
+                    self._observe([value], check=True)
+                if value.op != "plan":
+                    self._conform(value)
+            case ir.Launch(unit, buffers, values):
+                self._lines.append(f"{unit.kernel.name}({', '.join(map(self._text, values))})({', '.join(buffers)})")
+            case ir.Copy(destination, source):
+                self._lines.append(f"{destination}.copy_({source})")
+            case ir.InferShapes(function, results):
+                self._functions[function.name] = function.source
+                self._known.update(results)
+                self._lines.append(
+                    f"{self._text(list(results))} = {function.name}({self._text(list(function.arguments))[1:-1]})"
+                )
+            case ir.Free(names):
+                self._lines.append(f"del {', '.join(names)}")
+
+    def _view(self, value: Node, base: Node, offset: Size) -> None:
+        text = base.name
+        if (value.shape, value.strides, offset) != (base.shape, base.strides, 0):
+            text = f"reinterpret({text}, {self._text((value.shape, value.strides, offset))[1:-1]})"
+        self._lines.append(f"{value.name} = {text}" + f".view({self._text(value.dtype)})" * (value.dtype != base.dtype))
+
+    def _call(self, value: Node, operands: list[str]) -> str:
+        attrs = value.attrs
+        if value.op == "tuple_get_item":
+            return f"{operands[0]}[{attrs['index']}]"
+        if value.op == "plan":
+            settings = tuple(attrs[key] for key in ("count", "policy", "label", "dtype"))
+            return f"plan({operands[0]}, {self._text(settings)[1:-1]})"
+        target = attrs["target"]
+        name = self._constant(operators.resolve(target), target if isinstance(target, str) else "function")
+        arguments = [self._text(arg, operands) for arg in attrs["args"]]
+        arguments += [f"**{self._text(attrs['kwargs'], operands)}"] if attrs["kwargs"] else []
+        return f"{name}({', '.join(arguments)})"
+
+    def _conform(self, value: Node) -> None:
+        """Kernels address memory by the traced layout, which a library call need not keep to."""
+        if value.name in self._addressed and value.strides is not None and value.rank:
+            shape, strides = self._text(value.shape), self._text(value.strides)
+            differs = f"{value.name}.stride() != {strides} or {value.name}.shape != {shape}"
+            self._lines.append(
+                f"if {differs}: {value.name} = conform({value.name}, {shape}, {strides}, {value.origin.op!r})"
+            )
+
+    def _observe(self, values: list[Node], check: bool) -> None:
+        """Define the symbols that these values reveal, and check what is assumed of them."""
+        extents = [(value.attrs["size"], value.name) for value in values if "size" in value.attrs]
+        extents += [(n, f"{value.name}.size({axis})") for value in values for axis, n in enumerate(value.shape)]
+        strides = [
+            (n, f"{value.name}.stride({axis})") for value in values for axis, n in enumerate(value.strides or ())
+        ]
+        seen = [
+            (size, sizes.symbol(f"_seen{i}", signed=True), text) for i, (size, text) in enumerate(extents + strides)
+        ]
+        readings = {variable(symbol): sympy.Symbol(text) for _, symbol, text in seen if not isinstance(_, int)}
+        for symbol, definition in solve([(size, symbol) for size, symbol, _ in seen], self._known):
+            renamed = {s: readings.get(variable(s), variable(s)) for s in sizes.symbols(definition)}
+            self._lines.append(f"{variable(symbol)} = {sizes.code(sizes.substitute(definition, renamed))}")
+        checks = [(self._text(size), text) for size, text in extents if check and sizes.symbols(size) <= self._known]
+        ready = [pair for pair in self._equalities if sizes.symbols_in(pair) <= self._known]
+        self._equalities = [pair for pair in self._equalities if pair not in ready]
+        for a, b in checks + [(self._text(a), self._text(b)) for a, b in ready]:
+            self._lines.append(f"if {a} != {b}: mismatch({a}, {b})")
+
+    def _reference(self, name: str) -> str:
+        value = self.values[name]
+        return self._text(value.attrs["value"]) if value.op == "tuple" else name
+
+    def _text(self, tree: Any, operands: list[str] | None = None) -> str:
+        if isinstance(tree, Operand) and operands is not None:
+            return operands[tree.position]
+        if isinstance(tree, sympy.Expr):
+            if not sizes.symbols(tree) <= self._known:
+                raise CompileError(f"nothing gives a value to the size {tree}")
+            return sizes.code(sizes.substitute(tree, {symbol: variable(symbol) for symbol in sizes.symbols(tree)}))
+        if type(tree) is dict:
+            return f"{{{', '.join(f'{self._text(key)}: {self._text(item, operands)}' for key, item in tree.items())}}}"
+        if type(tree) in (tuple, list):
+            items = ", ".join(self._text(item, operands) for item in tree)
+            return f"[{items}]" if type(tree) is list else f"({items}{',' * (len(tree) == 1)})"
+        if type(tree) in (int, bool, str, type(None)) or (type(tree) is float and math.isfinite(tree)):
+            return repr(tree)
+        return self._constant(tree, str(tree) if isinstance(tree, torch.dtype) else "constant")
+
+    def _constant(self, value: Any, stem: str) -> str:
+        if id(value) not in self._constants:
+            self._constants[id(value)] = f"{stem.replace('.', '_')}_c{len(self._constants)}"
+            self.namespace[self._constants[id(value)]] = value
+        return self._constants[id(value)]
+
+    def load(self, callables: Mapping[str, Callable[..., Any]]) -> Callable[[list[Any]], list[Any]]:
+        namespace = {**self.namespace, **callables}
+        exec(compile(self.source, f"<graphkernel {self.program.name}>", "exec"), namespace)
+        return namespace["run"]
+
+
+def _conform(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], op: str) -> torch.Tensor:
+    if tensor.shape != shape:
+        raise RuntimeError(f"{op or 'an input'} has shape {tuple(tensor.shape)}, but was traced with shape {shape}")
+    if not tensor.numel() or sizes.same_layout(shape, tensor.stride(), strides):
+        return tensor
+    return tensor.new_empty_strided(shape, strides).copy_(tensor)
+
+
+def _mismatch(expected: int, actual: int) -> None:
+    raise RuntimeError(f"two sizes that the program needs to be equal are {expected} and {actual}")

@@ -1,0 +1,279 @@
+"""Print the loops of one nest."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from gk_backend.ir import dtypes
+from gk_backend.ir.primitives import COMBINERS
+from gk_backend.kernel.sweeps import Phase, Task
+from gk_backend.kernel.values import Check, Kernel, Nest, Store, Value
+from gk_backend.symbolic import sizes
+from gk_backend.symbolic.index import Axis
+from gk_backend.symbolic.sizes import Size
+from gk_backend.targets.cpu.expressions import Lanes, Statements, Table, compute_type, literal
+from gk_backend.targets.cpu.schedule import COSTLY, Schedule
+
+#: Tables up to this size live on the stack, where small ones become registers; the rest live in scratch memory.
+STACK_BYTES = 1 << 14
+#: The longest row whose costly values are kept for the next sweep.
+LONGEST_KEPT = 1 << 16
+#: A long sum is taken in runs of this many elements, which bounds its rounding error.
+SUM_RUN = 1 << 13
+MOST_UNROLLED = 8
+
+
+class LoopPrinter(Statements):
+    def __init__(self, nest: Nest, kernel: Kernel, schedule: Schedule, vector_bytes: int, checks: list[Check]) -> None:
+        super().__init__(kernel.buffers, checks)
+        self.nest, self.kernel, self.schedule, self.sweeps = nest, kernel, schedule, schedule.sweeps
+        self.vector_bytes = vector_bytes
+        self.scratch_bytes: Size = 0  # for each thread
+        self.results: dict[Value, str | Table] = {}  # of the reductions and tables being filled
+        self.partial: dict[Value, str] = {}  # a vector of partial results, in a loop along a reduced axis
+        self.keeping: dict[Value, Table] = {}
+
+    def task(self) -> None:
+        """The body of the loop over tasks."""
+        digits = self.schedule.counts()
+        axes = [*self.schedule.outer, *self.schedule.blocks]
+        for position, (axis, step) in enumerate(zip(axes, sizes.dense_strides(digits), strict=True)):
+            digit = "task" if step == 1 else f"task / ({size_text(step)})"
+            digit += f" % ({size_text(digits[position])})" if position else ""
+            if axis in self.schedule.blocks:
+                block = self.schedule.blocks[axis]
+                whole = sizes.exact_div(axis.extent, block) is not None
+                stop = (
+                    f"{axis}_start + {block}" if whole else f"least({axis}_start + {block}, {sizes.code(axis.extent)})"
+                )
+                self.line(f"i64 {axis}_start = {digit} * {block}, {axis}_stop = {stop};")
+            else:
+                self.line(f"i64 {axis} = {digit};")
+        self.body()
+
+    def body(self) -> None:
+        for load, across in self.schedule.transposed.items():
+            self._transpose(load, across)
+        self.scope(self.sweeps.stores(self.nest.stores, self.nest.owner))
+
+    def scope(self, tasks: Sequence[Task]) -> None:
+        phases = self.sweeps.phases(tasks, self.known)
+        kept = self._worth_keeping(phases)
+        for number, phase in enumerate(phases):
+            for task in phase.tasks:
+                if isinstance(task.sink, Value) and task.sink in phase.started:
+                    self._start(task.sink, task.loops)
+            tables = {value: self.table(value, axes) for value, (first, axes) in kept.items() if first == number}
+            self.keeping.update(tables)
+            for sink in phase.here():
+                for operand in sink.operands:
+                    self.name(operand)
+            for axis, inner in phase.loops().items():
+                for value in self.sweeps.invariants(axis, inner, self.known):
+                    self.name(value)
+                self.loop(axis, inner)
+            for sink in phase.here():
+                self._feed(sink)
+            self.known.update({value: self.results.pop(value) for value in phase.started})
+            self.known.update({value: self.keeping.pop(value) for value in tables})
+
+    def _compute(self, value: Value) -> str:
+        name = super()._compute(value)
+        if value in self.keeping:
+            self.write_table(self.keeping[value], name)
+        return name
+
+    def _worth_keeping(self, phases: list[Phase]) -> dict[Value, tuple[int, tuple[Axis, ...]]]:
+        """Costly values that several sweeps of a row need, each with the first of those sweeps."""
+        first: dict[Value, tuple[int, tuple[Axis, ...]]] = {}
+        uses: Counter[Value] = Counter()
+        for number, phase in enumerate(phases if len(phases) > 1 else ()):
+            seen = {}
+            for task in phase.tasks:
+                extent = self.kernel.hint(sizes.product(axis.extent for axis in task.loops))
+                if task.loops and extent <= LONGEST_KEPT and not any(axis.ragged for axis in task.loops):
+                    body = [v for v in self.computed([task]) if v.cost >= COSTLY and v.axes.issuperset(task.loops)]
+                    seen.update(dict.fromkeys(body, task.loops))
+            uses.update(seen.keys())
+            first = {value: (number, loops) for value, loops in seen.items()} | first
+        return {value: place for value, place in first.items() if uses[value] > 1 and value not in self.keeping}
+
+    def computed(self, tasks: Sequence[Task]) -> list[Value]:
+        """The values that tasks compute themselves, short of other sweeps' results."""
+        found: dict[Value, None] = {}
+        pending = [operand for task in tasks for operand in task.sink.operands]
+        while pending:
+            value = pending.pop()
+            if (
+                value not in found
+                and value not in self.known
+                and value.op != "reduce"
+                and value not in self.sweeps.staged
+            ):
+                found[value] = None
+                pending += value.operands
+        return list(found)
+
+    def _start(self, value: Value, loops: tuple[Axis, ...]) -> None:
+        free = tuple(axis for axis in loops if axis in value.axes)
+        self.results[value] = self.table(value, free) if free else self.fresh("total")
+        if value.op == "reduce":
+            self.reset(value, self.results[value], free)
+
+    def reset(self, value: Value, result: str | Table, free: Sequence[Axis]) -> None:
+        identity = literal(dtypes.identity(value.attr.combiner, value.dtype), value.dtype)
+        if isinstance(result, str):
+            return self.line(f"{compute_type(value.dtype)} {result} = {identity};")
+        width, length = self._table_width(value, free[-1]), self.table_length(value, free)
+        self._unroll(sizes.exact_div(length, width))
+        fill = f"store<{width}>({result.name} + i, splat<{width}>({identity}));"
+        return self.line(f"for (i64 i = 0; i < {size_text(length)}; i += {width}) {fill}")
+
+    def _span(self, axis: Axis) -> Size:
+        return self.schedule.blocks.get(axis, axis.extent)
+
+    def _table_width(self, value: Value, last: Axis) -> int:
+        return _fitted(self.vector_bytes // max(4, value.dtype.itemsize), self._span(last))
+
+    def _table_shape(self, value: Value, axes: Sequence[Axis]) -> list[Size]:
+        width = self._table_width(value, axes[-1])
+        return [*map(self._span, axes[:-1]), sizes.mul(sizes.ceil_div(self._span(axes[-1]), width), width)]
+
+    def table_length(self, value: Value, axes: Sequence[Axis]) -> Size:
+        return sizes.product(self._table_shape(value, axes))
+
+    def table(self, value: Value, axes: Sequence[Axis]) -> Table:
+        name, kind = self.fresh("table"), compute_type(value.dtype)
+        length = self.table_length(value, axes)
+        nbytes = sizes.mul(length, max(4, value.dtype.itemsize))
+        if isinstance(nbytes, int) and nbytes <= STACK_BYTES:
+            self.line(f"alignas(64) {kind} {name}[{max(length, 1)}];")
+        else:
+            self.line(f"{kind}* {name} = ({kind}*)(scratch + {size_text(self.scratch_bytes)});")
+            self.scratch_bytes = sizes.add(self.scratch_bytes, sizes.mul(sizes.ceil_div(nbytes, 64), 64))
+        steps = {}
+        for axis, step in zip(axes, sizes.dense_strides(self._table_shape(value, axes)), strict=True):
+            steps[axis] = step if isinstance(step, int) else sizes.symbol(self.let(size_text(step)))
+        offsets = {axis: f"({axis} - {axis}_start)" if axis in self.schedule.blocks else str(axis) for axis in axes}
+        return Table(name, steps, " + ".join(f"{offsets[axis]}*{sizes.code(step)}" for axis, step in steps.items()))
+
+    def _transpose(self, load: Value, across: Axis) -> None:
+        along, address = self.sweeps.order[-1], load.attr.address
+        table = self.known[load] = self.table(load, (across, along))
+        with self.block():
+            self.line(f"i64 {across} = {across}_start, {along} = {along}_start;")
+            source = f"{self.buffers[load.attr.slot].name} + {self.index(address)}, {sizes.code(address.stride(along))}"
+            extents = f"{along}_stop - {along}, {across}_stop - {across}"
+            width = self._table_width(load, along)
+            self.line(f"load_transposed<{width}>({table.name}, {table.steps[across]}, {source}, {extents});")
+
+    def _feed(self, sink: Store | Value) -> None:
+        if isinstance(sink, Store):
+            return self.store(sink)
+        result = self.results[sink]
+        if sink.op != "reduce":
+            assert isinstance(result, Table)
+            return self.write_table(result, self._compute(sink))
+        if sink not in self.partial:
+            return self.accumulate(sink, self.spread(sink.args[0]))
+        text, live = self.spread(sink.args[0]), self.live(None, True)
+        text = f"select({live}, {text}, {self._identities(sink)})" if live else text
+        return self.line(f"{self.partial[sink]} = gk::{COMBINERS[sink.attr.combiner]}({self.partial[sink]}, {text});")
+
+    def accumulate(self, reduction: Value, text: str) -> None:
+        result, combine = self.results[reduction], COMBINERS[reduction.attr.combiner]
+        if isinstance(result, Table):
+            self.write_table(result, f"gk::{combine}({self.read_table(result)}, {text})")
+        else:
+            self.line(f"{result} = gk::{combine}({result}, {text});")
+
+    def _identities(self, reduction: Value, width: int | None = None) -> str:
+        identity = literal(dtypes.identity(reduction.attr.combiner, reduction.dtype), reduction.dtype)
+        return f"splat<{width}>({identity})" if width else self.splat(identity)
+
+    def limits(self, axis: Axis) -> tuple[str, str]:
+        if axis in self.schedule.blocks:
+            return f"{axis}_start", f"{axis}_stop"
+        if axis.ragged:
+            start, stop = map(self.index, axis.limits)
+            return start, self.let(f"least({stop}, {sizes.code(axis.extent)})")
+        return "0", sizes.code(axis.extent)
+
+    def loop(self, axis: Axis, tasks: Sequence[Task]) -> None:
+        self.sweep(axis, tasks, *self.limits(axis))
+
+    def sweep(self, axis: Axis, tasks: Sequence[Task], start: str, stop: str) -> None:
+        width = self._width(axis, tasks)
+        whole = not axis.ragged and axis not in self.schedule.blocks
+        if width == 1:
+            self._unroll(axis.extent if whole else None, 4)
+            with self.block(f"for (i64 {axis} = {start}; {axis} < {stop}; ++{axis})"):
+                self.scope(tasks)
+            return
+        along = [task.sink for task in tasks if isinstance(task.sink, Value) and axis not in task.sink.axes]
+        long = not (isinstance(axis.extent, int) and axis.extent <= SUM_RUN)
+        if long and any(value.attr.combiner == "sum" and value.dtype.is_floating_point for value in along):
+            run = self.fresh("run")
+            with self.block(f"for (i64 {run} = {start}; {run} < {stop}; {run} += {SUM_RUN})"):
+                self._vector_loop(Lanes(axis, width), tasks, along, run, self.let(f"least({run} + {SUM_RUN}, {stop})"))
+        else:
+            self._vector_loop(Lanes(axis, width), tasks, along, start, stop)
+
+    def _vector_loop(self, lanes: Lanes, tasks: Sequence[Task], along: list[Value], start: str, stop: str) -> None:
+        axis, width = lanes.axis, lanes.width
+        self.partial = {value: self.let(self._identities(value, width)) for value in along}
+        exact = isinstance(axis.extent, int) and not axis.ragged
+        fixed = axis.extent if exact and start == "0" else None
+        with self.block():
+            self.line(f"i64 {axis} = {start};")
+            if fixed is None or fixed >= width:
+                self._unroll(fixed and fixed // width, MOST_UNROLLED if len(self.computed(tasks)) <= 8 else 1)
+                with self.block(f"for (; {axis} + {width} <= {stop}; {axis} += {width})", lanes):
+                    self.scope(tasks)
+            if axis.ragged or sizes.exact_div(axis.extent, width) is None or self.schedule.blocks.get(axis, 0) % width:
+                count = f"{stop} - {axis}" if fixed is None else str(fixed % width)
+                with self.block(f"if ({axis} < {stop})", Lanes(axis, width, count)):
+                    self.scope(tasks)
+        partial, self.partial = self.partial, {}
+        for value, name in partial.items():
+            self.accumulate(value, f"reduce_{value.attr.combiner}({name})")
+
+    def _unroll(self, trips: Size | None, most: int = MOST_UNROLLED) -> None:
+        if isinstance(trips, int) and 1 < trips <= most:
+            self.line(f"#pragma GCC unroll {trips}")
+
+    def _width(self, axis: Axis, tasks: Sequence[Task]) -> int:
+        """The lanes of a loop; only an innermost loop has more than one."""
+        if any(task.loops for task in tasks) or len(self.sweeps.phases(tasks, self.known)) > 1:
+            return 1
+        sinks = [task.sink for task in tasks]
+        body = self.computed(tasks)
+        touched = [*body, *(operand for user in (*body, *sinks) for operand in user.operands)]
+        addresses = [value.attr.address for value in body if value.op == "load"]
+        addresses += [sink.access.address for sink in sinks if isinstance(sink, Store)]
+        indirect = any(address.stride(axis) is None for address in addresses)
+        meets = any(isinstance(sink, Store) and not sink.access.address.stride(axis) for sink in sinks)
+        sums = (
+            any(isinstance(sink, Value) and axis not in sink.axes for sink in sinks)
+            and axis is not self.schedule.members
+        )
+        short = isinstance(axis.extent, int) and axis.extent < 4
+        if (short or meets or (indirect and not sums)) and all(value.cost < COSTLY for value in body):
+            return 1
+        direct = [v for v in touched if axis in v.axes] + [
+            s.args[0] if isinstance(s, Value) and s.op == "reduce" else s if isinstance(s, Value) else s.value
+            for s in sinks
+        ]
+        wide = indirect or meets or any(value.dtype.itemsize == 8 or value.op == "negative" for value in direct)
+        return _fitted(self.vector_bytes // (8 if wide else 4), self._span(axis))
+
+
+def _fitted(width: int, extent: Size) -> int:
+    """The narrowest vector that holds a short row."""
+    return min(width, 1 << max(extent - 1, 0).bit_length()) if isinstance(extent, int) else width
+
+
+def size_text(size: Size) -> str:
+    """A size in C++. Only sizes that are not negative are divided."""
+    return sizes.code(size).replace("//", "/")

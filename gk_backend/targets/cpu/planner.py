@@ -1,0 +1,53 @@
+"""Plans an index with the counting sort of `plan.h`."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from functools import cache
+
+import torch
+
+from gk_backend.base.errors import CompileError, warn_once
+from gk_backend.compat.tensors import empty_cpu
+from gk_backend.runtime.plans import Plan, plan_by_sorting, require_room
+from gk_backend.targets.cpu.expressions import STORAGE
+from gk_backend.targets.cpu.toolchain import find_toolchain
+
+_SOURCE = """#include "plan.h"
+using namespace gk;
+extern "C" i64 plan_index(const {0}* index, i64 edges, i64 rows, i64 wrap, {1}* offsets, {1}* order, i64 threads) {{
+    return plan(index, edges, rows, wrap, offsets, order, threads);
+}}
+"""
+
+
+@cache
+def _built(index: torch.dtype, result: torch.dtype) -> Callable[..., int] | CompileError:
+    (library,) = find_toolchain().build([_SOURCE.format(STORAGE[index], STORAGE[result])])
+    if isinstance(library, CompileError):
+        return library
+    return ctypes.CFUNCTYPE(*[ctypes.c_int64] * 8)(("plan_index", library))
+
+
+class NativePlanner:
+    def __init__(self, strict: bool) -> None:
+        self.strict = strict
+
+    def __call__(self, index: torch.Tensor, count: int, policy: str, label: str, dtype: torch.dtype) -> Plan:
+        native = _built(index.dtype, dtype)
+        if isinstance(native, CompileError):
+            if self.strict:
+                raise native
+            warn_once("build", f"the index planner failed to build, and runs as ordinary ops: {native}")
+            return plan_by_sorting(index, count, policy, label, dtype)
+        require_room(index, dtype)
+        edges = index.numel()
+        offsets, order = empty_cpu((count + 1,), (1,), dtype), empty_cpu((edges,), (1,), dtype)
+        wrap = count if policy == "wrap" else 0
+        bad = native(
+            index.data_ptr(), edges, count, wrap, offsets.data_ptr(), order.data_ptr(), torch.get_num_threads()
+        )
+        if bad >= 0:
+            raise IndexError(f"{label}: index {index[bad].item()} is out of range for size {count}")
+        return offsets, order

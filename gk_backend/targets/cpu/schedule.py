@@ -1,0 +1,105 @@
+"""Decide the loops of a nest on a CPU.
+
+Threads share out tasks. A task is one point of the outer axes and one block of the blocked axes; within it, the
+other axes are loops in memory order, and each innermost loop is vectorised.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gk_backend.kernel.axes import memory_order, step_along
+from gk_backend.kernel.sweeps import Sweeps
+from gk_backend.kernel.values import Kernel, Nest, Value, loaded_in
+from gk_backend.symbolic import sizes
+from gk_backend.symbolic.index import Axis
+from gk_backend.symbolic.sizes import Size
+
+#: Owner elements in one task; their accumulators should stay in the first-level cache.
+TASK_ELEMENTS = 4096
+#: Tasks that are enough to keep the threads evenly busy.
+ENOUGH_TASKS = 16
+#: Two cache lines of floats: the narrowest block of a contiguous axis.
+NARROWEST_BLOCK = 32
+TRANSPOSE_BLOCK = 64
+#: From this cost on, a value is worth a trip through a table.
+COSTLY = 16
+
+
+@dataclass(frozen=True)
+class Schedule:
+    outer: tuple[Axis, ...]
+    blocks: dict[Axis, int]
+    sweeps: Sweeps
+    #: Loads that run across the innermost loop, each with the axis along which it is contiguous.
+    transposed: dict[Value, Axis]
+    #: The axis over the members of a segment, whose lengths vary with the data.
+    members: Axis | None
+
+    def counts(self) -> list[Size]:
+        """The digits of a task's number, outermost first."""
+        return [axis.extent for axis in self.outer] + [sizes.ceil_div(a.extent, n) for a, n in self.blocks.items()]
+
+
+def schedule(nest: Nest, kernel: Kernel) -> Schedule:
+    order = memory_order(nest, kernel)
+    bounding = {axis for ragged in nest.inner for axis in ragged.axes if axis is not ragged}
+    first_loop = next((i for i, axis in enumerate(order) if axis not in nest.owner), len(order) - 1)
+    inside = [axis for axis in order[first_loop:] if axis in nest.owner and axis not in bounding]
+    transposed = _transposed_loads(nest, kernel, order)
+    blocks: dict[Axis, int] = {}
+    if transposed:
+        blocks = dict.fromkeys([*transposed.values(), order[-1]], TRANSPOSE_BLOCK)
+        looped = list(blocks)
+    else:
+        looped, room = [], TASK_ELEMENTS
+        for axis in reversed(inside):
+            looped.append(axis)
+            extent = max(1, kernel.hint(axis.extent))
+            if extent > room or axis is inside[0]:
+                others = kernel.hint(sizes.product(a.extent for a in nest.owner if a not in looped))
+                blocks = _blocked(axis, extent, room, others, bool(nest.inner))
+                break
+            room //= extent
+    outer = tuple(axis for axis in order if axis in nest.owner and axis not in looped)
+    loops = sorted((axis for axis in order if axis not in outer), key=lambda axis: not axis.ragged)
+    members = next((axis for axis in loops if loaded_in(axis.limits)), None)
+    return Schedule(outer, blocks, Sweeps(loops, True, _staged(nest, kernel, loops)), transposed, members)
+
+
+def _blocked(axis: Axis, extent: int, room: int, other_tasks: int, reduces: bool) -> dict[Axis, int]:
+    block = 1 << room.bit_length() - 1
+    if reduces and other_tasks < ENOUGH_TASKS:
+        narrowest = max(1, NARROWEST_BLOCK * room // TASK_ELEMENTS)
+        block = min(block, max(1 << (extent * other_tasks // ENOUGH_TASKS).bit_length(), narrowest))
+    return {} if isinstance(axis.extent, int) and axis.extent <= block else {axis: block}
+
+
+def _transposed_loads(nest: Nest, kernel: Kernel, order: list[Axis]) -> dict[Value, Axis]:
+    """In an elementwise nest, the loads to pass through a tile; all are contiguous along the same other axis."""
+    if nest.inner or len(order) < 2 or kernel.hint(order[-1].extent) < 16:
+        return {}
+    found: dict[Value, Axis] = {}
+    for value in nest.values:
+        if value.op == "load" and not value.operands and step_along(value.attr.address, order[-1], kernel) >= 16:
+            address = value.attr.address
+            across = next((a for a in order[:-1] if address.stride(a) == 1 and kernel.hint(a.extent) >= 16), None)
+            if across and address.stride(order[-1]) is not None and set(found.values()) <= {across}:
+                found[value] = across
+    return found
+
+
+def _staged(nest: Nest, kernel: Kernel, loops: list[Axis]) -> frozenset[Value]:
+    """Costly values that an inner loop broadcasts. In a loop of their own they are vectorised too."""
+    dense = frozenset(axis for axis in loops if not axis.ragged)
+    costs: dict[Value, int] = {}
+    staged = set()
+    for value in nest.values:
+        along = value.axes & dense
+        same = [operand for operand in value.operands if operand.axes & dense == along]
+        costs[value] = 0 if value.op == "reduce" else value.cost + max(map(costs.__getitem__, same), default=0)
+        for operand in value.args:
+            own = operand.axes & dense
+            if own and own < along and costs[operand] >= COSTLY and operand.dtype.is_floating_point:
+                staged.update([operand] if kernel.hint(sizes.product(a.extent for a in own)) <= TASK_ELEMENTS else [])
+    return frozenset(staged)

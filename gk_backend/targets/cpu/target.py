@@ -1,0 +1,77 @@
+"""The CPU target: which variants exist, and how a built one is called."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from gk_backend.base.errors import CompileError
+from gk_backend.compat.tensors import empty_cpu
+from gk_backend.kernel.axes import specialised
+from gk_backend.kernel.values import Check, Kernel
+from gk_backend.runtime.target import Run, Source, Variant
+from gk_backend.symbolic import sizes as symbolic
+from gk_backend.targets.cpu.printer import Entry, print_kernel
+from gk_backend.targets.cpu.toolchain import Toolchain
+
+#: A width up to this is always a constant of its variant.
+EXACT_WIDTHS = 8
+_Failure = ctypes.c_int64 * 3
+
+
+class CpuTarget:
+    suffix = ".cpp"
+
+    def __init__(self, toolchain: Toolchain) -> None:
+        self.toolchain = toolchain
+
+    def variant(self, kernel: Kernel, sizes: tuple[int, ...]) -> tuple[int | None, ...]:
+        """The sizes to make constants. Feature widths seldom change, so the first ones seen get their own build."""
+        triples = list(zip(kernel.sizes, sizes, kernel.hints, strict=True))
+        as_traced = all(size == hint for symbol, size, hint in triples if symbol in kernel.widths)
+        return tuple(
+            size if symbol in kernel.widths and (as_traced or size <= EXACT_WIDTHS) else None
+            for symbol, size, _ in triples
+        )
+
+    def generate(self, kernel: Kernel, variant: tuple[int | None, ...]) -> Source:
+        fixed = {symbol: size for symbol, size in zip(kernel.sizes, variant, strict=True) if size is not None}
+        return Source(*print_kernel(specialised(kernel, fixed), self.toolchain.vector_bytes))
+
+    def build(self, sources: Sequence[Source]) -> list[Variant | CompileError]:
+        libraries = self.toolchain.build([source.text for source in sources])
+        return [
+            library if isinstance(library, CompileError) else partial(_prepare, library, source.launch)
+            for source, library in zip(sources, libraries, strict=True)
+        ]
+
+
+def _prepare(library: ctypes.CDLL, entry: Entry, sizes: tuple[int, ...]) -> Run:
+    kernel = entry.kernel
+    count = len(kernel.buffers) + len(sizes) + 3
+    function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * (count - 1), ctypes.c_void_p)((kernel.name, library))
+    scratch_bytes = symbolic.evaluate(entry.scratch_bytes, dict(zip(kernel.sizes, sizes, strict=True)))
+    address, get_threads = torch.Tensor.data_ptr, torch.get_num_threads
+
+    def run(*tensors: torch.Tensor) -> None:
+        function(*map(address, tensors), *sizes, get_threads(), 0, None)
+
+    def run_with_care(*tensors: torch.Tensor) -> None:
+        threads, failure = get_threads(), _Failure()
+        scratch = empty_cpu((threads * scratch_bytes,), (1,), torch.uint8) if scratch_bytes else None
+        function(*map(address, tensors), *sizes, threads, 0 if scratch is None else address(scratch), failure)
+        if failure[0]:
+            raise _error(entry.checks, *failure)
+
+    return run_with_care if scratch_bytes or entry.checks else run
+
+
+def _error(checks: Sequence[Check], number: int, index: int, size: int) -> Exception:
+    """Checks count from 1; a negative number stands for a division."""
+    label = checks[abs(number) - 1].label
+    if number < 0:
+        return RuntimeError(f"ZeroDivisionError: {label} divides an integer by zero")
+    return IndexError(f"{label}: index {index} is out of range for size {size}")
