@@ -1,1 +1,1 @@
-from gk_backend.inspector.report import record
+from gk_backend.inspector.recording import record

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gk_backend.program.steps import Call, Program
+from gk_backend.program.steps import Call, Program, Step
 from gk_backend.runtime import kernels, plans
 from gk_backend.runtime.kernels import KernelRunner
 from gk_backend.runtime.launcher import Launcher
@@ -39,8 +39,7 @@ class CompiledGraph:
         return self._run
 
     def _planner(self) -> plans.Planner:
-        planned = (step.value for step in self.program.steps if isinstance(step, Call) and step.value.op == "plan")
-        if self.program.options.target != "auto" or not any(value.device.type == "cpu" for value in planned):
+        if not any(is_native_plan(step, self.program) for step in self.program.steps):
             return plans.plan_by_sorting
         native = NativePlanner(self.program.options.strict)
 
@@ -48,3 +47,9 @@ class CompiledGraph:
             return (native if index.is_cpu else plans.plan_by_sorting)(index, *settings)
 
         return plan
+
+
+def is_native_plan(step: Step, program: Program) -> bool:
+    """Whether a step plans an index with the CPU target's own code, and not with a library sort."""
+    is_plan = isinstance(step, Call) and step.value.op == "plan" and step.value.device.type == "cpu"
+    return is_plan and program.options.target == "auto"

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gk_backend.base.errors import CompileError
 from gk_backend.ir.graph import LiteGraph
 from gk_backend.program.steps import Program, Unit
 from gk_backend.runtime.launcher import Launcher
@@ -52,6 +53,9 @@ class Trace:
 
 
 def source_of(unit: Unit) -> str:
-    """A kernel's source for the hinted sizes."""
+    """A kernel's source for the hinted sizes; empty if it cannot be printed, and so runs as ordinary ops."""
     target = target_for(unit.machine)
-    return target.generate(unit.kernel, target.variant(unit.kernel, unit.kernel.hints)).text
+    try:
+        return target.generate(unit.kernel, target.variant(unit.kernel, unit.kernel.hints)).text
+    except CompileError:
+        return ""
