@@ -17,7 +17,7 @@ from gk_backend.targets.triton import formulas
 from gk_backend.targets.triton.buckets import Bucket
 from gk_backend.targets.triton.nests import NestPrinter
 from gk_backend.targets.triton.tiles import Code, Tiles
-from gk_backend.targets.triton.tiling import Tiling, tiled
+from gk_backend.targets.triton.tiling import Tiling, evened, tiled
 
 _IMPORTS = """\
 import triton
@@ -66,16 +66,14 @@ def printed(kernel: Kernel, bucket: Bucket, machine: Machine) -> Source:
     code = Code(taken)
     buffers = [replace(b, name=code.name(b.name)) if b.name in _RESERVED else b for b in kernel.buffers]
 
-    printers, tilings, blocks = [], [], []
-    for number, nest in enumerate(kernel.nests):
-        order = memory_order(nest, kernel)
-        tiling = tiled(nest, order, kernel, bucket, machine)
+    orders = {nest: memory_order(nest, kernel) for nest in kernel.nests}
+    tilings = evened([tiled(nest, orders[nest], kernel, bucket, machine) for nest in kernel.nests], kernel)
+    printers, blocks = [], []
+    for number, (nest, tiling) in enumerate(zip(kernel.nests, tilings, strict=True)):
         names = [str(d.block) if d.role == "whole" else code.name("BLOCK") for d in tiling.dimensions]
         blocks += [(name, number, dim) for dim, name in enumerate(names) if not name.isdigit()]
-        tilings.append(tiling)
-        printers.append(
-            NestPrinter(nest, tiling, Tiles(code, dict(zip(order, names, strict=True)), index_type), buffers)
-        )
+        tiles = Tiles(code, dict(zip(orders[nest], names, strict=True)), index_type)
+        printers.append(NestPrinter(nest, tiling, tiles, buffers))
     _print_nests(printers, code, index_type)
 
     types = [(buffer.name, _argument_type(buffer)) for buffer in buffers]

@@ -108,6 +108,20 @@ def tiled(nest: Nest, order: Sequence[Axis], kernel: Kernel, bucket: Bucket, mac
     return tiling
 
 
+def evened(tilings: Sequence[Tiling], kernel: Kernel) -> list[Tiling]:
+    """The nests of a launch share a number of warps, so small tiles grow until each thread has four elements."""
+    hints = dict(zip(kernel.sizes, kernel.hints, strict=True))
+    wanted = 128 * max((tiling.warps for tiling in tilings), default=1)
+
+    def grown(tiling: Tiling) -> Tiling:
+        for dim in reversed(range(len(tiling.dimensions))):
+            while tiling.elements() < wanted and tiling.dimensions[dim].steps(hints) > 1:
+                tiling = tiling.doubled(dim)
+        return tiling
+
+    return list(map(grown, tilings)) if len(tilings) > 1 else list(tilings)
+
+
 def coarsened(tiling: Tiling, known: Hints) -> Tiling:
     """The tiling for the interpreter: the same, unless that takes many steps."""
     while True:
