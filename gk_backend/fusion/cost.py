@@ -1,4 +1,4 @@
-"""The estimated time of a kernel: a launch, plus its traffic or its arithmetic, over the share of the machine it fills."""
+"""A kernel's estimated time: a launch, plus its traffic or its arithmetic over the share of the machine it fills."""
 
 from __future__ import annotations
 
@@ -19,11 +19,9 @@ STRIDED = 1.5
 
 def traffic(graph: LiteGraph, space: Space, stored: Iterable[Node]) -> int:
     touched: dict[Node, int] = {}
-    for node, position in space.reads:
+    for node, _, count in space.reads:
         if node not in space.positions:
-            whole = graph.hint(node.numel)
-            count = whole if position is None else graph.hint(sizes.product(axis.extent for axis in position.axes))
-            touched[node] = min(whole, touched.get(node, 0) + count)
+            touched[node] = min(graph.hint(node.numel), touched.get(node, 0) + graph.hint(count))
     touched.update({node: graph.hint(sizes.product(domain(node))) for node in stored})
     return sum(count * node.dtype.itemsize for node, count in touched.items())
 

@@ -8,7 +8,7 @@ from itertools import count
 from gk_backend.fusion.inline import in_memory
 from gk_backend.fusion.space import Space, space_of
 from gk_backend.ir.graph import LiteGraph, Node
-from gk_backend.symbolic import sizes
+from gk_backend.symbolic.index import points
 
 #: The search for a cycle gives up, and refuses, after this many groups.
 MOST_SEARCHED = 256
@@ -40,7 +40,7 @@ class Group:
         """The values in memory that it needs."""
         if self.space is None:
             return list(self.nodes[0].inputs)
-        return list(dict.fromkeys(node for node, _ in self.space.reads if node not in self.space.positions))
+        return list(dict.fromkeys(node for node, *_ in self.space.reads if node not in self.space.positions))
 
 
 def buffer_of(node: Node) -> Node:
@@ -63,21 +63,13 @@ def single_groups(graph: LiteGraph, roots: list[Node]) -> dict[Node, Group]:
         if node in is_root:
             group.space, nest = space_of(node, leaves)
             group.values = len(nest.values)
-            group.operations = sum(
-                value.cost * graph.hint(sizes.product(axis.extent for axis in _counted(value.axes)))
-                for value in nest.values
-            )
+            group.operations = sum(value.cost * graph.hint(points(value.axes)) for value in nest.values)
         for earlier in [*map(groups.get, group.operands()), barrier, effect if node.attrs.get("effect") else None]:
             if earlier is not None:
                 group.follow(earlier)
         effect = group if node.attrs.get("effect") and not node.attrs.get("final") else effect
         barrier = group if node.attrs.get("barrier") else barrier
     return groups
-
-
-def _counted(axes: frozenset) -> frozenset:
-    """A ragged axis covers its extent once over all the points of the axes that bound it."""
-    return axes.difference(*(axis.axes - {axis} for axis in axes))
 
 
 def between(first: Group, second: Group) -> list[Group] | None:

@@ -13,7 +13,7 @@ from gk_backend.fusion.space import Space, join
 from gk_backend.ir.graph import LiteGraph, Node
 from gk_backend.ir.ops import kind
 from gk_backend.symbolic import sizes
-from gk_backend.symbolic.index import Index
+from gk_backend.symbolic.index import Index, reshaped
 
 MOST_VALUES, MOST_OPERANDS = 320, 32
 #: The most results of one reduction that a program holds at once.
@@ -99,7 +99,7 @@ class _Merging:
                 return f"{node.name} must be complete before the scatter into it starts"
         if any(self._is_plain_copy(node) for node in first.nodes + second.nodes):
             return "one is a copy that may not be needed"
-        edges = [(a.positions[node], position) for node, position in b.reads if node in a.positions]
+        edges = [(a.positions[node], position) for node, position, _ in b.reads if node in a.positions]
         if any(position is None for _, position in edges):
             return f"{crossing[0].name} is read through an index"
         if not crossing and second.place[0] - first.place[0] > NEAR:
@@ -112,6 +112,8 @@ class _Merging:
             held = sizes.product(
                 axis.extent for axis in position.axes if axis not in (*space.owner, *(space.strip or ())[:1])
             )
+            if node.op == "segment" and not _owns_rows(space, node):
+                return f"the segments of {node.name} would not be shared out"
             if kind(node) == "reduce" and self.graph.hint(held) > MOST_HELD:
                 return f"one program would have to hold too much of {node.name}"
         gain = self._seconds(a, first.operations) + self._seconds(b, second.operations)
@@ -124,9 +126,9 @@ class _Merging:
     def _shared_reads(self, a: Space, b: Space) -> list[tuple[Index, Index]]:
         """Pairs of positions in the inputs of both, those along the most axes of the largest inputs first."""
         pairs = [
-            (self.graph.hint(sizes.product(axis.extent for axis in ours.axes)), ours, theirs)
-            for node, ours in a.reads
-            for other, theirs in b.reads
+            (self.graph.hint(count), ours, theirs)
+            for node, ours, count in a.reads
+            for other, theirs, _ in b.reads
             if node is other and ours and theirs and ours.constant == theirs.constant
         ]
         return [(ours, theirs) for _, ours, theirs in sorted(pairs, key=lambda pair: -pair[0])]
@@ -139,3 +141,8 @@ class _Merging:
         ]
         machine = self.context.machine(next(iter(space.positions)).device)
         return cost.seconds(self.graph, machine, space, stored, operations)
+
+
+def _owns_rows(space: Space, node: Node) -> bool:
+    row = reshaped([space.positions[node]], [node.numel], node.shape)[0]
+    return row.axes <= set(space.owner)

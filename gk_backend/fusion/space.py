@@ -18,7 +18,7 @@ from gk_backend.kernel.dag import Dag, Rewriter
 from gk_backend.kernel.lowering import Frame, Lowering, domain
 from gk_backend.kernel.values import Access, Nest
 from gk_backend.symbolic import sizes
-from gk_backend.symbolic.index import ZERO, Axis, Coordinates, Index, Loaded, flatten, reshaped
+from gk_backend.symbolic.index import ZERO, Axis, Coordinates, Index, Loaded, flatten, points, reshaped
 from gk_backend.symbolic.sizes import Size
 
 _numbers = count()
@@ -39,6 +39,7 @@ class Strip(NamedTuple):
 class Read(NamedTuple):
     node: Node
     position: Index | None  # in the node's elements, counted row by row; None if it depends on data
+    count: Size = 0  # of the elements read
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Space:
             return self
         owner = tuple(part for axis in self.owner for part in _digits(_mapped(Index.of(axis), new)).values())
         positions = {node: _mapped(index, new) for node, index in self.positions.items()}
-        reads = tuple(Read(node, index and _mapped(index, new)) for node, index in self.reads)
+        reads = tuple(Read(node, at and _mapped(at, new), count) for node, at, count in self.reads)
         return Space(owner, positions, reads, self.strip)
 
     def frame(self, roots: Mapping[Node, Node], resize: Callable[[Size], Size]) -> Frame:
@@ -101,11 +102,12 @@ def space_of(root: Node, leaves: Container[Node]) -> tuple[Space, Nest]:
         unknown = any(isinstance(atom, Loaded) or (atom in ragged and not strip) for atom in index.atoms())
         return None if unknown else _mapped(index, renamed)
 
-    reads = tuple(dict.fromkeys(Read(read[access.slot], position(access.address)) for access in nest.loads()))
+    loads = [Read(read[load.slot], position(load.address), points(load.address.axes)) for load in nest.loads()]
+    reads = tuple(dict.fromkeys(loads))
     reads += tuple(Read(node, None) for node in _operands(root, leaves) if all(node is not r.node for r in reads))
     own = {root: _mapped(flatten(at, sizes.dense_strides(shape)), renamed)}
     space = Space(tuple(new[axis] for axis in owner if axis.extent != 1 or axis is number), own, reads, strip)
-    while split := split_for_division((index for _, index in space.reads if index), strip[:2] if strip else ()):
+    while split := split_for_division((at for _, at, _ in space.reads if at), strip[:2] if strip else ()):
         axis, factor, times = split
         space = space.with_axes({axis: Index.of(_axis(times)) * factor + Index.of(_axis(factor))})
     return space, nest

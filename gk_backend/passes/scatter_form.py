@@ -92,9 +92,9 @@ class Scatter:
         return (index, self.edges, self.rows) if self.index_is_row else id(self.attrs)
 
 
-def segmented(b: Composer, scatter: Scatter, policy: str) -> Node:
+def segmented(b: Composer, scatter: Scatter, policy: str, label: str) -> Node:
     """`scatter(base, values, index)` as `combine(base, segment(values, plan(index)))`."""
-    base, combiner, label = scatter.base, scatter.attrs["combiner"], scatter.attrs["label"]
+    base, combiner = scatter.base, scatter.attrs["combiner"]
     rows, edges = scatter.rows, scatter.edges
     if scatter.index_is_row:
         index, count = scatter.indices[0], rows

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -42,13 +43,15 @@ class _Rewrite:
             for node, scatter in scatters.items()
         }
         planned = {scatters[node].plan_key for node, choice in self.choices.items() if choice.strategy == "segmented"}
-        self.rejecting: set[Hashable] = set()
+        # One plan serves ops that wrap negative indices and ops that reject them, as the program fails anyway.
+        self.strictest: dict[Hashable, dict[str, Any]] = {}
         for node, scatter in scatters.items():
             if scatter.plan_key in planned and scatter.attrs["combiner"] != "replace":
                 if self.choices[node].strategy != "segmented":
                     self.choices[node] = Choice("segmented", "another scatter plans the same index")
-                if scatter.attrs["policy"] == "reject":
-                    self.rejecting.add(scatter.plan_key)
+                strictest = self.strictest.setdefault(scatter.plan_key, scatter.attrs)
+                if scatter.attrs["policy"] == "reject" != strictest["policy"]:
+                    self.strictest[scatter.plan_key] = scatter.attrs
             context.decide("segment_atomic_add", f"{scatter.attrs['label']} ({node.name})", *self.choices[node][:2])
         self.partials: dict[Node, tuple[Node, Node]] = {}  # the base and the private copies of a rewritten scatter
 
@@ -59,9 +62,8 @@ class _Rewrite:
         if 0 in scatter.values.shape:
             return None
         if choice.strategy == "segmented":
-            # One plan serves ops that wrap negative indices and ops that reject them, as the program fails anyway.
-            rejects = self.scatters[node].plan_key in self.rejecting
-            return segmented(b, scatter, "reject" if rejects else node.attrs["policy"])
+            strictest = self.strictest[self.scatters[node].plan_key]
+            return segmented(b, scatter, strictest["policy"], strictest["label"])
         if choice.strategy == "partials":
             return self._through_partials(b, node, scatter, choice.copies)
         if choice.strategy == "elect":

@@ -261,6 +261,11 @@ def _divide(index: Index, divisor: Size, remainder: bool) -> Index:
     return whole + Index.of(Divided(rest, divisor, remainder))
 
 
+def points(axes: frozenset[Axis]) -> Size:
+    """How many points some axes span. A ragged axis covers its extent once over all the axes that bound it."""
+    return sizes.product(axis.extent for axis in axes.difference(*(axis.axes - {axis} for axis in axes)))
+
+
 def flatten(coordinates: Sequence[Index], strides: Sequence[Size]) -> Index:
     return combine(zip(coordinates, strides, strict=True))
 

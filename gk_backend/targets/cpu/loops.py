@@ -63,7 +63,7 @@ class LoopPrinter(Statements):
         for number, phase in enumerate(phases):
             for task in phase.tasks:
                 if isinstance(task.sink, Value) and task.sink in phase.started:
-                    self._start(task.sink, task.loops)
+                    self.start(task.sink, task.loops)
             tables = {value: self.table(value, axes) for value, (first, axes) in kept.items() if first == number}
             self.keeping.update(tables)
             for sink in phase.here():
@@ -115,7 +115,7 @@ class LoopPrinter(Statements):
                 pending += value.operands
         return list(found)
 
-    def _start(self, value: Value, loops: tuple[Axis, ...]) -> None:
+    def start(self, value: Value, loops: tuple[Axis, ...]) -> None:
         free = tuple(axis for axis in loops if axis in value.axes)
         self.results[value] = self.table(value, free) if free else self.fresh("total")
         if value.op == "reduce":
@@ -125,7 +125,7 @@ class LoopPrinter(Statements):
         identity = literal(dtypes.identity(value.attr.combiner, value.dtype), value.dtype)
         if isinstance(result, str):
             return self.line(f"{compute_type(value.dtype)} {result} = {identity};")
-        width, length = self._table_width(value, free[-1]), self.table_length(value, free)
+        width, length = self.table_width(value, free[-1]), self.table_length(value, free)
         self._unroll(sizes.exact_div(length, width))
         fill = f"store<{width}>({result.name} + i, splat<{width}>({identity}));"
         return self.line(f"for (i64 i = 0; i < {size_text(length)}; i += {width}) {fill}")
@@ -133,11 +133,11 @@ class LoopPrinter(Statements):
     def _span(self, axis: Axis) -> Size:
         return self.schedule.blocks.get(axis, axis.extent)
 
-    def _table_width(self, value: Value, last: Axis) -> int:
+    def table_width(self, value: Value, last: Axis) -> int:
         return _fitted(self.vector_bytes // max(4, value.dtype.itemsize), self._span(last))
 
     def _table_shape(self, value: Value, axes: Sequence[Axis]) -> list[Size]:
-        width = self._table_width(value, axes[-1])
+        width = self.table_width(value, axes[-1])
         return [*map(self._span, axes[:-1]), sizes.mul(sizes.ceil_div(self._span(axes[-1]), width), width)]
 
     def table_length(self, value: Value, axes: Sequence[Axis]) -> Size:
@@ -150,13 +150,18 @@ class LoopPrinter(Statements):
         if isinstance(nbytes, int) and nbytes <= STACK_BYTES:
             self.line(f"alignas(64) {kind} {name}[{max(length, 1)}];")
         else:
-            self.line(f"{kind}* {name} = ({kind}*)(scratch + {size_text(self.scratch_bytes)});")
-            self.scratch_bytes = sizes.add(self.scratch_bytes, sizes.mul(sizes.ceil_div(nbytes, 64), 64))
+            self.line(f"{kind}* {name} = ({kind}*)(scratch + {self.reserve(nbytes)});")
         steps = {}
         for axis, step in zip(axes, sizes.dense_strides(self._table_shape(value, axes)), strict=True):
             steps[axis] = step if isinstance(step, int) else sizes.symbol(self.let(size_text(step)))
         offsets = {axis: f"({axis} - {axis}_start)" if axis in self.schedule.blocks else str(axis) for axis in axes}
         return Table(name, steps, " + ".join(f"{offsets[axis]}*{sizes.code(step)}" for axis, step in steps.items()))
+
+    def reserve(self, nbytes: Size) -> str:
+        """The offset of some more scratch memory."""
+        offset = size_text(self.scratch_bytes)
+        self.scratch_bytes = sizes.add(self.scratch_bytes, sizes.mul(sizes.ceil_div(nbytes, 64), 64))
+        return offset
 
     def _transpose(self, load: Value, across: Axis) -> None:
         along, address = self.sweeps.order[-1], load.attr.address
@@ -165,7 +170,7 @@ class LoopPrinter(Statements):
             self.line(f"i64 {across} = {across}_start, {along} = {along}_start;")
             source = f"{self.buffers[load.attr.slot].name} + {self.index(address)}, {sizes.code(address.stride(along))}"
             extents = f"{along}_stop - {along}, {across}_stop - {across}"
-            width = self._table_width(load, along)
+            width = self.table_width(load, along)
             self.line(f"load_transposed<{width}>({table.name}, {table.steps[across]}, {source}, {extents});")
 
     def _feed(self, sink: Store | Value) -> None:
@@ -209,6 +214,7 @@ class LoopPrinter(Statements):
         if width == 1:
             self._unroll(axis.extent if whole else None, 4)
             with self.block(f"for (i64 {axis} = {start}; {axis} < {stop}; ++{axis})"):
+                self.look_ahead(axis, tasks)
                 self.scope(tasks)
             return
         along = [task.sink for task in tasks if isinstance(task.sink, Value) and axis not in task.sink.axes]
@@ -219,6 +225,9 @@ class LoopPrinter(Statements):
                 self._vector_loop(Lanes(axis, width), tasks, along, run, self.let(f"least({run} + {SUM_RUN}, {stop})"))
         else:
             self._vector_loop(Lanes(axis, width), tasks, along, start, stop)
+
+    def look_ahead(self, axis: Axis, tasks: Sequence[Task]) -> None:
+        """Called at the top of each scalar loop."""
 
     def _vector_loop(self, lanes: Lanes, tasks: Sequence[Task], along: list[Value], start: str, stop: str) -> None:
         axis, width = lanes.axis, lanes.width
@@ -256,7 +265,7 @@ class LoopPrinter(Statements):
         meets = any(isinstance(sink, Store) and not sink.access.address.stride(axis) for sink in sinks)
         sums = (
             any(isinstance(sink, Value) and axis not in sink.axes for sink in sinks)
-            and axis is not self.schedule.members
+            and axis not in self.schedule.members
         )
         short = isinstance(axis.extent, int) and axis.extent < 4
         if (short or meets or (indirect and not sums)) and all(value.cost < COSTLY for value in body):

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 from gk_backend.kernel.values import Check, Kernel, Nest
 from gk_backend.symbolic import sizes
+from gk_backend.symbolic.index import points
 from gk_backend.symbolic.sizes import Size
 from gk_backend.targets.cpu.expressions import STORAGE
 from gk_backend.targets.cpu.loops import LoopPrinter, size_text
 from gk_backend.targets.cpu.schedule import schedule
+from gk_backend.targets.cpu.segments import HUB_PIECES, HubPrinter, SegmentPrinter
 
 #: Segments that a thread takes at a time.
 SEGMENT_GRAIN = 64
@@ -20,44 +22,53 @@ class Entry:
     """The function takes a pointer for each buffer, the sizes, the thread count, scratch memory and a Failure."""
 
     kernel: Kernel
-    scratch_bytes: Size  # for each thread
+    thread_scratch: Size  # bytes for each thread
+    hub_scratch: Size
     checks: tuple[Check, ...]
 
 
 def print_kernel(kernel: Kernel, vector_bytes: int) -> tuple[str, Entry]:
     declared = [f"{'' if b.written else 'const '}{STORAGE[b.dtype]}* {b.name}" for b in kernel.buffers]
-    declared += [f"i64 {symbol}" for symbol in kernel.sizes]
-    passed = "".join(f"{name}, " for name in (*(buffer.name for buffer in kernel.buffers), *kernel.sizes))
+    declared += [*(f"i64 {symbol}" for symbol in kernel.sizes), "i64 threads", "char* scratch", "Failure* failure"]
+    passed = ", ".join([*(buffer.name for buffer in kernel.buffers), *map(str, kernel.sizes), "threads"])
     checks: list[Check] = []
-    functions, calls = [], []
-    scratch: Size = 0
-    for number, nest in enumerate(kernel.nests):
-        plan = schedule(nest, kernel)
-        printer = LoopPrinter(nest, kernel, plan, vector_bytes, checks)
+    functions: list[str] = []
+    calls: list[str] = []
+
+    def define(name: str, printer: LoopPrinter, *more: str) -> None:
         with printer.block("for (i64 task = begin; task < end; ++task)"):
             printer.task()
+        parameters = ", ".join([*declared, "i64 begin", "i64 end", *more])
+        functions.append("\n".join([f"static void {name}({parameters}) {{", *printer.lines, "}"]))
+
+    thread_scratch: Size = 0
+    hub_scratch: Size = 0
+    for number, nest in enumerate(kernel.nests):
+        plan = schedule(nest, kernel)
         name, tasks = f"{kernel.name}_nest{number}", size_text(sizes.product(plan.counts()))
-        head = f"static void {name}({', '.join(declared)}, char* scratch, Failure* failure, i64 begin, i64 end) {{"
-        functions.append("\n".join([head, *printer.lines, "}"]))
-        scratch = sizes.add(scratch, printer.scratch_bytes)
+        printer = SegmentPrinter(nest, kernel, plan, vector_bytes, checks)
+        define(name, printer)
+        thread_scratch = sizes.add(thread_scratch, printer.scratch_bytes)
         grain = f"most(1, least({SEGMENT_GRAIN}, {tasks} / (16 * threads)))" if plan.members else "0"
-        own = f"scratch + thread * {size_text(printer.scratch_bytes)}"
         calls += [
             f"    parallel({tasks}, {grain}, {_work(nest)}, threads, [&](i64 begin, i64 end, i64 thread) {{",
-            f"        {name}({passed}{own}, failure, begin, end);",
+            f"        {name}({passed}, scratch + thread * {size_text(printer.scratch_bytes)}, failure, begin, end);",
             "    });",
         ]
-    head = f'extern "C" void {kernel.name}({", ".join(declared)}, i64 threads, char* scratch, Failure* failure) {{'
+        if printer.may_have_hubs():
+            hubs = HubPrinter(nest, kernel, plan, vector_bytes, checks)
+            define(f"{name}_hubs", hubs, "i64 pitch")
+            hub_scratch = sizes.add(hub_scratch, sizes.mul(hubs.scratch_bytes, HUB_PIECES + 1))
+            calls.append(f"    {name}_hubs({passed}, scratch, failure, 0, {tasks}, {size_text(hubs.scratch_bytes)});")
     includes = [f'#include "{header}.h"' for header in ("maths", "memory", "parallel")]
     preamble = "\n".join([*(f"// {line}" for line in kernel.sources), *includes, "using namespace gk;"])
-    text = "\n\n".join([preamble, *functions, "\n".join([head, *calls, "}\n"])])
-    return text, Entry(kernel, scratch, tuple(checks))
+    entry = "\n".join([f'extern "C" void {kernel.name}({", ".join(declared)}) {{', *calls, "}\n"])
+    return "\n\n".join([preamble, *functions, entry]), Entry(kernel, thread_scratch, hub_scratch, tuple(checks))
 
 
 def _work(nest: Nest) -> str:
     """Roughly the simple operations that a nest performs, to decide on threads at run time."""
     total: Size = 0
     for axes, cost in [(v.axes, v.cost) for v in nest.values] + [(s.access.address.axes, 2) for s in nest.stores]:
-        covered = axes.difference(*(axis.axes - {axis} for axis in axes))
-        total = sizes.add(total, sizes.mul(cost, sizes.product(axis.extent for axis in covered)))
+        total = sizes.add(total, sizes.mul(cost, points(axes)))
     return f"({sizes.code(total)}) / 2"

@@ -33,8 +33,8 @@ class Schedule:
     sweeps: Sweeps
     #: Loads that run across the innermost loop, each with the axis along which it is contiguous.
     transposed: dict[Value, Axis]
-    #: The axis over the members of a segment, whose lengths vary with the data.
-    members: Axis | None
+    #: The axes over the members of a segment, whose lengths vary with the data.
+    members: tuple[Axis, ...]
 
     def counts(self) -> list[Size]:
         """The digits of a task's number, outermost first."""
@@ -63,7 +63,7 @@ def schedule(nest: Nest, kernel: Kernel) -> Schedule:
             room //= extent
     outer = tuple(axis for axis in order if axis in nest.owner and axis not in looped)
     loops = sorted((axis for axis in order if axis not in outer), key=lambda axis: not axis.ragged)
-    members = next((axis for axis in loops if loaded_in(axis.limits)), None)
+    members = tuple(axis for axis in loops if loaded_in(axis.limits))
     return Schedule(outer, blocks, Sweeps(loops, True, _staged(nest, kernel, loops)), transposed, members)
 
 

@@ -53,7 +53,8 @@ def _prepare(library: ctypes.CDLL, entry: Entry, sizes: tuple[int, ...]) -> Run:
     kernel = entry.kernel
     count = len(kernel.buffers) + len(sizes) + 3
     function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * (count - 1), ctypes.c_void_p)((kernel.name, library))
-    scratch_bytes = symbolic.evaluate(entry.scratch_bytes, dict(zip(kernel.sizes, sizes, strict=True)))
+    known = dict(zip(kernel.sizes, sizes, strict=True))
+    each, shared = symbolic.evaluate(entry.thread_scratch, known), symbolic.evaluate(entry.hub_scratch, known)
     address, get_threads = torch.Tensor.data_ptr, torch.get_num_threads
 
     def run(*tensors: torch.Tensor) -> None:
@@ -61,12 +62,12 @@ def _prepare(library: ctypes.CDLL, entry: Entry, sizes: tuple[int, ...]) -> Run:
 
     def run_with_care(*tensors: torch.Tensor) -> None:
         threads, failure = get_threads(), _Failure()
-        scratch = empty_cpu((threads * scratch_bytes,), (1,), torch.uint8) if scratch_bytes else None
+        scratch = empty_cpu((max(threads * each, shared),), (1,), torch.uint8) if each or shared else None
         function(*map(address, tensors), *sizes, threads, 0 if scratch is None else address(scratch), failure)
         if failure[0]:
             raise _error(entry.checks, *failure)
 
-    return run_with_care if scratch_bytes or entry.checks else run
+    return run_with_care if each or shared or entry.checks else run
 
 
 def _error(checks: Sequence[Check], number: int, index: int, size: int) -> Exception:

@@ -89,8 +89,9 @@ template <int N, class S> GK_INLINE Vec<Raw<S>, N> read_masked(const S* p, u32 p
     return trim<Vec<Raw<S>, N>>(raw);
 }
 
+// Without `volatile`, GCC 12 takes a function whose only stores are these for pure, and drops the call.
 template <class S, class R> GK_INLINE void write_masked(S* p, R raw, u32 predicate) {
-    asm("vmovdqu%c3 %1, %0%{%2%}"
+    asm volatile("vmovdqu%c3 %1, %0%{%2%}"
         : "+m"(*(Unaligned<Padded<R>>*)p) : "v"(pad(raw)), "Yk"(predicate), "n"(8 * sizeof(S)));
 }
 
@@ -112,7 +113,7 @@ template <int N, class S, class P> GK_INLINE Vec<S, N> read_masked(const S* p, P
 }
 
 template <class S, class R, class P> GK_INLINE void write_masked(S* p, R raw, P predicate) {
-    asm("vmaskmovps %1, %2, %0" : "+m"(*(Unaligned<P>*)p) : "x"(pad(raw)), "x"(predicate));
+    asm volatile("vmaskmovps %1, %2, %0" : "+m"(*(Unaligned<P>*)p) : "x"(pad(raw)), "x"(predicate));
 }
 
 #define GK_GATHER(instruction)             \

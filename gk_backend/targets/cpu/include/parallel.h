@@ -59,4 +59,7 @@ template <class Body> GK_INLINE void parallel(i64 count, i64 grain, i64 work, i6
     share_out({run, &body, count, grain, 0}, work, threads);
 }
 
+// A segment this long would keep one thread busy while the others wait. The test depends on sizes alone.
+GK_INLINE bool is_hub(i64 members, i64 edges) { return members > most(4096, edges / 64); }
+
 }  // namespace gk

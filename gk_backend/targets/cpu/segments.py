@@ -1,0 +1,133 @@
+"""Loops over the members of segments: fetching rows ahead of their use, and sharing out the longest segments."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gk_backend.ir.primitives import COMBINERS
+from gk_backend.kernel.sweeps import Task
+from gk_backend.kernel.values import Value, reachable
+from gk_backend.symbolic import sizes
+from gk_backend.symbolic.index import Axis
+from gk_backend.symbolic.sizes import Size
+from gk_backend.targets.cpu.expressions import Table, compute_type
+from gk_backend.targets.cpu.loops import LoopPrinter, size_text
+
+#: A hub is cut into this many pieces, whatever the number of threads, so its result does not depend on that.
+HUB_PIECES = 32
+#: No segment among fewer edges is a hub; see `is_hub` in parallel.h.
+FEWEST_HUB_EDGES = 4096
+#: How many members ahead a row is fetched, and the most of it that is; the hardware follows a longer one.
+AHEAD, MOST_FETCHED_BYTES = 8, 512
+CACHE_LINE = 64
+
+
+class SegmentPrinter(LoopPrinter):
+    """Prints any nest. In one with segments, it leaves out the hubs."""
+
+    takes_hubs = False
+
+    def may_have_hubs(self) -> bool:
+        return any(not sizes.known_le(axis.extent, FEWEST_HUB_EDGES) for axis in self.schedule.members)
+
+    def body(self) -> None:
+        if self.may_have_hubs():
+            spans = [(*self.limits(axis), sizes.code(axis.extent)) for axis in self.schedule.members]
+            is_hub = " || ".join(f"is_hub({stop} - {start}, {edges})" for start, stop, edges in spans)
+            self.line(f"if ({f'!({is_hub})' if self.takes_hubs else is_hub}) continue;")
+        super().body()
+
+    def look_ahead(self, axis: Axis, tasks: Sequence[Task]) -> None:
+        """Members lie anywhere in memory, and a short loop ends before the processor has run ahead by itself."""
+        if axis not in self.schedule.members:
+            return
+        needed = reachable(operand for task in tasks for operand in task.sink.operands)
+        loads = [value for value in needed if value.op == "load" and value.attr.address.stride(axis) is None]
+        for distance, depth in ((2 * AHEAD, 1), (AHEAD, 2)):
+            chosen = [load for load in loads if self._depth_of(load, axis) == depth]
+            if chosen:
+                ahead = self.let(f"least({axis} + {distance}, {sizes.code(axis.extent)} - 1)")
+                with self.block():
+                    self.line(f"i64 {axis} = {ahead};")
+                    for load in chosen:
+                        self._fetch(load)
+
+    def _depth_of(self, load: Value, axis: Axis) -> int | None:
+        """How many loads lead to a load's address, if they are safe at any member and need no other loop."""
+        chain = reachable(load.operands)
+        loads = [value for value in chain if value.op == "load" and axis in value.axes]
+        plain = all(value.op in ("load", "checked", "cast") and value.axes <= axis.axes for value in chain)
+        unguarded = not any(value.args for value in (load, *loads))
+        trusted = not any(operand.op == "checked" for value in loads for operand in value.operands)
+        return len(loads) if plain and unguarded and trusted else None
+
+    def _fetch(self, load: Value) -> None:
+        for value in reachable(load.operands):
+            if value.op == "checked" and value not in self.known:  # fetching a bad address does no harm
+                self.known[value] = self.let(f"i64({self.name(value.args[0])})")
+        buffer, address = self.buffers[load.attr.slot], load.attr.address
+        across = [axis for axis in self.sweeps.ordered(address.axes) if not axis.ragged]
+        steps = [address.stride(axis) for axis in across]
+        if None in steps:
+            return
+        extents = [self.schedule.blocks.get(axis, axis.extent) for axis in across]
+        nbytes = min(self.kernel.hint(sizes.span(extents, steps)) * buffer.dtype.itemsize, MOST_FETCHED_BYTES)
+        with self.block():
+            for axis in across:
+                self.line(f"i64 {axis} = {self.limits(axis)[0]};")
+            row = self.let(f"(const char*)({buffer.name} + {self.index(address)})")
+            self.line(" ".join(f"__builtin_prefetch({row} + {offset});" for offset in range(0, nbytes, CACHE_LINE)))
+
+
+class HubPrinter(SegmentPrinter):
+    """Prints the same nest for the hubs alone. One thread runs it, and all of them share each sweep over the members.
+
+    Scratch memory comes in slices of `pitch` bytes: one for the nest, then one for each piece.
+    """
+
+    takes_hubs = True
+
+    def loop(self, axis: Axis, tasks: Sequence[Task]) -> None:
+        if axis not in self.schedule.members:
+            return super().loop(axis, tasks)
+        start, stop = self.limits(axis)
+        members = self.let(f"most({stop} - {start}, 0)")
+        reductions = {task.sink: task.loops for task in tasks if isinstance(task.sink, Value)}
+        whole = {value: self.results[value] for value in reductions}
+        slots: dict[Value, tuple[str, Size, int]] = {}
+        head = f"parallel({HUB_PIECES}, 0, {members} * 64, threads, [&](i64 first_piece, i64 last_piece, i64)"
+        with self.block(head, end="});"), self.block("for (i64 piece = first_piece; piece < last_piece; ++piece)"):
+            self.line("char *slice = scratch + (piece + 1) * pitch, *scratch = slice;")
+            for value, loops in reductions.items():
+                self.start(value, loops)
+            self.sweep(
+                axis, tasks, *(self.let(f"{start} + {members} * ({p}) / {HUB_PIECES}") for p in ("piece", "piece + 1"))
+            )
+            for value in reductions:
+                slots[value] = self._hand_over(value)
+        self.results.update(whole)
+        with self.block(f"for (i64 piece = 0; piece < {HUB_PIECES}; ++piece)"):
+            for value, (offset, length, width) in slots.items():
+                piece = f"({compute_type(value.dtype)}*)(scratch + (piece + 1) * pitch + {offset})"
+                total = self._pointer(value)
+                combined = (
+                    f"gk::{COMBINERS[value.attr.combiner]}(load<{width}>({total} + i), load<{width}>({piece} + i))"
+                )
+                self.line(
+                    f"for (i64 i = 0; i < {size_text(length)}; i += {width}) store<{width}>({total} + i, {combined});"
+                )
+        return None
+
+    def _pointer(self, reduction: Value) -> str:
+        result = self.results[reduction]
+        return result.name if isinstance(result, Table) else f"&{result}"
+
+    def _hand_over(self, reduction: Value) -> tuple[str, Size, int]:
+        """Copy a piece's result to its slice; gives the offset there, the length, and a width that divides it."""
+        result = self.results[reduction]
+        axes = list(result.steps) if isinstance(result, Table) else []
+        length, width = (self.table_length(reduction, axes), self.table_width(reduction, axes[-1])) if axes else (1, 1)
+        nbytes = sizes.mul(length, reduction.dtype.itemsize)
+        offset = self.reserve(nbytes)
+        self.line(f"__builtin_memcpy(scratch + {offset}, {self._pointer(reduction)}, {size_text(nbytes)});")
+        return offset, length, width
