@@ -13,6 +13,7 @@ from torch.testing import assert_close
 pytest.importorskip("triton")
 
 import triton_kernels as kernels
+from gk_backend.base.errors import CompileError
 from gk_backend.targets.triton.compiled import machine_code
 from triton_kernels import ROWS, WIDTH, run, source_of
 
@@ -65,6 +66,12 @@ def test_host_operands_and_large_sizes_arrive_exactly(seen, dtype, factor):
 def test_packed_nests_add_up_their_programs(seen):
     (launch,) = seen["packed"]
     assert (launch["grid"], launch["arguments"]) == ([4 + 1 + 2, 1, 1], [X, Y] * 3)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+def test_missing_driver_is_a_failure_to_compile():
+    with pytest.raises(CompileError, match="needs a GPU driver"):
+        kernels.built(kernels.transpose(8, 8).kernel("cuda:0"))
 
 
 @pytest.mark.gpu

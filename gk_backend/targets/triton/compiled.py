@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Collection, Sequence
 from functools import reduce
 from operator import or_
@@ -16,6 +17,8 @@ from gk_backend.targets.triton.printer import Launch
 
 #: Bytes in the widest load.
 ALIGNMENT = 16
+
+_DRIVER_START = threading.Lock()
 
 
 def machine_code(source: Source, gpu: Any = triton_compiler.SM_90, misaligned: Collection[int] = ()) -> Any:
@@ -33,8 +36,12 @@ def machine_code(source: Source, gpu: Any = triton_compiler.SM_90, misaligned: C
 
 
 def gpu_of(device: torch.device | int) -> Any:
-    with torch.cuda.device(device):
-        return triton_compiler.current_gpu()
+    """The architecture of a device. The first call starts Triton's driver, which it builds from C."""
+    try:
+        with _DRIVER_START, torch.cuda.device(device):
+            return triton_compiler.current_gpu()
+    except Exception as error:
+        raise CompileError(f"Triton needs a GPU driver, a C compiler and Python's headers: {error}") from error
 
 
 class CompiledVariant:
