@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import operator
+from typing import Any
+
 import torch
 from torch import fx
 from torch._functorch import config
 from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
-from torch._functorch.compile_utils import fx_graph_cse
-from torch._functorch.partitioners import min_cut_rematerialization_partition as min_cut
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
-from gk_backend.compat import symbols
+from gk_backend.compat import operators, symbols
 
 __all__ = [
     "defines_a_size",
@@ -42,10 +45,36 @@ def forbid_recomputing(node: fx.Node) -> None:
     node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
+def min_cut(module: fx.GraphModule, inputs: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """Takes a graph after `merge_duplicates`. The partitioner's own merging would drop policies and import Inductor."""
+    with config.patch(cse=False):
+        return min_cut_rematerialization_partition(module, inputs, **kwargs)
+
+
 def merge_duplicates(module: fx.GraphModule) -> None:
-    """The partitioner does this itself, and then keeps the policy of only the first of two equal nodes."""
-    if config.cse:
-        module.graph = fx_graph_cse(module.graph)
+    """Replace each pure op by an equal one before it, unless that would make results share memory."""
+    returned = {storage for node in module.graph.output_node().all_input_nodes for storage in _storages(node)}
+    first: dict[str, fx.Node] = {}
+    for node in module.graph.nodes if config.cse else ():
+        if operators.written_arguments(node.target):
+            first.clear()
+        elif _is_pure(node) and returned.isdisjoint(_storages(node)):
+            earlier = first.setdefault(repr((node.target, node.args, node.kwargs, node.meta.get("custom"))), node)
+            if earlier is not node:
+                node.replace_all_uses_with(earlier)
+                module.graph.erase_node(node)
+
+
+def _is_pure(node: fx.Node) -> bool:
+    name = operators.operator_name(node.target) or ""
+    is_known = name.startswith(("aten.", "prims.")) or node.target is operator.getitem
+    varies = "empty" in name or operators.is_random(node.target) or defines_a_size(node)
+    return is_known and not varies and not node.is_impure()
+
+
+def _storages(node: fx.Node) -> list[torch.UntypedStorage]:
+    tensors = (leaf for leaf in tree_leaves(node.meta.get("val")) if isinstance(leaf, torch.Tensor))
+    return [tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided]
 
 
 def is_tangent(node: fx.Node) -> bool:

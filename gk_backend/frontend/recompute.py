@@ -42,8 +42,7 @@ ORDER_DEPENDENT = {
 def partition(joint_module: fx.GraphModule, joint_inputs: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     """AOTAutograd's `partition_fn`."""
     has_gathers = any(_packet(node) in GATHERS for node in joint_module.graph.nodes)
-    if has_gathers:
-        partitioner.merge_duplicates(joint_module)
+    partitioner.merge_duplicates(joint_module)
     graph, count = joint_module.graph, kwargs["num_fwd_outputs"]
     results = list(graph.output_node().args[0])  # type: ignore[arg-type]
     forward = _ancestors(results[:count])
