@@ -22,10 +22,11 @@ setup(
         "numpy",
         "platformdirs",
         "tabulate",
+        "tqdm",
         f"triton>=3.6; {TRITON_HAS_WHEELS}",
     ],
     extras_require={
-        "notebook": ["jupyterlab"],
+        "notebook": ["ipywidgets", "jupyterlab"],
         "bench": ["transformers", "torchvision", "torch-geometric"],
         "dev": [
             "build",

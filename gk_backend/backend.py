@@ -6,22 +6,44 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import fx
 
 from gk_backend.base.options import Options
-from gk_backend.compat import aot
+from gk_backend.compat import aot, operators
 from gk_backend.frontend.decompositions import decompositions
-from gk_backend.frontend.importer import import_graph
 from gk_backend.frontend.recompute import partition
-from gk_backend.pipeline.driver import compile_program
+from gk_backend.pipeline import progress
+from gk_backend.pipeline.cache_key import cache_key
+from gk_backend.pipeline.driver import compile_fx
 
 
 def graphkernel(
     module: fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
-    parsed = Options.parse({**(options or {}), **({"mode": mode} if mode else {})})
+    parsed = parse_options({**(options or {}), **({"mode": mode} if mode else {})})
+    key = cache_key(parsed, {value.device for value in inputs if isinstance(value, torch.Tensor)})
+    compile_graph = partial(compile_fx, options=parsed)
+    with progress.showing("tracing"):
+        return aot.trace(module, inputs, compile_graph, partition, decompositions(parsed.disables), cache_key=key)
 
-    def compile_graph(graph: fx.GraphModule, kind: str) -> aot.Boxed:
-        return compile_program(partial(import_graph, graph, kind), kind, parsed)
 
-    return aot.trace(module, inputs, compile_graph, partition, decompositions(parsed.disables))
+def parse_options(given: Mapping[str, Any] | None) -> Options:
+    """In a PyTorch program, `disable_ops` names PyTorch's ops."""
+    options = Options.parse(given)
+    for name in options.disable_ops:
+        try:
+            operators.resolve(name if "." in name else f"aten.{name}")
+        except AttributeError:
+            raise ValueError(
+                f"{name!r} is not a value of disable_ops; the values are the names of ops under torch.ops, "
+                "such as 'aten.add.Tensor', 'aten.add' or 'add'"
+            ) from None
+    return options
+
+
+def plan_only(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> None:
+    """Take forward and backward through the pipeline for its listeners' sake, and build nothing."""
+    plan_graph = partial(compile_fx, options=options, build=False)
+    with progress.showing("tracing"):
+        aot.trace(module, inputs, plan_graph, partition, decompositions(options.disables), backward_now=True)

@@ -21,13 +21,17 @@ def private_cache(tmp_path_factory):
     """No result may come from an earlier run, and the user's cache stays untouched."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GK_CACHE_DIR", str(tmp_path_factory.mktemp("gk-cache")))
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("torch-cache")))
         yield
 
 
 @pytest.fixture(autouse=True)
-def clean_compiler():
+def clean_compiler(request):
     torch.compiler.reset()
     torch.manual_seed(0)
+    # Tests share built kernels, but not compiled graphs: some of them patch the passes.
+    with torch.compiler.config.patch(cache_key_tag=request.node.nodeid):
+        yield
 
 
 @pytest.fixture(params=["auto", "triton"])

@@ -8,7 +8,15 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 #: The passes that `disable_passes` may name.
-OPTIONAL_PASSES = ("absorb_updates", "segment_atomic_add", "split_reductions", "merge", "pack", "tensor_inplace")
+OPTIONAL_PASSES = (
+    "absorb_updates",
+    "segment_atomic_add",
+    "split_reductions",
+    "merge",
+    "pack",
+    "tensor_inplace",
+    "set_infer_shape",
+)
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "target": ("auto", "triton"),
@@ -41,7 +49,7 @@ class Options:
             if key in _CHOICES:
                 parsed[key] = _chosen(key, value, _CHOICES[key])
             elif key == "dump_dir":
-                parsed[key] = None if value is None else os.fspath(value)
+                parsed[key] = None if value is None else _path(key, value)
             else:
                 parsed[key] = _names(key, value)
         for name in parsed.get("disable_passes", ()):
@@ -69,6 +77,12 @@ def _chosen(key: str, value: Any, choices: tuple[Any, ...]) -> Any:
     if not any(value == choice and type(value) is type(choice) for choice in choices):
         raise ValueError(f"{value!r} is not a value of {key}; the values are {', '.join(map(repr, choices))}")
     return value
+
+
+def _path(key: str, value: Any) -> str:
+    if not isinstance(value, (str, os.PathLike)):
+        raise ValueError(f"{key} takes the path of a folder, not {value!r}")
+    return os.fspath(value)
 
 
 def _names(key: str, value: Any) -> tuple[str, ...]:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config
 from torch._guards import TracingContext
 from torch.utils._python_dispatch import _disable_current_modes
+
+from gk_backend.compat import aot_cache
 
 #: Takes the inputs as one list, and empties it so that each can be freed at its last use.
 Boxed = Callable[[list[Any]], Sequence[Any]]
@@ -22,10 +26,16 @@ def trace(
     compile_graph: Callable[[fx.GraphModule, str], Boxed],
     partition: Callable[..., Any],
     decompositions: Mapping[Any, Any],
+    cache_key: str | None = None,
+    backward_now: bool = False,
 ) -> Callable[..., Any]:
-    """Hand `compile_graph` each ATen graph of a Dynamo graph, with its kind."""
+    """Hand `compile_graph` each ATen graph of a Dynamo graph, with its kind.
 
-    def compiler(graph: fx.GraphModule, _: Sequence[Any], kind: str) -> Boxed:
+    With `cache_key`, results are pickled into AOTAutograd's cache, and a hit calls none of the functions given.
+    The backward graph waits for the first backward pass, unless `backward_now` or the cache needs it at once.
+    """
+
+    def compile_boxed(graph: fx.GraphModule, _: Sequence[Any], kind: str) -> Boxed:
         tracing = TracingContext.try_get()
         if kind == "forward" and tracing is not None and tracing.fw_metadata is not None:
             tracing.fw_metadata.bw_donated_idxs = []  # saved tensors are never overwritten, so retain_graph works
@@ -34,11 +44,20 @@ def trace(
         compiled._boxed_call = True
         return compiled
 
-    return aot_autograd(
-        fw_compiler=partial(compiler, kind="forward"),
-        bw_compiler=partial(compiler, kind="backward"),
-        inference_compiler=partial(compiler, kind="inference"),
-        partition_fn=partition,
-        decompositions=dict(decompositions),
-        keep_inference_input_mutations=True,
-    )(module, inputs)
+    def compiler(kind: str) -> Callable[..., Any]:
+        plain = partial(compile_boxed, kind=kind)
+        return plain if cache_key is None else aot_cache.cacheable(plain)
+
+    with ExitStack() as settings:
+        if cache_key is not None:
+            settings.enter_context(aot_cache.keyed_by(cache_key))
+        if cache_key is not None or backward_now:
+            settings.enter_context(config.patch(force_non_lazy_backward_lowering=True))
+        return aot_autograd(
+            fw_compiler=compiler("forward"),
+            bw_compiler=compiler("backward"),
+            inference_compiler=compiler("inference"),
+            partition_fn=partition,
+            decompositions=dict(decompositions),
+            keep_inference_input_mutations=True,
+        )(module, inputs)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from gk_backend.base.context import Decision
 from gk_backend.pipeline.compiled import is_native_plan
 from gk_backend.pipeline.trace import Trace, source_of
 from gk_backend.program.steps import Call, Copy, Program, Unit
+
+_FELL_BACK = "the graph could not be compiled"
 
 
 @dataclass(frozen=True)
@@ -37,12 +39,15 @@ class GraphReport:
     decisions: list[Decision] = field(repr=False)
     seconds: dict[str, float] = field(repr=False)  # by phase
     texts: dict[str, str] = field(repr=False)  # the IR after each pass
-    program: Program = field(repr=False)
+    program: Program | None = field(repr=False)
+    failure: str | None = None  # why the graph fell back to library calls
 
     @staticmethod
     def of(trace: Trace) -> GraphReport:
         program = trace.program
-        assert program is not None
+        if program is None:
+            calls = [LibraryCall(op, _FELL_BACK) for op in trace.traced_ops]
+            return GraphReport(trace.kind, 0, 0, [], calls, [], trace.seconds, {}, None, trace.failure)
         uses = Counter(launch.unit for launch in program.launches)
         return GraphReport(
             trace.kind,
@@ -52,11 +57,12 @@ class GraphReport:
                 KernelReport(unit.kernel.name, source_of(unit), count, tuple(unit.kernel.sources), unit)
                 for unit, count in uses.items()
             ],
-            library_calls=list(_library_calls(program)),
+            library_calls=[replace(c, reason=_FELL_BACK) if trace.failure else c for c in _library_calls(program)],
             decisions=program.decisions,
             seconds=trace.seconds,
             texts=trace.texts,
             program=program,
+            failure=trace.failure,
         )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from tabulate import tabulate
 from gk_backend.inspector.report import GraphReport, KernelReport, Report
 
 MOST_ROWS = 20
+MOST_REFUSALS = 8
 LINE_WIDTH = 64
 _REFUSALS = {"kept apart": "kernels kept apart", "refused": "not in place"}
 
@@ -33,22 +35,28 @@ def _graph(number: int, graph: GraphReport) -> str:
     scatters = Counter(
         (d.subject.partition(" (")[0], d.verdict, d.reason) for d in graph.decisions if d.stage == "segment_atomic_add"
     )
-    refusals = Counter((_REFUSALS[d.verdict], d.reason) for d in graph.decisions if d.verdict in _REFUSALS)
+    refusals = Counter((_REFUSALS[d.verdict], _unnumbered(d.reason)) for d in graph.decisions if d.verdict in _REFUSALS)
     sections = [
         f"Graph {number} ({graph.kind}): {summary}, peak memory {_bytes(graph.peak_bytes)}",
+        graph.failure and f"It could not be compiled: {graph.failure}",
         _table(kernels, ["kernel", "from"]),
         _table(calls, ["library call", "why"]),
         _table(scatters, ["scatter", "strategy", "why"]),
-        _table(refusals, ["refusal", "why"]),
+        _table(refusals, ["refusal", "why"], MOST_REFUSALS),
         _times(graph.seconds),
     ]
     return "\n\n".join(filter(None, sections))
 
 
-def _table(counted: Counter[Any], headers: Sequence[str]) -> str:
-    rows = [(count, *row) for row, count in counted.most_common(MOST_ROWS)]
+def _table(counted: Counter[Any], headers: Sequence[str], most: int = MOST_ROWS) -> str:
+    rows = [(count, *row) for row, count in counted.most_common(most)]
     rest = f"\n    and {len(counted) - len(rows)} more" * (len(counted) > len(rows))
     return tabulate(rows, ["n", *headers]) + rest if rows else ""
+
+
+def _unnumbered(reason: str) -> str:
+    """With "t12_store_2" as "store", so that layers fold."""
+    return re.sub(r"\bt\d+_|_\d+", "", reason)
 
 
 def _origin(kernel: KernelReport) -> str:

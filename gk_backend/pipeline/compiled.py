@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 
+from gk_backend.pipeline import progress
 from gk_backend.program.steps import Call, Program, Step
 from gk_backend.runtime import kernels, plans
 from gk_backend.runtime.kernels import KernelRunner
@@ -18,8 +20,8 @@ from gk_backend.targets.registry import target_for
 class CompiledGraph:
     """Takes its inputs as one list, which it empties. Pickles as its Program, and loads again when next called."""
 
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    def __init__(self, program: Program, is_fallback: bool = False) -> None:
+        self.program, self.is_fallback = program, is_fallback
         self.runners: list[KernelRunner] = []
         self._run: Callable[[list[Any]], list[Any]] | None = None
 
@@ -27,19 +29,29 @@ class CompiledGraph:
         return (self._run or self.load())(inputs)
 
     def __getstate__(self) -> dict[str, Any]:
+        if self.is_fallback:
+            raise TypeError("a fallback is not pickled, so that the next process tries again")
         return {**vars(self), "runners": [], "_run": None}
 
     def load(self) -> Callable[[list[Any]], list[Any]]:
         """Build the variants for the hinted sizes, all at once."""
         program, launcher = self.program, Launcher(self.program)
         self.runners = [KernelRunner(unit, target_for(unit.machine), program.options) for unit in program.units]
-        kernels.build([(r, r.target.variant(r.unit.kernel, r.unit.kernel.hints)) for r in self.runners])
+        with progress.showing(f"building {len(self.runners)} kernels"), ThreadPoolExecutor(1) as beside:
+            for dtypes in self._native_plan_dtypes():
+                beside.submit(NativePlanner.prebuild, *dtypes)
+            kernels.build([(r, r.target.variant(r.unit.kernel, r.unit.kernel.hints)) for r in self.runners])
         callables = {runner.unit.kernel.name: runner.for_sizes for runner in self.runners}
         self._run = launcher.load({**callables, "plan": plans.keeping(self._planner())})
         return self._run
 
+    def _native_plan_dtypes(self) -> set[tuple[Any, torch.dtype]]:
+        """Of the index and of the plan."""
+        values, calls = self.program.values(), (step for step in self.program.steps if isinstance(step, Call))
+        return {(values[c.operands[0]].dtype, c.value.attrs["dtype"]) for c in calls if is_native_plan(c, self.program)}
+
     def _planner(self) -> plans.Planner:
-        if not any(is_native_plan(step, self.program) for step in self.program.steps):
+        if not self._native_plan_dtypes():
             return plans.plan_by_sorting
         native = NativePlanner(self.program.options.strict)
 

@@ -4,18 +4,35 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+
+from torch import fx
 
 from gk_backend.base.context import Context
-from gk_backend.base.errors import CompileError, warn_once
+from gk_backend.base.errors import CompileError, GraphKernelWarning, warn_once
 from gk_backend.base.options import Options
+from gk_backend.frontend.importer import import_graph
 from gk_backend.ir.graph import LiteGraph
-from gk_backend.pipeline import trace
+from gk_backend.pipeline import progress, trace
+from gk_backend.pipeline.as_traced import AsTraced
 from gk_backend.pipeline.compiled import CompiledGraph
 from gk_backend.pipeline.passes import plan
 from gk_backend.program.steps import Program
+from gk_backend.targets.registry import target_for
 
 #: Makes the graph to compile. What it expands depends on the options.
 GraphSource = Callable[[Context], LiteGraph]
+
+
+def compile_fx(module: fx.GraphModule, kind: str, options: Options, build: bool = True) -> CompiledGraph | AsTraced:
+    """Without `strict`, an ATen graph that cannot even be turned into library calls runs as it is."""
+    try:
+        return compile_program(partial(import_graph, module, kind), kind, options, build)
+    except Exception as error:
+        failure = _excuse(error, options)
+    fallback = AsTraced(module)
+    trace.Trace(kind, keeps_text=False, failure=failure, traced_ops=fallback.ops).publish(None)
+    return fallback
 
 
 def compile_program(source: GraphSource, kind: str, options: Options, build: bool = True) -> CompiledGraph:
@@ -23,22 +40,35 @@ def compile_program(source: GraphSource, kind: str, options: Options, build: boo
     try:
         return _compile(source, kind, options, build)
     except Exception as error:
-        if options.strict or options.opt_level == 0:
+        if options.opt_level == 0:
             raise
-        cause = str(error) if isinstance(error, CompileError) else f"{type(error).__name__}: {error}"
-        warn_once(cause, f"a graph runs without generated kernels. {cause}")
-        return _compile(source, kind, replace(options, opt_level=0), build)
+        failure = _excuse(error, options)
+    return _compile(source, kind, replace(options, opt_level=0), build, failure)
 
 
-def _compile(source: GraphSource, kind: str, options: Options, build: bool) -> CompiledGraph:
-    watch = trace.Trace(kind, keeps_text=bool(trace.listeners or options.dump_dir))
+def _excuse(error: Exception, options: Options) -> str:
+    """Warn of a failure and describe it, unless the user has asked for an exception."""
+    if options.strict or isinstance(error, GraphKernelWarning):
+        raise error
+    cause = str(error) if isinstance(error, CompileError) else f"{type(error).__name__}: {error}"
+    warn_once(cause, f"a graph runs without generated kernels. {cause}")
+    return cause
+
+
+def _compile(
+    source: GraphSource, kind: str, options: Options, build: bool, failure: str | None = None
+) -> CompiledGraph:
+    watch = trace.Trace(kind, keeps_text=bool(trace.listeners) or options.dump_dir is not None, failure=failure)
     context = Context(options)
-    program: Program = replace(plan(source(context), context, watch.observe), guarded=kind != "backward")
-    if options.dump_dir is not None:
-        watch.write(program)
-    compiled = CompiledGraph(program)
-    if build:
-        compiled.load()
-        watch.observe("build")
+    with progress.showing(f"planning the {kind} graph"):
+        program: Program = replace(plan(source(context), context, watch.observe), guarded=kind != "backward")
+        for unit in program.units:
+            target_for(unit.machine)  # a missing compiler is a failure even if nothing is to be built
+        if options.dump_dir is not None:
+            watch.write(program)
+        compiled = CompiledGraph(program, is_fallback=failure is not None)
+        if build:
+            compiled.load()
+            watch.observe("build")
     watch.publish(program)
     return compiled

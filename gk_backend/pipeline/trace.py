@@ -23,7 +23,9 @@ _graph_numbers = itertools.count()
 class Trace:
     kind: str
     keeps_text: bool
-    program: Program | None = None
+    failure: str | None = None  # why the graph runs without generated kernels
+    program: Program | None = None  # None if the graph runs as it was traced
+    traced_ops: list[str] = field(default_factory=list)  # what such a graph calls
     texts: dict[str, str] = field(default_factory=dict)  # the IR after each pass
     seconds: dict[str, float] = field(default_factory=dict)  # by phase
     _clock: float = field(default_factory=time.perf_counter)
@@ -34,7 +36,7 @@ class Trace:
             self.texts[phase] = result.dump()
         self._clock = time.perf_counter()
 
-    def publish(self, program: Program) -> None:
+    def publish(self, program: Program | None) -> None:
         self.program = program
         for listener in list(listeners):
             listener(self)

@@ -34,6 +34,11 @@ class NativePlanner:
     def __init__(self, strict: bool) -> None:
         self.strict = strict
 
+    @staticmethod
+    def prebuild(index: torch.dtype, result: torch.dtype) -> None:
+        """A failure is reported by the first call."""
+        _built(index, result)
+
     def __call__(self, index: torch.Tensor, count: int, policy: str, label: str, dtype: torch.dtype) -> Plan:
         native = _built(index.dtype, dtype)
         if isinstance(native, CompileError):
