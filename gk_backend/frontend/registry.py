@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 from gk_backend.base.options import Options
-from gk_backend.ir.builder import GraphBuilder
+from gk_backend.ir.composer import Composer
 from gk_backend.ir.graph import Node
 from gk_backend.ir.ops import OPS
 from gk_backend.symbolic import sizes
@@ -29,7 +29,7 @@ class Unsupported(Exception):
     """Raised by an expander to make this call a library call; the message is the reason that the user reads."""
 
 
-class Expansion(GraphBuilder):
+class Expansion(Composer):
     """A builder that knows what eager returns for the op being expanded."""
 
     #: The shape and dtype of each result; None for one that is absent.

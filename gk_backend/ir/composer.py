@@ -1,4 +1,7 @@
-"""Ops as one would write them: broadcasting, Python numbers, negative axes and narrow dtypes."""
+"""Ops as one would write them: broadcasting, Python numbers, negative axes and narrow dtypes.
+
+The expanders, the passes and the definitions of GraphBuilder's ops are all written with these.
+"""
 
 from __future__ import annotations
 
@@ -48,6 +51,10 @@ class Composer(Emitter):
     greater, greater_equal = _binary("less", swap=True), _binary("less_equal", swap=True)
     bit_and, bit_or, bit_not = _binary("bit_and"), _binary("bit_or"), _unary("bit_not")
     neg, exp, abs, log, sqrt, tanh = map(_unary, ("neg", "exp", "abs", "log", "sqrt", "tanh"))
+
+    def parameter(self, shape: Sequence[Size | str], dtype: torch.dtype, name: str | None = None) -> Node:
+        extents = tuple(sizes.symbol(extent) if isinstance(extent, str) else sizes.size(extent) for extent in shape)
+        return self.node("parameter", (), name, shape=extents, dtype=dtype, strides=sizes.dense_strides(extents))
 
     def map(self, op: str, *operands: Value, name: str | None = None) -> Node:
         """Any primitive, with broadcasting; a Python number takes the dtype of the other operands."""
@@ -134,6 +141,9 @@ class Composer(Emitter):
         combiner, wide = self._accumulator(combiner, x)
         total = self.cast(self.node(f"reduce_{combiner}", [wide], name, axes=chosen), x.dtype)
         return total if keep_dims else self.reshape(total, [n for axis, n in enumerate(x.shape) if axis not in chosen])
+
+    def reduce_sum(self, x: Node, axes: Sequence[int], keep_dims: bool = False) -> Node:
+        return self.reduce("sum", x, axes, keep_dims)
 
     def _accumulator(self, combiner: str, x: Node) -> tuple[str, Node]:
         if x.dtype == torch.bool:

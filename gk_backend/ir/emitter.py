@@ -21,6 +21,19 @@ from gk_backend.symbolic.sizes import Size
 Self = TypeVar("Self", bound="Emitter")
 
 
+class Names:
+    def __init__(self) -> None:
+        self._uses: Counter[str] = Counter()
+
+    def unique(self, stem: str) -> str:
+        name = stem
+        while self._uses[name]:
+            name = f"{stem}_{self._uses[stem]}"
+            self._uses[stem] += 1
+        self._uses[name] += 1
+        return name
+
+
 class Emitter:
     def __init__(self, name: str = "graph") -> None:
         self.name = name
@@ -33,11 +46,11 @@ class Emitter:
         self._ops: list[Node] = []
         self._outputs: list[Node] = []
         self._interned: dict[Hashable, Node] = {}
-        self._names: Counter[str] = Counter()
+        self._names = Names()
         self._own: set[Node] = set()
         self._defined: dict[sympy.Symbol, int] = {}  # the order in which sizes become known at run time
         self._solved: dict[sympy.Symbol, Size] = {}
-        self._equalities: list[tuple[Size, Size]] = []
+        self.equalities: list[tuple[Size, Size]] = []
 
     def node(self, op: str, inputs: Sequence[Node] = (), name: str | None = None, **attrs: Any) -> Node:
         """Add one op of the op table, or return an existing node that has the same value."""
@@ -61,7 +74,7 @@ class Emitter:
 
     def _append(self, node: Node, name: str | None) -> Node:
         self._own.add(node)
-        node.name = self._unique(name or node.op)
+        node.name = self._names.unique(name or node.op)
         if node.op == "parameter":
             self._inputs.append(node)
         elif node.op not in CONSTANTS:
@@ -73,13 +86,11 @@ class Emitter:
             self.effects.append(node)
         return node
 
-    def _unique(self, stem: str) -> str:
-        name = stem
-        while self._names[name]:
-            name = f"{stem}_{self._names[stem]}"
-            self._names[stem] += 1
-        self._names[name] += 1
-        return name
+    def fork(self: Self) -> Self:
+        """An empty graph that starts with all that this one knows of the sizes."""
+        other = type(self)(self.name)
+        other._defined, other._solved, other.equalities = dict(self._defined), dict(self._solved), self.equalities[:]
+        return other
 
     def canonical(self, size: Size) -> Size:
         """A size in terms of the symbols that no op has proven equal to earlier ones."""
@@ -105,8 +116,8 @@ class Emitter:
         if value is not None:
             self._solved = {symbol: sizes.substitute(old, {latest: value}) for symbol, old in self._solved.items()}
             self._solved[latest] = value
-        if (a, b) not in self._equalities:
-            self._equalities.append((a, b))
+        if (a, b) not in self.equalities:
+            self.equalities.append((a, b))
 
     def constant(self, value: dtypes.Number | sympy.Expr, dtype: torch.dtype, shape: Sequence[Size] = ()) -> Node:
         """A tensor filled with a number or a size."""
@@ -129,7 +140,7 @@ class Emitter:
             list(self.effects),
             list(self.writes.items()),
             dict(self.hints),
-            list(self._equalities),
+            list(self.equalities),
         )
         solved = self._solved.keys()
         if solved and any(solved & sizes.symbols_in([n.shape, n.attrs]) for n in (*graph.inputs, *graph.ops)):
@@ -146,7 +157,7 @@ class Emitter:
         self: Self, graph: LiteGraph, rule: Callable[[Self, Node, list[Node]], Node | None] | None = None
     ) -> LiteGraph:
         """Emit a graph again. `rule(builder, node, new_inputs)` may return a replacement for each op."""
-        self.name, self.hints, self._equalities = graph.name, dict(graph.hints), list(graph.equalities)
+        self.name, self.hints, self.equalities = graph.name, dict(graph.hints), list(graph.equalities)
         new: dict[Node, Node] = {}
 
         def emitted(node: Node) -> Node:
@@ -170,5 +181,5 @@ def frozen(value: Any) -> Hashable:
     if isinstance(value, (tuple, list)):
         return tuple(map(frozen, value))
     if isinstance(value, (float, bool, complex)):
-        return type(value), repr(value)
+        return type(value).__name__, repr(value)
     return value if isinstance(value, Hashable) and not isinstance(value, torch.Tensor) else (id(value), None)

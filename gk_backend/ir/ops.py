@@ -72,8 +72,8 @@ def _same_shape(equate: Equate, first: Sequence[Size], second: Sequence[Size]) -
 
 
 def _fits(equate: Equate, small: Sequence[Size], shape: Sequence[Size]) -> None:
-    _same_shape(equate, [b if a == 1 else a for a, b in zip(small, shape, strict=False)], shape)
     require(len(small) == len(shape), "the ranks differ")
+    _same_shape(equate, [b if a == 1 else a for a, b in zip(small, shape, strict=True)], shape)
 
 
 @_rule("leaf", "parameter")

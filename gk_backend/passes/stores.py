@@ -33,6 +33,7 @@ def store_results(graph: LiteGraph, context: Context) -> LiteGraph:
 def settle_stores(graph: LiteGraph, context: Context) -> LiteGraph:
     nodes = graph.ordered_nodes()
     buffers = {node.inputs[0] for node in nodes if node.op == "scatter"}  # a scatter changes these
+    buffers |= {node.inputs[node.attrs["overwrites"]] for node in nodes if "overwrites" in node.attrs}
     homes: dict[Node, Node] = {}
     for node in nodes:
         if node.op == "store" and node not in buffers:

@@ -14,6 +14,7 @@ from gk_backend.passes.split_reductions import split_reductions
 from gk_backend.passes.stores import settle_stores, store_results
 from gk_backend.passes.updates import absorb_updates
 from gk_backend.program.assemble import assemble
+from gk_backend.program.checker import check
 from gk_backend.program.memory import plan_memory
 from gk_backend.program.pack import pack
 from gk_backend.program.set_infer_shape import set_infer_shape
@@ -41,5 +42,7 @@ def plan(graph: LiteGraph, context: Context, observe: Observer = lambda name, re
     for program_pass in PROGRAM_PASSES:
         if context.options.runs(program_pass.__name__):
             program = program_pass(program, context)
+            if self_checks() and program_pass.__name__ in ("tensor_inplace", "plan_memory"):
+                check(program)
             observe(program_pass.__name__, program)
     return program

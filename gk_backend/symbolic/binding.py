@@ -16,7 +16,8 @@ def solve(seen: Sequence[tuple[Size, sympy.Symbol]], known: set[sympy.Symbol]) -
     The symbols are added to `known`. A definition is right only if the pairs agree, which the caller checks.
     """
     definitions: list[tuple[sympy.Symbol, Size]] = []
-    pending = sorted((pair for pair in seen if not isinstance(pair[0], int)), key=lambda pair: not pair[0].is_Symbol)
+    pending = [pair for pair in seen if not isinstance(pair[0], int)]
+    pending.sort(key=lambda pair: not isinstance(pair[0], sympy.Symbol))
     while True:
         before = len(definitions)
         for expected, actual in pending:
