@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from gk_backend.base.machine import Machine, machine_for
+from gk_backend.base.machine import DETERMINISTIC_THREADS, Machine, cpu_with, machine_for
 from gk_backend.base.options import Options
 
 
@@ -29,7 +29,10 @@ class Context:
 
     def machine(self, device: torch.device) -> Machine:
         if device not in self._machines:
-            self._machines[device] = machine_for(device, self.options.target)
+            machine = machine_for(device, self.options.target)
+            # The plan fixes the order of sums, so in deterministic mode it may not depend on the threads.
+            fixed = self.deterministic and machine.target == "cpu"
+            self._machines[device] = cpu_with(DETERMINISTIC_THREADS) if fixed else machine
         return self._machines[device]
 
     def decide(self, stage: str, subject: str, verdict: str, reason: str) -> None:

@@ -24,13 +24,17 @@ class Machine:
 
 
 H100 = Machine("triton", 132, 3e-6, 3e12, 3e13, 50 << 20)
+DETERMINISTIC_THREADS = 8
+
+
+def cpu_with(threads: int) -> Machine:
+    return Machine("cpu", threads, 2e-6, 1e10 * min(threads, 8), 5e10 * threads, 1 << 20)
 
 
 def machine_for(device: torch.device, target: str) -> Machine:
     """Triton kernels that have no GPU are planned for an H100."""
     if device.type == "cpu" and target == "auto":
-        threads = torch.get_num_threads()
-        return Machine("cpu", threads, 2e-6, 1e10 * min(threads, 8), 5e10 * threads, 1 << 20)
+        return cpu_with(max(2, torch.get_num_threads()))
     if device.type != "cuda" or not torch.cuda.is_available():
         return H100
     card = torch.cuda.get_device_properties(device)

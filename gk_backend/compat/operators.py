@@ -45,3 +45,8 @@ def returns_new_tensors(target: Any) -> bool:
         return False
     composite = target.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
     return not composite and all(result.alias_info is None for result in target._schema.returns)
+
+
+def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """`x @ weight.T + bias`, by oneDNN."""
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")

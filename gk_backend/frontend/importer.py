@@ -145,7 +145,8 @@ class _Importer:
             self.b.equate(ours, traced)
         if not self.b.is_defined(node.shape):
             raise Unsupported("the size of its result is not integer arithmetic on other sizes")
-        return self.b.cast(node, dtype)
+        shape = tuple(1 if traced == 1 else ours for ours, traced in zip(node.shape, shape, strict=True))
+        return self.b.cast(self.b.reshape(node, shape), dtype)
 
     def _strided_view(self, step: fx.Node) -> Node | None:
         """A view that only strides describe."""

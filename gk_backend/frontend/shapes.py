@@ -32,7 +32,7 @@ class SizeReader:
         if isinstance(value, int):
             return value
         self._environment = symbols.environment(value)
-        return self._convert(symbols.expression(value))
+        return 1 if symbols.is_always_one(value) else self._convert(symbols.expression(value))  # only 1 broadcasts
 
     def shape(self, tensor: torch.Tensor) -> Shape:
         return tuple(map(self.size, tensor.shape))

@@ -23,6 +23,10 @@ def in_memory(node: Node) -> bool:
     return kind(node) in ("extern", "alias") or node.op in ("parameter", "tensor", "tuple")
 
 
+def _works(node: Node) -> bool:
+    return kind(node) not in ("view", "leaf") and not (node.op == "cast" and node.inputs[0].op == "iota")
+
+
 @dataclass(frozen=True)
 class _Expression:
     """What inlining a node would bring along."""
@@ -33,7 +37,7 @@ class _Expression:
 
     @property
     def cost(self) -> int:
-        arithmetic = sum(PRIMITIVES[op.op].cost if op.op in PRIMITIVES else 1 for op in self.ops if kind(op) != "view")
+        arithmetic = sum(PRIMITIVES[op.op].cost if op.op in PRIMITIVES else 1 for op in self.ops if _works(op))
         return arithmetic + LOAD_COST * max(len(self.loads) - 1, 0)
 
 

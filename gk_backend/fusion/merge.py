@@ -99,6 +99,10 @@ class _Merging:
                 return f"{node.name} must be complete before the scatter into it starts"
         if any(self._is_plain_copy(node) for node in first.nodes + second.nodes):
             return "one is a copy that may not be needed"
+        for ours, theirs in ((first, second), (second, first)):
+            bases = {buffer_of(node).inputs[0] for node in ours.nodes if node.op == "scatter"}
+            if not bases.isdisjoint(theirs.operands()):
+                return "the scatter could then not write into its base, which the other reads"
         edges = [(a.positions[node], position) for node, position, _ in b.reads if node in a.positions]
         if any(position is None for _, position in edges):
             return f"{crossing[0].name} is read through an index"

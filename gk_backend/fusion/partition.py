@@ -48,23 +48,14 @@ def partition(graph: LiteGraph, context: Context) -> list[Fused | Node]:
             steps.append(group.nodes[0])
         elif stored.intersection(group.nodes):
             outputs = sorted(stored.intersection(group.nodes), key=places.__getitem__)
-            steps.append(_extract(graph, group, outputs, places, layouts))
+            steps.append(_extract(graph, group, outputs, layouts))
     return steps
 
 
-def _extract(
-    graph: LiteGraph, group: Group, outputs: list[Node], places: dict[Node, int], layouts: dict[Node, Shape]
-) -> Fused:
+def _extract(graph: LiteGraph, group: Group, outputs: list[Node], layouts: dict[Node, Shape]) -> Fused:
     """Copy a group out of the graph. Names and symbols count from 0, so equal layers give equal subgraphs."""
     assert group.space
     operands = set(group.operands())
-    inside: set[Node] = set()
-    pending = list(outputs)
-    while pending:
-        node = pending.pop()
-        if node not in inside and node not in operands and node.op != "scalar":
-            inside.add(node)
-            pending += node.inputs
     symbols = _Symbols()
     new: dict[Node, Node] = {}
     names: Counter[str] = Counter()
@@ -76,15 +67,22 @@ def _extract(
         new[node] = replace(node, op=op, inputs=inputs, name=f"{stem}{names[stem]}", **changes)
         names[stem] += 1
 
-    ops = sorted(inside, key=places.__getitem__)
-    for node in ops:
-        for operand in node.inputs:
-            if operand in operands and operand not in new:
-                declared = {"shape": operand.shape, "dtype": operand.dtype, "strides": layouts[operand]}
-                copy(operand, "parameter", "in", attrs=declared, strides=layouts[operand])
-            elif operand not in new:
-                copy(operand, "scalar", "scalar")
-        copy(node, node.op, node.op, **({"strides": layouts[node]} if node in outputs else {}))
+    ops = []
+    pending = outputs[::-1]
+    while pending:  # depth first, so that the order does not depend on what other layers share
+        node = pending[-1]
+        missing = [] if node in operands else [operand for operand in node.inputs if operand not in new]
+        if missing:
+            pending += reversed(missing)
+        elif pending.pop() in new:
+            continue
+        elif node in operands:
+            declared = {"shape": node.shape, "dtype": node.dtype, "strides": layouts[node]}
+            copy(node, "parameter", "in", attrs=declared, strides=layouts[node])
+        else:
+            attrs = {key: value for key, value in node.attrs.items() if key != "private"}
+            copy(node, node.op, node.op, attrs=attrs, strides=layouts[node] if node in outputs else node.strides)
+            ops += [node] * (node.op != "scalar")
     inputs = [node for node in new if node in operands]
     frame = group.space.frame({node: new[node] for node in outputs}, symbols.renamed)
     hints = {symbol: graph.hint(size) for size, symbol in symbols.names.items()}

@@ -42,6 +42,7 @@ class Emitter:
         self.hints: dict[sympy.Symbol, int] = {}
         self.effects: list[Node] = []
         self.writes: dict[Node, Node] = {}
+        self.rebuilt: dict[Node, Node] = {}  # during `rebuild`, what each old node has become
         self._inputs: list[Node] = []
         self._ops: list[Node] = []
         self._outputs: list[Node] = []
@@ -158,7 +159,7 @@ class Emitter:
     ) -> LiteGraph:
         """Emit a graph again. `rule(builder, node, new_inputs)` may return a replacement for each op."""
         self.name, self.hints, self.equalities = graph.name, dict(graph.hints), list(graph.equalities)
-        new: dict[Node, Node] = {}
+        new = self.rebuilt
 
         def emitted(node: Node) -> Node:
             if node not in new:

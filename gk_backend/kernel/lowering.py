@@ -44,6 +44,7 @@ class Lowering:
         self._leaves, self._locate = leaves, locate
         self._memo: dict[tuple[Node, Coordinates, Guard], Value] = {}
         self._inner: dict[Size, list[Axis]] = {}
+        self._checks: dict[tuple[Value, Size, bool], Check] = {}
         self._segment_of: dict[Value, tuple[Index, Size, str]] = {}
 
     def nest(self, frame: Frame, destinations: Mapping[Node, Callable[[Coordinates], Access]]) -> Nest:
@@ -191,6 +192,8 @@ class Lowering:
         return index if index is not None and index.within(extent) else None
 
     def _checked(self, position: Value, guard: Guard, check: Check) -> Index:
+        # Ops that check the same index alike share one check, which names the first of them.
+        check = self._checks.setdefault((position, check.extent, check.wraps), check)
         value = self.dag.value("checked", torch.int64, [position, guard], check)
         return Index.of(Loaded(value, check.extent if guard is None else None))
 

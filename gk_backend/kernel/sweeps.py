@@ -2,7 +2,7 @@
 
 A printer names the axes that it loops over, in order, and calls `phases` once in every scope. Each phase starts
 some accumulators and runs some tasks; tasks with the same next axis share a loop, whose body is a new scope.
-Stores come last, which is what makes writing over an input safe.
+Stores come in the last sweep that reads along their axes, which is what makes writing over an input safe.
 """
 
 from __future__ import annotations
@@ -12,6 +12,10 @@ from dataclasses import dataclass, field
 
 from gk_backend.kernel.values import Store, Value
 from gk_backend.symbolic.index import Axis
+from gk_backend.symbolic.sizes import known_le
+
+#: Results along an axis this short, such as heads, are tabulated, so that what follows them can be vectorised.
+SHORT_AXIS = 16
 
 
 @dataclass(frozen=True)
@@ -66,12 +70,16 @@ class Sweeps:
                     levels[value] = level(Task(value, loops)), Task(value, loops)
             return max((levels[value][0] + 1 for value in earlier), default=0)
 
-        last = max(map(level, tasks))
+        needed = list(map(level, tasks))
+        last = max(needed)
         found = [Phase() for _ in range(last + 1)]
         for value, (number, task) in levels.items():
             found[number].started.append(value)
             found[number].tasks.append(task)
-        found[last].tasks += tasks
+        for task, number in zip(tasks, needed, strict=True):
+            # A task that repeats the loops of the sweep before it joins that sweep, so its inputs are read once.
+            early = number < last and task.loops and all(task.loops == other.loops for other in found[last - 1].tasks)
+            found[last - bool(early and isinstance(task.sink, Store))].tasks.append(task)
         return found
 
     def _prerequisites(self, task: Task, known: Container[Value]) -> dict[Value, tuple[Axis, ...]]:
@@ -84,6 +92,7 @@ class Sweeps:
                 free = self.ordered(value.axes & unbound)
                 loops = self.ordered({*free, *reduced})
                 shares_loop = bool(reduced) and loops[0] in free and loops[:1] == task.loops[:1]
+                shares_loop &= not (task.loops == free and len(free) == 1 and known_le(free[0].extent, SHORT_AXIS))
                 if not free or (self.tabulates and not shares_loop and not any(axis.ragged for axis in free)):
                     found[value] = loops
                     continue

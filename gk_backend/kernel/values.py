@@ -8,7 +8,7 @@ Values are float32, float64, int32, int64 or bool; narrower types exist only in 
 | `index` | | an Index | its value, as int64 |
 | `negative` | | an Index | whether it is below 0 |
 | `load` | [guard] | Access | the element; 0, and no access, where the guard is false |
-| `checked` | index, [guard] | Check | the index as int64, wrapped if allowed; out of range under the guard is an error |
+| `checked` | index, [guard] | Check | as int64, wrapped if allowed; out of range under the guard is an error |
 | `divisor` | value, [guard] | Check | the value; 0 under the guard is an error |
 | `after` | value, checks | | the value; keeps alive checks whose result nothing reads |
 | `reduce` | value | Reduction | the values along its axes, combined |
@@ -158,7 +158,10 @@ class Kernel:
     def widths(self) -> frozenset[sympy.Symbol]:
         """The sizes that strides are made of, such as feature counts; the others only count rows."""
         indices = [index for nest in self.nests for index in nest.indices()]
-        return frozenset(sizes.symbols_in([scale for index in indices for _, scale in index.terms]))
+        found = sizes.symbols_in([scale for index in indices for _, scale in index.terms])
+        seams = [value.attr for nest in self.nests for value in nest.values if value.op == "negative"]
+        within_rows = [seam.constant for seam in seams if sizes.symbols_in([a.extent for a in seam.axes]) <= found]
+        return frozenset(found | sizes.symbols_in(within_rows))
 
 
 def limits_of(axes: Iterable[Axis]) -> list[Index]:

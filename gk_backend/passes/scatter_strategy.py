@@ -26,8 +26,6 @@ from gk_backend.symbolic.sizes import Size
 FEW_UPDATES = 1 << 14
 #: From this width on, planning an edge costs less than updating its row in memory.
 WIDE_ROW = 8
-#: The copies that a CPU uses in deterministic mode, where their number may not depend on the threads.
-FIXED_COPIES = 8
 #: A GPU spreads the atomics of a result this small over private copies.
 FEW_GPU_CELLS = 1 << 10
 GPU_COPIES = 32
@@ -54,7 +52,7 @@ def choose(scatter: Scatter, hint: Callable[[Size], int], machine: Machine, dete
         return Choice("elect", "indices may repeat, and the last update must win")
     if machine.has_atomics:
         return _on_gpu(scatter, hint, deterministic)
-    return _on_cpu(scatter, hint, FIXED_COPIES if deterministic else machine.workers, machine.cache_bytes)
+    return _on_cpu(scatter, hint, machine.workers, machine.cache_bytes)
 
 
 def _on_gpu(scatter: Scatter, hint: Callable[[Size], int], deterministic: bool) -> Choice:

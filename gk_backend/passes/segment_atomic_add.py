@@ -68,7 +68,7 @@ class _Rewrite:
             return self._through_partials(b, node, scatter, choice.copies)
         if choice.strategy == "elect":
             scatter, choice = _with_one_writer(b, scatter), choice._replace(strategy="store")
-        if node in self.written:
+        if self._last_of_chain(node) in self.written:
             scatter = _without_reading(b, scatter)
         buffer = scatter.base if self._continues(node) else b.store(scatter.base, self._layout(node), private=True)
         return _emit(b, replace(scatter, base=buffer), choice.strategy)
@@ -82,12 +82,18 @@ class _Rewrite:
         same_way = self.choices[base][::2] == self.choices[node][::2]
         return alike and same_way and base.inputs[1].shape == values.shape and node.attrs["combiner"] != "replace"
 
+    def _last_of_chain(self, node: Node) -> Node:
+        """The last of the scatters that each take the one before as their base."""
+        while node not in self.written:
+            later = [user for user in self.users[node] if user.op == "scatter" and user.inputs[0] is node]
+            if len(later) != 1:
+                break
+            node = later[0]
+        return node
+
     def _layout(self, node: Node) -> sizes.Shape | None:
         """The strides that the result must end up with, if any."""
-        while node not in self.written and [user.op for user in self.users[node]] == ["scatter"]:
-            if self.users[node][0].inputs[0] is not node:
-                break
-            node = self.users[node][0]
+        node = self._last_of_chain(node)
         if node in self.written:
             return self.written[node].strides
         return next((user.strides for user in self.users[node] if user.op == "store"), None)

@@ -18,6 +18,8 @@ from gk_backend.symbolic import sizes
 SMALL = 1 << 16
 #: The shortest row that is worth a reduction of its own.
 SHORT_ROW = 256
+#: The shortest and the longest strip, across contiguous columns and along a contiguous row.
+COLUMN_CHUNKS, ROW_CHUNKS = (16, 512), (1 << 12, 1 << 16)
 
 
 def split_reductions(graph: LiteGraph, context: Context) -> LiteGraph:
@@ -50,7 +52,7 @@ def _split(b: Composer, combiner: str, x: Node, axes: list[int], machine: Machin
         rows = b.reduce(combiner, x, reduced[1:], keep_dims=True)
         rows = _split(b, combiner, x, reduced[1:], machine) or rows
         return b.reduce(combiner, b.reshape(rows, [1 if a in reduced[1:] else n for a, n in enumerate(x.shape)]), axes)
-    shortest, longest = (16, 512) if by_column else (1 << 12, 1 << 16)
+    shortest, longest = COLUMN_CHUNKS if by_column else ROW_CHUNKS
     chunk = min(max(1 << (count(run) // pieces).bit_length() >> 1, shortest), longest)
     if count(run) < (16 if by_column else 2) * chunk:
         return None

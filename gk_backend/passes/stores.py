@@ -12,9 +12,9 @@ from gk_backend.base.context import Context
 from gk_backend.ir.composer import Composer
 from gk_backend.ir.graph import LiteGraph, Node
 from gk_backend.ir.ops import kind
-from gk_backend.ir.views import source_coordinates
+from gk_backend.ir.views import coordinates_of, through_views
 from gk_backend.symbolic import sizes
-from gk_backend.symbolic.index import Axis, Index, flatten
+from gk_backend.symbolic.index import flatten
 
 
 def store_results(graph: LiteGraph, context: Context) -> LiteGraph:
@@ -66,10 +66,8 @@ def settle_stores(graph: LiteGraph, context: Context) -> LiteGraph:
 
 def _in_place(b: Composer, value: Node, store: Node) -> Node | None:
     """A view of the memory that already holds the value with the store's strides, if there is such memory."""
-    axes = tuple(Index.of(Axis(number, extent)) for number, extent in enumerate(value.shape))
-    source, at = value, axes
-    while kind(source) == "view":
-        source, at = source.inputs[0], source_coordinates(source, at)
+    axes = coordinates_of(value.shape)
+    source, at = through_views(value, axes)
     if source.strides is None or store.strides is None or source.device != store.device:
         return None
     address = flatten(at, source.strides)

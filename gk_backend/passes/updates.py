@@ -6,25 +6,31 @@ x <- concat(x[:a], rows, x[b:])         ->   x <- scatter(x, rows, a + iota)
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from gk_backend.base.context import Context
 from gk_backend.ir.composer import Composer
 from gk_backend.ir.folding import fill_value
 from gk_backend.ir.graph import LiteGraph, Node
 from gk_backend.ir.ops import replaced
+from gk_backend.ir.views import coordinates_of, through_views
 from gk_backend.symbolic import sizes
+from gk_backend.symbolic.index import reshaped
+from gk_backend.symbolic.sizes import Shape, Size
 
 
 def absorb_updates(graph: LiteGraph, context: Context) -> LiteGraph:
     if context.options.forbids("scatter"):
         return graph
     users, results = graph.users(), set(graph.results)
-    written: dict[Node, Node] = {}
+    written: dict[Node, tuple[Node, _Patch]] = {}
     for parameter, value in graph.writes:
         _trace_write(parameter, value, written)
 
     def rule(b: Composer, node: Node, inputs: list[Node]) -> Node | None:
         if node in written:
-            return _as_scatter(b, node, inputs, written[node])
+            base, patch = written[node]
+            return _as_scatter(b, b.rebuilt[base], b.rebuilt[patch.node], patch)
         for position, old in enumerate(node.inputs if node.op == "add" else ()):
             scatter, base = inputs[position], inputs[1 - position]
             lone = users[old] == [node] and old not in results and base is not scatter
@@ -41,35 +47,53 @@ def absorb_updates(graph: LiteGraph, context: Context) -> LiteGraph:
     return Composer().rebuild(graph, rule)
 
 
-def _trace_write(parameter: Node, value: Node, written: dict[Node, Node]) -> None:
-    """Note each concat in a chain of updates that starts at the parameter, with the part that it changes."""
+class _Patch(NamedTuple):
+    """A node that replaces a box of a tensor."""
+
+    node: Node
+    starts: tuple[Size, ...]
+    shape: Shape
+
+
+def _trace_write(parameter: Node, value: Node, written: dict[Node, tuple[Node, _Patch]]) -> None:
+    """Note each concat in a chain of updates that starts at the parameter, with its base and its new part."""
     chain = {}
-    while value.op == "concat" and (found := _update(value)) is not None:
-        chain[value], value = found
+    while value.op == "concat":
+        sources = [through_views(part, coordinates_of(part.shape))[0] for part in value.inputs]
+        base = next((source for source in sources if source.shape == value.shape), None)
+        patches = _patches(_Patch(value, (0,) * value.rank, value.shape), base) if base else []
+        if base is None or len(patches) != 1:
+            return
+        chain[value], value = (base, patches[0]), base
     if value is parameter:
         written.update(chain)
 
 
-def _update(concat: Node) -> tuple[Node, Node] | None:
-    """The one new part of a concat whose other parts are slices of one base, left in place; and that base."""
-    axis, start = concat.attrs["axis"], 0
-    changed, bases = [], set()
-    for part in concat.inputs:
-        in_place = part.op == "slice" and part.attrs["starts"] == replaced((0,) * part.rank, axis, start)
-        if in_place and set(part.attrs["steps"]) == {1} and part.inputs[0].shape == concat.shape:
-            bases.add(part.inputs[0])
-        else:
-            changed.append(part)
-        start = sizes.add(start, part.shape[axis])
-    return (changed[0], bases.pop()) if len(changed) == len(bases) == 1 else None
+def _patches(box: _Patch, base: Node) -> list[_Patch]:
+    """The parts of a box that are not simply the base's own elements."""
+    node = box.node
+    at = coordinates_of(box.shape)
+    source, read = through_views(node, reshaped(at, box.shape, node.shape))
+    if source is base and read == tuple(index + start for index, start in zip(at, box.starts, strict=True)):
+        return []
+    inner = node.inputs[0] if node.op == "reshape" else node
+    real = [axis for axis, extent in enumerate(box.shape) if extent != 1]
+    if inner.op != "concat" or [box.shape[axis] for axis in real] != [extent for extent in inner.shape if extent != 1]:
+        return [box]
+    joined = inner.attrs["axis"]
+    axis = real[sum(extent != 1 for extent in inner.shape[:joined])]
+    found, start = [], box.starts[axis]
+    for part in inner.inputs:
+        length = part.shape[joined]
+        found += _patches(_Patch(part, replaced(box.starts, axis, start), replaced(box.shape, axis, length)), base)
+        start = sizes.add(start, length)
+    return found
 
 
-def _as_scatter(b: Composer, concat: Node, parts: list[Node], changed: Node) -> Node | None:
-    axis, position = concat.attrs["axis"], concat.inputs.index(changed)
-    if parts[position - 1].op != "slice":
-        return None
-    rows, base = parts[position], parts[position - 1].inputs[0]
-    start = sum(part.shape[axis] for part in parts[:position])
-    index = b.narrow(b.iota(base.shape[axis]), 0, sizes.size(start), rows.shape[axis])
-    axes = replaced(range(base.rank), axis, None)
-    return b.scatter("replace", base, rows, [b.along(index, axis, base.rank)], axes, "reject", "slice", unique=True)
+def _as_scatter(b: Composer, base: Node, rows: Node, patch: _Patch) -> Node:
+    indices = [
+        b.along(b.narrow(b.iota(extent), 0, start, length), axis, base.rank)
+        for axis, (extent, start, length) in enumerate(zip(base.shape, patch.starts, patch.shape, strict=True))
+    ]
+    rows = b.reshape(rows, patch.shape)
+    return b.scatter("replace", base, rows, indices, [None] * base.rank, "reject", "slice", unique=True)

@@ -77,6 +77,7 @@ def _structure(fused: Fused) -> Hashable:
             (n.name, n.op, repr(n.inputs), frozen(n.attrs), n.shape, n.dtype, n.strides, n.device)
             for n in nodes + scalars
         ),
+        tuple(node.name for node in graph.outputs),
         repr((frame.owner, frame.coordinates)),
         tuple((axis.extent, repr(axis.limits)) for axis in sorted(axes, key=lambda axis: axis.number)),
     )

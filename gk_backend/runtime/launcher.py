@@ -13,6 +13,7 @@ from gk_backend.base.errors import CompileError
 from gk_backend.compat import operators, tensors
 from gk_backend.ir.graph import CPU, Node, Operand
 from gk_backend.program import steps as ir
+from gk_backend.runtime import matmul
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.binding import solve
 from gk_backend.symbolic.shape_function import variable
@@ -102,10 +103,21 @@ class Launcher:
             settings = tuple(attrs[key] for key in ("count", "policy", "label", "dtype"))
             return f"plan({operands[0]}, {self._text(settings)[1:-1]})"
         target = attrs["target"]
-        name = self._constant(operators.resolve(target), target if isinstance(target, str) else "function")
+        function = self._product(value, operands) or operators.resolve(target)
+        name = self._constant(function, target if isinstance(target, str) else "function")
         arguments = [self._text(arg, operands) for arg in attrs["args"]]
         arguments += [f"**{self._text(attrs['kwargs'], operands)}"] if attrs["kwargs"] else []
         return f"{name}({', '.join(arguments)})"
+
+    def _product(self, value: Node, operands: list[str]) -> Callable[..., Any] | None:
+        """The function that picks a library, for a matrix product that is large at the hinted sizes."""
+        target, plain = value.attrs["target"], value.device == CPU and value.dtype == torch.float32
+        if not (isinstance(target, str) and target in matmul.PRODUCTS and plain) or value.attrs["kwargs"]:
+            return None
+        if self.program.options.opt_level < 2 or any(self.values[name].opaque for name in operands):
+            return None
+        work = sizes.hint(sizes.mul(value.numel, self.values[operands[-1]].shape[0]), self.program.hints)
+        return matmul.PRODUCTS[target] if work >= matmul.LARGE else None
 
     def _conform(self, value: Node) -> None:
         """Kernels address memory by the traced layout, which a library call need not keep to."""

@@ -46,6 +46,12 @@ def literal(number: Number, dtype: torch.dtype) -> str:
     return f'__builtin_nan{suffix}("")' if math.isnan(number) else f"{'-' * (number < 0)}__builtin_inf{suffix}()"
 
 
+def counts_in_int32(value: Value, axis: Axis) -> bool:
+    """Whether a value is a position along the axis as an int32, which needs no 64-bit lanes."""
+    narrowed = value.op == "cast" and value.dtype == torch.int32 and value.args[0].op == "index"
+    return narrowed and value.args[0].attr.stride(axis) == 1
+
+
 @dataclass(frozen=True)
 class Lanes:
     """The innermost loop: `width` points of its axis at a time, of which `count` exist in the last step."""
@@ -158,6 +164,9 @@ class Statements:
         if op in ("index", "negative"):
             index = self.index(value.attr, True) if vector else f"i64({self.index(value.attr)})"
             return self.let(index if op == "index" else f"less({index}, {self.splat('i64(0)', vector)})")
+        if self.lanes and vector and counts_in_int32(value, self.lanes.axis):
+            first = self.splat(f"i32({self.index(value.args[0].attr)})")
+            return self.let(f"{first} + iota<i32, {self.lanes.width}>()")
         args = [self.spread(arg, vector) for arg in value.args]
         source = value.args[0].dtype
         if op == "cast" and value.dtype == torch.bool:
@@ -209,9 +218,8 @@ class Statements:
         self.checks += [check] * (check not in self.checks)
         culprit = f"first_where({bad}, {given})" if vector else given
         number = self.checks.index(check) + 1
-        self.line(
-            f"if (any({bad})) return fail(failure, {number if value.op == 'checked' else -number}, {culprit}, {extent});"
-        )
+        number *= 1 if value.op == "checked" else -1
+        self.line(f"if (any({bad})) return fail(failure, {number}, {culprit}, {extent});")
         return result
 
     def read_table(self, table: Table) -> str:

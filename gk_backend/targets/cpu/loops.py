@@ -12,7 +12,7 @@ from gk_backend.kernel.values import Check, Kernel, Nest, Store, Value
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Axis
 from gk_backend.symbolic.sizes import Size
-from gk_backend.targets.cpu.expressions import Lanes, Statements, Table, compute_type, literal
+from gk_backend.targets.cpu.expressions import Lanes, Statements, Table, compute_type, counts_in_int32, literal
 from gk_backend.targets.cpu.schedule import COSTLY, Schedule
 
 #: Tables up to this size live on the stack, where small ones become registers; the rest live in scratch memory.
@@ -55,7 +55,10 @@ class LoopPrinter(Statements):
     def body(self) -> None:
         for load, across in self.schedule.transposed.items():
             self._transpose(load, across)
-        self.scope(self.sweeps.stores(self.nest.stores, self.nest.owner))
+        tasks = self.sweeps.stores(self.nest.stores, self.nest.owner)
+        if self.schedule.outer:
+            self.look_ahead(self.schedule.outer[-1], tasks)
+        self.scope(tasks)
 
     def scope(self, tasks: Sequence[Task]) -> None:
         phases = self.sweeps.phases(tasks, self.known)
@@ -76,6 +79,8 @@ class LoopPrinter(Statements):
             for sink in phase.here():
                 self._feed(sink)
             self.known.update({value: self.results.pop(value) for value in phase.started})
+            for value in (value for value in phase.started if value in self.keeping):
+                self.write_table(self.keeping[value], self.name(value))
             self.known.update({value: self.keeping.pop(value) for value in tables})
 
     def _compute(self, value: Value) -> str:
@@ -88,31 +93,31 @@ class LoopPrinter(Statements):
         """Costly values that several sweeps of a row need, each with the first of those sweeps."""
         first: dict[Value, tuple[int, tuple[Axis, ...]]] = {}
         uses: Counter[Value] = Counter()
+        taken = {*self.keeping, *(value for phase in phases for value in phase.started)}
         for number, phase in enumerate(phases if len(phases) > 1 else ()):
             seen = {}
             for task in phase.tasks:
                 extent = self.kernel.hint(sizes.product(axis.extent for axis in task.loops))
                 if task.loops and extent <= LONGEST_KEPT and not any(axis.ragged for axis in task.loops):
-                    body = [v for v in self.computed([task]) if v.cost >= COSTLY and v.axes.issuperset(task.loops)]
-                    seen.update(dict.fromkeys(body, task.loops))
+                    costly = [
+                        v
+                        for v in self.computed([task])
+                        if v.cost >= COSTLY or (v.op == "reduce" and len(task.loops) == 1)
+                    ]
+                    seen.update({value: task.loops for value in costly if value.axes.issuperset(task.loops)})
             uses.update(seen.keys())
             first = {value: (number, loops) for value, loops in seen.items()} | first
-        return {value: place for value, place in first.items() if uses[value] > 1 and value not in self.keeping}
+        return {value: place for value, place in first.items() if uses[value] > 1 and value not in taken}
 
     def computed(self, tasks: Sequence[Task]) -> list[Value]:
-        """The values that tasks compute themselves, short of other sweeps' results."""
+        """The values that tasks need and that are not at hand, down to the results of other sweeps."""
         found: dict[Value, None] = {}
         pending = [operand for task in tasks for operand in task.sink.operands]
         while pending:
             value = pending.pop()
-            if (
-                value not in found
-                and value not in self.known
-                and value.op != "reduce"
-                and value not in self.sweeps.staged
-            ):
+            if value not in found and value not in self.known and value not in self.sweeps.staged:
                 found[value] = None
-                pending += value.operands
+                pending += value.operands if value.op != "reduce" else ()
         return list(found)
 
     def start(self, value: Value, loops: tuple[Axis, ...]) -> None:
@@ -227,7 +232,7 @@ class LoopPrinter(Statements):
             self._vector_loop(Lanes(axis, width), tasks, along, start, stop)
 
     def look_ahead(self, axis: Axis, tasks: Sequence[Task]) -> None:
-        """Called at the top of each scalar loop."""
+        """Called at the top of the body of each loop."""
 
     def _vector_loop(self, lanes: Lanes, tasks: Sequence[Task], along: list[Value], start: str, stop: str) -> None:
         axis, width = lanes.axis, lanes.width
@@ -239,6 +244,7 @@ class LoopPrinter(Statements):
             if fixed is None or fixed >= width:
                 self._unroll(fixed and fixed // width, MOST_UNROLLED if len(self.computed(tasks)) <= 8 else 1)
                 with self.block(f"for (; {axis} + {width} <= {stop}; {axis} += {width})", lanes):
+                    self.look_ahead(axis, tasks)
                     self.scope(tasks)
             if axis.ragged or sizes.exact_div(axis.extent, width) is None or self.schedule.blocks.get(axis, 0) % width:
                 count = f"{stop} - {axis}" if fixed is None else str(fixed % width)
@@ -256,25 +262,22 @@ class LoopPrinter(Statements):
         """The lanes of a loop; only an innermost loop has more than one."""
         if any(task.loops for task in tasks) or len(self.sweeps.phases(tasks, self.known)) > 1:
             return 1
-        sinks = [task.sink for task in tasks]
-        body = self.computed(tasks)
-        touched = [*body, *(operand for user in (*body, *sinks) for operand in user.operands)]
-        addresses = [value.attr.address for value in body if value.op == "load"]
-        addresses += [sink.access.address for sink in sinks if isinstance(sink, Store)]
+        body = [value for value in self.computed(tasks) if value.op != "reduce"]
+        stores = [task.sink for task in tasks if isinstance(task.sink, Store)]
+        results = [task.sink for task in tasks if isinstance(task.sink, Value)]
+        users = [*body, *results]
+        addresses = [value.attr.address for value in users if value.op == "load"] + [s.access.address for s in stores]
         indirect = any(address.stride(axis) is None for address in addresses)
-        meets = any(isinstance(sink, Store) and not sink.access.address.stride(axis) for sink in sinks)
-        sums = (
-            any(isinstance(sink, Value) and axis not in sink.axes for sink in sinks)
-            and axis not in self.schedule.members
-        )
+        meets = any(not store.access.address.stride(axis) for store in stores)
+        # Lanes also keep a long sum accurate.
+        sums = any(axis not in value.axes for value in results) and axis not in self.schedule.members
         short = isinstance(axis.extent, int) and axis.extent < 4
-        if (short or meets or (indirect and not sums)) and all(value.cost < COSTLY for value in body):
+        if (short or meets or (indirect and not sums)) and all(value.cost < COSTLY for value in users):
             return 1
-        direct = [v for v in touched if axis in v.axes] + [
-            s.args[0] if isinstance(s, Value) and s.op == "reduce" else s if isinstance(s, Value) else s.value
-            for s in sinks
-        ]
-        wide = indirect or meets or any(value.dtype.itemsize == 8 or value.op == "negative" for value in direct)
+        on_lanes = [*results, *(store.value for store in stores)]
+        on_lanes += [a for v in users if axis in v.axes and not counts_in_int32(v, axis) for a in v.args]
+        wide = indirect or meets or any(value.dtype.itemsize == 8 for value in on_lanes)
+        wide |= any(value.op == "negative" and axis in value.axes for value in users)
         return _fitted(self.vector_bytes // (8 if wide else 4), self._span(axis))
 
 

@@ -1,4 +1,4 @@
-"""Loops over the members of segments: fetching rows ahead of their use, and sharing out the longest segments."""
+"""Hubs: segments so long that all threads must share them."""
 
 from __future__ import annotations
 
@@ -6,23 +6,21 @@ from collections.abc import Sequence
 
 from gk_backend.ir.primitives import COMBINERS
 from gk_backend.kernel.sweeps import Task
-from gk_backend.kernel.values import Value, reachable
+from gk_backend.kernel.values import Value
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Axis
 from gk_backend.symbolic.sizes import Size
 from gk_backend.targets.cpu.expressions import Table, compute_type
-from gk_backend.targets.cpu.loops import LoopPrinter, size_text
+from gk_backend.targets.cpu.loops import size_text
+from gk_backend.targets.cpu.prefetch import FetchingPrinter
 
 #: A hub is cut into this many pieces, whatever the number of threads, so its result does not depend on that.
 HUB_PIECES = 32
 #: No segment among fewer edges is a hub; see `is_hub` in parallel.h.
 FEWEST_HUB_EDGES = 4096
-#: How many members ahead a row is fetched, and the most of it that is; the hardware follows a longer one.
-AHEAD, MOST_FETCHED_BYTES = 8, 512
-CACHE_LINE = 64
 
 
-class SegmentPrinter(LoopPrinter):
+class SegmentPrinter(FetchingPrinter):
     """Prints any nest. In one with segments, it leaves out the hubs."""
 
     takes_hubs = False
@@ -36,47 +34,6 @@ class SegmentPrinter(LoopPrinter):
             is_hub = " || ".join(f"is_hub({stop} - {start}, {edges})" for start, stop, edges in spans)
             self.line(f"if ({f'!({is_hub})' if self.takes_hubs else is_hub}) continue;")
         super().body()
-
-    def look_ahead(self, axis: Axis, tasks: Sequence[Task]) -> None:
-        """Members lie anywhere in memory, and a short loop ends before the processor has run ahead by itself."""
-        if axis not in self.schedule.members:
-            return
-        needed = reachable(operand for task in tasks for operand in task.sink.operands)
-        loads = [value for value in needed if value.op == "load" and value.attr.address.stride(axis) is None]
-        for distance, depth in ((2 * AHEAD, 1), (AHEAD, 2)):
-            chosen = [load for load in loads if self._depth_of(load, axis) == depth]
-            if chosen:
-                ahead = self.let(f"least({axis} + {distance}, {sizes.code(axis.extent)} - 1)")
-                with self.block():
-                    self.line(f"i64 {axis} = {ahead};")
-                    for load in chosen:
-                        self._fetch(load)
-
-    def _depth_of(self, load: Value, axis: Axis) -> int | None:
-        """How many loads lead to a load's address, if they are safe at any member and need no other loop."""
-        chain = reachable(load.operands)
-        loads = [value for value in chain if value.op == "load" and axis in value.axes]
-        plain = all(value.op in ("load", "checked", "cast") and value.axes <= axis.axes for value in chain)
-        unguarded = not any(value.args for value in (load, *loads))
-        trusted = not any(operand.op == "checked" for value in loads for operand in value.operands)
-        return len(loads) if plain and unguarded and trusted else None
-
-    def _fetch(self, load: Value) -> None:
-        for value in reachable(load.operands):
-            if value.op == "checked" and value not in self.known:  # fetching a bad address does no harm
-                self.known[value] = self.let(f"i64({self.name(value.args[0])})")
-        buffer, address = self.buffers[load.attr.slot], load.attr.address
-        across = [axis for axis in self.sweeps.ordered(address.axes) if not axis.ragged]
-        steps = [address.stride(axis) for axis in across]
-        if None in steps:
-            return
-        extents = [self.schedule.blocks.get(axis, axis.extent) for axis in across]
-        nbytes = min(self.kernel.hint(sizes.span(extents, steps)) * buffer.dtype.itemsize, MOST_FETCHED_BYTES)
-        with self.block():
-            for axis in across:
-                self.line(f"i64 {axis} = {self.limits(axis)[0]};")
-            row = self.let(f"(const char*)({buffer.name} + {self.index(address)})")
-            self.line(" ".join(f"__builtin_prefetch({row} + {offset});" for offset in range(0, nbytes, CACHE_LINE)))
 
 
 class HubPrinter(SegmentPrinter):

@@ -65,10 +65,13 @@ template <class V> GK_INLINE V expm1_near_zero(V r) {
 }
 
 template <class V> GK_INLINE V exp(V x) {
-    x = at_most(at_least(x, all<V>(-105.0f)), all<V>(89.0f));
+    // Underflow takes a processor's slow path, and a masked softmax is half made of it.
+    auto vanishes = x < all<V>(-104.0f);
+    x = vanishes ? all<V>(0.0f) : at_most(x, all<V>(89.0f));
     V n = mad(x, all<V>(log2_e), all<V>(rounder)) - rounder;
     V r = subtract_ln2s(x, n);  // |r| <= ln 2 / 2
-    return scale(polynomial(r, 1.0f, 1.0f, 0.49999994f, 0.16666521f, 0.04166827f, 0.00836868f, 0.0013820437f), n);
+    V power = polynomial(r, 1.0f, 1.0f, 0.49999994f, 0.16666521f, 0.04166827f, 0.00836868f, 0.0013820437f);
+    return vanishes ? all<V>(0.0f) : scale(power, n);
 }
 
 template <class V> GK_INLINE V exp2(V x) {

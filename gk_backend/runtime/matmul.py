@@ -1,0 +1,56 @@
+"""Send large float32 matrix products on a CPU to the faster of PyTorch's two libraries.
+
+Eager always calls BLAS, but on some processors oneDNN, which PyTorch also ships, takes half the time.
+"""
+
+from __future__ import annotations
+
+import timeit
+from collections.abc import Callable
+from functools import cache
+
+import torch
+
+from gk_backend.compat.operators import onednn_linear
+
+#: Multiply-adds from which a product outweighs oneDNN's set-up.
+LARGE = 1 << 22
+#: oneDNN must win by this factor, so that noise does not decide.
+MARGIN = 1.3
+
+
+@cache
+def _onednn_is_faster() -> bool:
+    x = torch.ones(384, 384, dtype=torch.float32, device="cpu")
+    blas, onednn = (
+        min(timeit.repeat(product, number=1, repeat=5))
+        for product in (lambda: x @ x, lambda: onednn_linear(x, x, None))
+    )
+    return onednn * MARGIN < blas
+
+
+def _suits(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if a.numel() * b.size(1) < LARGE or torch.are_deterministic_algorithms_enabled():
+        return False
+    dense = all(x.is_contiguous() or x.t().is_contiguous() for x in (a, b))
+    return (
+        dense and torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled) and _onednn_is_faster()
+    )
+
+
+def mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    if not _suits(a, b):
+        return torch.mm(a, b)
+    # oneDNN copies a transposed left operand, so the product is turned round if that copies less.
+    if not a.is_contiguous() and a.numel() > b.numel() + a.size(0) * b.size(1):
+        return onednn_linear(b.t(), a, None).t().contiguous()
+    return onednn_linear(a, b.t(), None)
+
+
+def addmm(bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    if bias.shape == b.shape[1:] and bias.is_contiguous() and _suits(a, b):
+        return onednn_linear(a, b.t(), bias)
+    return torch.addmm(bias, a, b)
+
+
+PRODUCTS: dict[str, Callable[..., torch.Tensor]] = {"aten.mm.default": mm, "aten.addmm.default": addmm}

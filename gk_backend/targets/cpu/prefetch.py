@@ -1,0 +1,93 @@
+"""Fetch memory ahead of its use, where the processor cannot foresee it. A prefetch never faults."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gk_backend.kernel.sweeps import Task
+from gk_backend.kernel.values import Access, Value, reachable
+from gk_backend.symbolic import sizes
+from gk_backend.symbolic.index import Axis, Loaded
+from gk_backend.targets.cpu.loops import LoopPrinter
+from gk_backend.targets.cpu.schedule import COSTLY
+
+#: How many steps ahead a row is fetched, and the most of it that is; the hardware follows a longer one.
+AHEAD, MOST_FETCHED_BYTES = 8, 512
+CACHE_LINE = 64
+#: A table smaller than this stays in the cache by itself.
+CACHED_BYTES = 1 << 19
+
+
+class FetchingPrinter(LoopPrinter):
+    def look_ahead(self, axis: Axis, tasks: Sequence[Task]) -> None:
+        if self.lanes:
+            self._fetch_next_row(axis, tasks)
+        elif axis.ragged or axis in self.schedule.outer:
+            self._fetch_gathered(axis, tasks)
+
+    def _fetch_next_row(self, axis: Axis, tasks: Sequence[Task]) -> None:
+        """While a sweep computes on a row that is in the cache, memory would lie idle."""
+        if not self.schedule.outer or axis not in self.nest.inner or self.schedule.members:
+            return
+        if not any(isinstance(task.sink, Value) for task in tasks) or all(
+            v.cost < COSTLY for v in self.computed(tasks)
+        ):
+            return
+        rows = self.schedule.outer[-1]
+        accesses = [(load, 1) for load in self.nest.loads()] + [(store.access, 0) for store in self.nest.stores]
+        for access, rows_on in dict.fromkeys(accesses):
+            address, step = access.address, access.address.stride(rows)
+            plain = all(atom is axis or atom in self.schedule.outer for atom, _ in address.terms)
+            if plain and step and address.stride(axis) == 1 and address.axes.issuperset(self.schedule.outer):
+                start = f"{self.buffers[access.slot].name} + {self.index(address + sizes.mul(step, rows_on))}"
+                self.line(f"__builtin_prefetch({start}, 0, 2);")
+
+    def _fetch_gathered(self, axis: Axis, tasks: Sequence[Task]) -> None:
+        """Rows that an index picks lie anywhere. A load that leads to another is fetched earlier than that one."""
+        needed = reachable(operand for task in tasks for operand in task.sink.operands)
+        loads = [v for v in needed if v.op == "load" and v.attr.address.stride(axis) is None and self._is_large(v.attr)]
+        depths = {load: self._depth_of(load, axis) for load in loads}
+        deepest = max(depths.values(), default=0)
+        for depth in range(1, deepest + 1):
+            ahead = self.let(f"least({axis} + {AHEAD * (deepest + 1 - depth)}, {sizes.code(axis.extent)} - 1)")
+            with self.block():
+                self.line(f"i64 {axis} = {ahead};")
+                for load in (load for load in loads if depths[load] == depth):
+                    self._fetch(load)
+
+    def _is_large(self, access: Access) -> bool:
+        reach = [
+            sizes.mul(atom.extent, step)
+            for atom, step in access.address.terms
+            if isinstance(atom, Loaded) and atom.extent
+        ]
+        return sum(map(self.kernel.hint, reach)) * self.buffers[access.slot].dtype.itemsize >= CACHED_BYTES
+
+    def _depth_of(self, load: Value, axis: Axis) -> int:
+        """How many loads lead to a load's address; 0 unless they are safe at any step and need no other loop."""
+        chain = reachable(load.operands)
+        loads = [value for value in chain if value.op == "load"]
+        fixed = axis.axes.union(self.schedule.outer)
+        plain = all(value.op in ("load", "checked", "cast") and value.axes <= fixed for value in chain)
+        unguarded = not any(value.args for value in (load, *loads))
+        trusted = not any(operand.op == "checked" for value in loads for operand in value.operands)
+        return sum(axis in value.axes for value in loads) if plain and unguarded and trusted else 0
+
+    def _fetch(self, load: Value) -> None:
+        buffer, address = self.buffers[load.attr.slot], load.attr.address
+        across = [axis for axis in self.sweeps.ordered(address.axes) if axis in dict(address.terms) and not axis.ragged]
+        steps = [address.coefficient(axis) for axis in across]
+        if any(
+            not isinstance(atom, Loaded) and atom not in (*across, *self.schedule.outer) for atom, _ in address.terms
+        ):
+            return
+        for value in reachable(load.operands):
+            if value.op == "checked" and value not in self.known:
+                self.known[value] = self.let(f"i64({self.name(value.args[0])})")
+        extents = [self.schedule.blocks.get(axis, axis.extent) for axis in across]
+        nbytes = min(self.kernel.hint(sizes.span(extents, steps)) * buffer.dtype.itemsize, MOST_FETCHED_BYTES)
+        with self.block():
+            for axis in across:
+                self.line(f"i64 {axis} = {self.limits(axis)[0]};")
+            row = self.let(f"(const char*)({buffer.name} + {self.index(address)})")
+            self.line(" ".join(f"__builtin_prefetch({row} + {offset});" for offset in range(0, nbytes, CACHE_LINE)))

@@ -1,0 +1,300 @@
+"""Random programs, held against eager. `python tests/fuzz.py --graphs 1000` runs many; the tests run a few.
+
+Inputs are small whole numbers, so sums are exact in any order. Ops with a jump, such as comparisons, are applied
+only to values that are still exact.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import math
+import os
+import random
+import sys
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+
+from gk_backend.base import context
+from gk_backend.passes import scatter_strategy, split_reductions
+from support import check, copy_arguments
+
+EXTENTS = [1, 2, 2, 3, 3, 4, 4, 5, 6, 8, 12, 16, 17, 32, 40]
+DTYPES = [torch.float32] * 6 + [torch.float64, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.int8]
+LARGEST, MOST_ELEMENTS = 2000, 60_000
+
+
+class Program:
+    """Grows line by line. Each line is tried in eager, and dropped if it fails or its result is too large."""
+
+    def __init__(self, rng):
+        self.rng, self.lines, self.inputs, self.values, self.inexact = rng, [], {}, {}, set()
+        self.grad, self.dynamic, self.eager_to_plan = rng.random() < 0.3, rng.random() < 0.3, rng.random() < 0.6
+        self.deterministic = rng.random() < 0.15
+        self.generator = torch.Generator().manual_seed(rng.randrange(1 << 30))
+        self.dtype = torch.float32 if self.grad else rng.choice(DTYPES)
+        self.tensor([self.extent() for _ in range(rng.randint(1, 4))])
+        for _ in range(rng.randint(3, 16)):
+            name = self.pick()
+            with contextlib.suppress(RuntimeError, IndexError, ValueError, TypeError):
+                self.add(name, rng.choice(MAKERS)(self, name, self.values[name]))
+        made = [name for name in self.values if name.startswith("v")] or list(self.values)
+        self.results = list(dict.fromkeys([made[-1], *rng.sample(made, min(len(made), rng.randint(0, 3)))]))
+
+    def extent(self):
+        return 0 if self.rng.random() < 0.01 else 150 if self.rng.random() < 0.05 else self.rng.choice(EXTENTS)
+
+    def pick(self):
+        names = [name for name in self.values if not name.startswith("i")]
+        return names[-1] if self.rng.random() < 0.6 else self.rng.choice(names)
+
+    def tensor(self, shape, dtype=None):
+        """A new input, perhaps permuted, gapped or at an offset."""
+        while math.prod(shape) > MOST_ELEMENTS:
+            shape = [(extent + 1) // 2 for extent in shape]
+        order = self.rng.sample(range(len(shape)), len(shape)) if self.rng.random() < 0.25 else range(len(shape))
+        gap = int(self.rng.random() < 0.15)
+        whole = torch.randint(-3, 4, [shape[axis] + gap for axis in order], generator=self.generator)
+        whole = whole.to(dtype or self.dtype)[(slice(gap, None),) * len(shape)]
+        return self.input("x", whole.permute([list(order).index(axis) for axis in range(len(shape))]))
+
+    def index(self, bound, shape, low=0):
+        earlier = [n for n, t in self.values.items() if n[0] == "i" and list(t.shape) == list(shape) and t.numel()]
+        earlier = [name for name in earlier if low <= self.values[name].min() and self.values[name].max() < bound]
+        if earlier and self.rng.random() < 0.7:
+            return self.rng.choice(earlier)
+        return self.input("i", torch.randint(low, bound, shape, generator=self.generator))
+
+    def input(self, stem, tensor):
+        name = f"{stem}{len(self.inputs)}"
+        self.inputs[name], (self.values[name],) = tensor, copy_arguments([tensor])
+        return name
+
+    def partner(self, x):
+        """Something that broadcasts with x."""
+        fitting = [
+            name
+            for name, other in self.values.items()
+            if name[0] != "i"
+            and all(a == b or 1 in (a, b) for a, b in zip(x.shape[::-1], other.shape[::-1], strict=False))
+        ]
+        if self.rng.random() < 0.65:
+            return self.rng.choice(fitting)
+        return self.tensor([extent if self.rng.random() < 0.7 else 1 for extent in x.shape], x.dtype)
+
+    def add(self, source, made):
+        text, needs_exact, keeps_exact = made
+        used = [name for name in self.values if name in compile(text, "<line>", "eval").co_names]
+        exact = self.inexact.isdisjoint(used)
+        writes = "_(" in text
+        if (needs_exact and not exact) or (writes and (self.grad or not exact)):
+            return
+        scope = copy_arguments(self.values) if writes else self.values
+        result = eval(text, {"torch": torch, "F": F, **scope})
+        if result.numel() > MOST_ELEMENTS or (result.numel() and not result.double().abs().max() <= LARGEST):
+            return
+        if not (exact and keeps_exact) and result.dtype not in (torch.float32, torch.float64):
+            return
+        name = f"v{len(self.lines)}"
+        self.values = {**scope, name: result}
+        self.inexact.update([] if exact and keeps_exact else [name])
+        self.lines.append(f"    {name} = {text}")
+
+    @property
+    def source(self):
+        return "\n".join(
+            [f"def program({', '.join(self.inputs)}):", *self.lines, f"    return {', '.join(self.results)}"]
+        )
+
+    def __repr__(self):
+        layouts = [f"# {n}: {t.dtype} {list(t.shape)} strides {t.stride()}" for n, t in self.inputs.items()]
+        settings = {key: value for key, value in vars(self).items() if isinstance(value, bool)}
+        return "\n".join([f"# {settings}", *layouts, self.source])
+
+    def check(self, target):
+        scope = {"torch": torch, "F": F}
+        exec(self.source, scope)
+        args = [t.detach().requires_grad_(self.grad and t.is_floating_point()) for t in self.inputs.values()]
+        try:
+            with torch.set_grad_enabled(self.grad):
+                results = scope["program"](*copy_arguments(args))
+        except RuntimeError:
+            return
+        grad = self.grad and any(result.requires_grad for result in torch.utils._pytree.tree_leaves(results))
+        scale = max([1.0, *(t.double().abs().max().item() for t in self.values.values() if t.numel())])
+        tolerance = {"rtol": 1e-3, "atol": 2e-4 * scale * (1 + 20 * grad)} if self.inexact or grad else {"exact": True}
+        with plans_as_if_large(self.eager_to_plan), deterministic(self.deterministic):
+            check(scope["program"], *args, target=target, dynamic=self.dynamic, grad=grad, **tolerance)
+
+
+@contextlib.contextmanager
+def plans_as_if_large(on=True):
+    """Make small tensors get the plans of large ones: segments, strips and fusion by traffic alone."""
+    real = context.machine_for
+    with contextlib.ExitStack() as stack:
+        if on:
+            stack.enter_context(mock.patch.object(scatter_strategy, "FEW_UPDATES", 0))
+            stack.enter_context(
+                mock.patch.multiple(split_reductions, SMALL=0, COLUMN_CHUNKS=(2, 3), ROW_CHUNKS=(5, 20))
+            )
+            stack.enter_context(
+                mock.patch.object(
+                    context, "machine_for", lambda *a: dataclasses.replace(real(*a), launch_seconds=1e-11)
+                )
+            )
+        yield
+
+
+@contextlib.contextmanager
+def deterministic(on=True):
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(on)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before)
+
+
+# Each maker returns an expression, whether its operands must be exact, and whether its result then is.
+
+
+def unary(p, name, x):
+    exact = ["-{}", "{}.abs()", "{}.relu()", "{} * 2", "{} + 1", "{}.clamp(-2, 5)", "{}.clone()", "{}.contiguous()"]
+    jumps = ["({} > 0)", "{}.float()", "{}.long()", "{}.to(torch.bfloat16)", "{}.double()", "{} % 3", "{} // 2"]
+    smooth = ["{}.tanh()", "({} * 0.1).sin()", "{}.sigmoid()", "F.gelu({})", "(-{}.square()).exp()", "{} / 3"]
+    kind = p.rng.choice([exact, jumps[: 2 if p.grad else None], smooth])
+    return p.rng.choice(kind).format(name), kind is not smooth and (kind is not exact or p.grad), kind is not smooth
+
+
+def binary(p, name, x):
+    plain = ["{0} + {1}", "{0} - {1}", "{0} * {1}", "{1} - {0}"]
+    form = p.rng.choice([*plain, *plain, "torch.maximum({0}, {1})", "torch.where({1} > 0, {0}, {1})"])
+    return form.format(name, p.partner(x)), form not in plain, True
+
+
+def view(p, name, x):
+    rng, axis = p.rng, p.rng.randrange(x.dim())
+    extent = x.shape[axis]
+    factor = rng.choice([n for n in range(1, extent + 1) if extent % n == 0])
+    start = rng.randint(-extent, extent)
+    return (
+        rng.choice(
+            [
+                f"{name}.permute({rng.sample(range(x.dim()), x.dim())})",
+                f"{name}.unflatten({axis}, ({factor}, -1))",
+                f"{name}.flatten({axis})",
+                f"{name}.flatten(0, {axis})",
+                f"{name}.reshape(-1, {factor})",
+                f"{name}[{':, ' * axis}{start}::{rng.randint(1, 2)}]",
+                f"{name}[{':, ' * axis}:{start}]",
+                f"{name}.select({axis}, {start})",
+                f"{name}.flip({axis})",
+                f"{name}.roll({start}, {axis})",
+                f"{name}.unsqueeze({axis}).expand({[*[-1] * axis, 3, *[-1] * (x.dim() - axis)]})",
+                f"{name}.chunk(2, {axis})[-1]",
+            ]
+        ),
+        False,
+        True,
+    )
+
+
+def join(p, name, x):
+    axis = p.rng.randrange(x.dim())
+    alike = p.rng.choice([n for n, other in p.values.items() if other.shape == x.shape and n[0] != "i"])
+    if p.rng.random() < 0.3:
+        return f"F.pad({name}, {[p.rng.randint(-1, 3) for _ in range(2 * axis + 2)]}, value=2)", False, True
+    other = alike if p.rng.random() < 0.6 else p.tensor([*x.shape[:axis], p.extent(), *x.shape[axis + 1 :]], x.dtype)
+    return f"torch.{p.rng.choice(['cat', 'cat', 'stack'])}([{name}, {other}], {axis})", False, True
+
+
+def reduction(p, name, x):
+    axes, keep = sorted(p.rng.sample(range(x.dim()), p.rng.randint(1, x.dim()))), p.rng.random() < 0.6
+    op = p.rng.choice(["sum", "sum", "sum", "amax", "amin", "mean", "argmax", "softmax", "norm", "var", "cumsum"])
+    if op in ("softmax", "cumsum"):
+        return f"{name}.{op}({axes[0]})", op == "softmax" and x.abs().max() > 20, op == "cumsum"
+    if op == "norm":
+        return f"F.layer_norm({name}, {name}.shape[{axes[0]}:], eps=1.0)", False, False
+    if op == "var":
+        return f"{name}.var({axes}, correction=0, keepdim={keep})", False, False
+    return f"{name}.{op}({axes[0] if op == 'argmax' else axes}, {keep})", op not in ("sum", "mean"), op != "mean"
+
+
+def gather(p, name, x):
+    axis, count = p.rng.randrange(x.dim()), p.extent()
+    extent, form = x.shape[axis], p.rng.randrange(3)
+    if form == 0:
+        return f"{name}.index_select({axis}, {p.index(extent, [count])})", False, True
+    if form == 1:
+        return f"{name}[{':, ' * axis}{p.index(extent, [count], -extent * p.rng.randrange(2))}]", False, True
+    return f"{name}.gather({axis}, {p.index(extent, [*x.shape[:axis], count, *x.shape[axis + 1 :]])})", False, True
+
+
+def scatter(p, name, x):
+    if x.dtype in (torch.float16, torch.bfloat16):  # eager rounds after every update
+        raise TypeError
+    axis, rows = p.rng.randrange(x.dim()) * p.rng.randrange(2), p.extent()
+    shape = [*x.shape[:axis], rows, *x.shape[axis + 1 :]]
+    base = f"{name}.new_zeros({shape})" if p.rng.random() < 0.6 else p.tensor(shape, x.dtype)
+    index = p.index(rows, [x.shape[axis]])
+    spread = f"{index}.view({[-1 if a == axis else 1 for a in range(x.dim())]}).expand_as({name})"
+    combiner = p.rng.choice(["sum", "amax", "amin", "mean"])
+    text = p.rng.choice(
+        [
+            f"{base}.index_add({axis}, {index}, {name})",
+            f"{name} - {base}.index_add({axis}, {index}, {name}).index_select({axis}, {index})",
+            f"{base}.index_add({axis}, {index}, {name}).index_add({axis}, {p.index(rows, [x.shape[axis]])}, -{name})",
+            f"{base}.scatter_add({axis}, {p.index(rows, x.shape)}, {name})",
+            f"{base}.scatter_reduce({axis}, {spread}, {name}, '{combiner}', include_self={p.rng.random() < 0.5})",
+            f"{base}.index_fill({axis}, {index}, 2)",
+        ]
+    )
+    return text, "'am" in text, "'mean'" not in text
+
+
+def write(p, name, x):
+    other, row = p.partner(x), p.rng.randrange(x.shape[0])
+    if torch._debug_has_internal_overlap(x) == 1:
+        raise TypeError
+    forms = [
+        f"{name}.add_({other}.clone())",
+        f"{name}.mul_(2)",
+        f"{name}.copy_({other} + 1)",
+        f"{name}.copy_({name}.flip(0))",
+        f"{name}[{row}].fill_(3)",
+        f"{name}[{row}:].sub_(1)",
+        f"{name}.index_add_(0, {p.index(x.shape[0], [x.shape[0]])}, {name} * 2)" if x.element_size() > 2 else name,
+    ]
+    return p.rng.choice(forms), True, True
+
+
+def matmul(p, name, x):
+    return f"{name} @ {p.tensor([x.shape[-1], p.extent()], x.dtype)}", False, True
+
+
+MAKERS = [unary, unary, binary, binary, binary, view, view, view, join, reduction, reduction, reduction]
+MAKERS += [gather, scatter, scatter, write, matmul]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--graphs", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=random.randrange(1 << 30), help="of the first graph")
+    parser.add_argument("--target", default="auto")
+    options = parser.parse_args()
+    os.environ["GK_CHECK"] = "1"
+    failed = 0
+    for seed in range(options.seed, options.seed + options.graphs):
+        program = Program(random.Random(seed))
+        try:
+            program.check(options.target)
+        except Exception as failure:
+            failed += 1
+            print(f"FAILED --seed {seed}\n{program!r}\n{type(failure).__name__}: {str(failure)[:700]}\n", flush=True)
+    print(f"{options.graphs - failed} passed, {failed} failed")
+    return int(bool(failed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

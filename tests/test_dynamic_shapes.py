@@ -1,0 +1,106 @@
+"""Sizes that change from call to call, and sizes that depend on data."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+
+import gk_backend
+from gk_backend.pipeline.compiled import CompiledGraph
+from race import peak_bytes
+from support import check, compile_strictly, launches, library_ops
+
+
+@pytest.fixture
+def loaded():
+    """Every compiled graph that the test loads."""
+    with mock.patch.object(CompiledGraph, "load", autospec=True, side_effect=CompiledGraph.load) as load:
+        yield lambda: [call.args[0] for call in load.call_args_list]
+
+
+@pytest.mark.parametrize("kind", ["GCN", "GAT"])
+def test_default_graph_networks_compile_once_for_fifty_batches(kind, target, loaded):
+    gnn = pytest.importorskip("torch_geometric.nn")
+    eager = getattr(gnn, kind)(12, 16, num_layers=2, out_channels=5)
+    model = copy.deepcopy(eager)
+    compiled = compile_strictly(model, target=target, dynamic=True)
+    with gk_backend.record() as report:
+        for batch in range(50):
+            nodes, edges = 20 + batch * 37 % 190, 60 + batch * 113 % 700
+            args = torch.randn(nodes, 12), torch.randint(nodes, (2, edges))
+            got, want = (
+                (result, torch.autograd.grad(result.square().mean(), list(owner.parameters())))
+                for result, owner in ((compiled(*args), model), (eager(*args), eager))
+            )
+            torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-4)
+    assert [graph.kind for graph in report.graphs] == ["forward", "backward"]
+    assert 1 <= max(len(runner.variants) for graph in loaded() for runner in graph.runners) <= 3
+
+
+def test_the_backend_adds_no_guard(target):
+    def program(x, rows):
+        return torch.zeros_like(x).index_add(0, rows, x.softmax(1)[rows]), torch.cat([x, x * 2], 1).sum(0)
+
+    compiled = compile_strictly(program, target=target, dynamic=True)
+    with gk_backend.record() as report:
+        for nodes, width, edges in [(5, 7, 9), (64, 16, 32), (3, 2, 2), (2, 9001, 3), (3000, 3, 20_000), (9, 33, 9)]:
+            args = torch.randn(nodes, width), torch.randint(nodes, (edges,))
+            torch.testing.assert_close(compiled(*args), program(*args), rtol=1e-4, atol=1e-3)
+    assert len(report.graphs) == 1
+
+
+def test_widths_up_to_eight_get_exact_variants_and_the_rest_share_one(loaded):
+    compiled = compile_strictly(lambda x: x.softmax(1), dynamic=True)
+    for width in (40, 3, 3, 8, 41, 100, 1000):
+        x = torch.randn(width + 1, width)
+        torch.testing.assert_close(compiled(x), x.softmax(1))
+    ((runner,),) = (graph.runners for graph in loaded())
+    assert list(runner.variants) == [(None, 40), (None, 3), (None, 8), (None, None)]
+
+
+DATA_DEPENDENT = {
+    "mask": lambda x: (x[x[:, 0] > 0] * 2).exp().sum(1) + 1,
+    "nonzero": lambda x: (x[(x[:, 0] > 0).nonzero()[:, 0]] * 2).exp().sum(1) + 1,
+    "unique": lambda x: ((x[:, 0] > 0).long().unique() * 2).float().exp() + 1,
+    "item": lambda x: (x.new_ones((x[:, 0] > 0).sum().item(), 3) * x[0, :3]).exp().sum(1),
+}
+
+
+@pytest.mark.parametrize("name", DATA_DEPENDENT)
+def test_ops_fuse_around_a_size_that_depends_on_data(name, target):
+    program, x = DATA_DEPENDENT[name], torch.rand(9, 5) + 0.1
+    compiled = compile_strictly(program, target=target, dynamic=True)
+    with gk_backend.record() as report:
+        for positive in (5, 0, 1, 9):
+            signed = x * torch.where(torch.arange(9) < positive, 1, -1)[:, None]
+            torch.testing.assert_close(compiled(signed), program(signed))
+    assert (len(report.graphs), launches(report), len(library_ops(report))) == (1, 2, 1)
+
+
+def test_an_assertion_runs_before_the_kernel_that_relies_on_it(target):
+    def head(x, count):
+        length = count.item()
+        torch._check(length >= 0)
+        torch._check(length <= x.shape[0])
+        return x.narrow(0, 0, length) * 2
+
+    compiled, x = compile_strictly(head, target=target), torch.randn(6)
+    assert torch.equal(compiled(x, torch.tensor(4)), x[:4] * 2)
+    with pytest.raises(RuntimeError, match="assertion"):
+        compiled(x, torch.tensor(1 << 26))
+
+
+def chain(x, rows):
+    spread = torch.zeros_like(x).index_add(0, rows, x.softmax(0)[rows.flip(0)])
+    return (spread - spread.mean(0)).t().contiguous(), spread.sum(1)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_peak_bytes_is_the_measured_peak(dynamic):
+    args = torch.randn(3000, 64), torch.randint(3000, (20_000,))
+    (graph,) = check(chain, *args, dynamic=dynamic, rtol=1e-4, atol=1e-5).graphs
+    compiled = compile_strictly(chain, dynamic=dynamic)
+    compiled(*args)
+    assert not graph.library_calls
+    assert graph.peak_bytes == pytest.approx(peak_bytes(lambda: compiled(*args), "cpu"), rel=0.1)
