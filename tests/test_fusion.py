@@ -102,6 +102,14 @@ def test_a_size_that_a_guard_fixes_at_one_broadcasts(target):
     check(lambda x, y: x.unflatten(0, (3, -1))[2] + y, torch.randn(3), torch.randn(6, 5), target=target, dynamic=True)
 
 
+def test_rows_and_channels_are_reduced_in_one_kernel(target):
+    def norms(x, weight):
+        rows = F.layer_norm(x, (16,))
+        return F.batch_norm(rows, None, None, weight, training=True).log_softmax(-1)
+
+    check(norms, torch.randn(4, 9, 16), torch.randn(9), target=target, grad=True, rtol=1e-3, atol=1e-4)
+
+
 def test_a_kernel_whose_only_store_is_a_tail_still_stores():
     check(lambda x: x * 2, torch.randn(6), exact=True)
 

@@ -40,10 +40,10 @@ def evaluated(sketch, axis, inputs, results):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int32, torch.int64, torch.bool], ids=str)
 def test_primitives(dtype):
     a, b = torch.cartesian_prod(samples(dtype), samples(dtype)).T.contiguous()
-    operands = [a, b, a.flip(0)]
+    operands = [a, b, a.flip(0), b.flip(0)]
     s = Sketch()
     (i,) = s.axes(len(a))
-    loads = [s.load(name, [i], dtype=dtype) for name in "abc"]
+    loads = [s.load(name, [i], dtype=dtype) for name in "abcd"]
     values = {name: s.op(name, *loads[: row.arity]) for name, row in PRIMITIVES.items() if dtype in row.dtypes}
     for name, got in evaluated(s, i, operands, {name: (value, value.dtype) for name, value in values.items()}).items():
         defined = b != 0 if name in ("trunc_div", "fmod") and dtype in dtypes.INTEGERS else slice(None)

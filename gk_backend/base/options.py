@@ -61,7 +61,7 @@ class Options:
 
     def forbids(self, kind: str) -> str | None:
         """Why kernels may not hold an op of this kind, if they may not."""
-        if self.opt_level == 1 and kind in ("reduce", "take", "scatter"):
+        if self.opt_level == 1 and kind in ("reduce", "scan", "take", "scatter"):
             return "opt_level 1 fuses only elementwise ops"
         if kind == "scatter" and not self.runs("segment_atomic_add"):
             return "segment_atomic_add is listed in disable_passes"

@@ -48,7 +48,7 @@ Readings = dict[tuple[Hashable, int], float]
 def choose_roots(graph: LiteGraph, context: Context) -> list[Node]:
     nodes = graph.ordered_nodes()
     continued = {node.inputs[0] for node in nodes if node.op == "scatter" and node.inputs[0].op == "scatter"}
-    roots = {node for node in nodes if kind(node) in ("store", "reduce", "scatter")} - continued
+    roots = {node for node in nodes if kind(node) in ("store", "reduce", "scan", "scatter")} - continued
     expressions = _expressions(graph, nodes, roots)
     readings: dict[Node, Readings] = {}
     paths: dict[tuple[int, Node, int], int] = {}

@@ -89,6 +89,8 @@ class _Merging:
         assert a and b
         if first.nodes[0].device != second.nodes[0].device:
             return "they run on different devices"
+        if any(node.op == "scan" for node in first.nodes + second.nodes):
+            return "a running sum takes a kernel of its own"
         if first.values + second.values > MOST_VALUES or len({*first.operands(), *second.operands()}) > MOST_OPERANDS:
             return "one kernel would be too large"
         crossing = [node for node in second.operands() if node in a.positions]

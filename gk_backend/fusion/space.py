@@ -83,6 +83,7 @@ def space_of(root: Node, leaves: Container[Node]) -> tuple[Space, Nest]:
     lowering = Lowering(leaves, locate)
     axes = [lowering.dag.axis(extent) for extent in shape]
     owner = [axis for i, axis in enumerate(axes) if attrs.get("strategy") != "serial" or i in attrs["axes"]]
+    owner = [axis for axis in owner if root.op != "scan" or axis is not axes[attrs["axis"]]]
     number = axes[attrs["axis"]] if root.op == "strips" else None
     if root.op == "scatter" and "chunk" in attrs:
         number = lowering.dag.axis(root.shape[0])

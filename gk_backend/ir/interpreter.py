@@ -186,6 +186,7 @@ _REFERENCES: dict[str, Callable[..., Any]] = {
     "transpose": lambda node, x, perm: x.permute(perm),
     "slice": _slice,
     "concat": lambda node, *parts, axis: torch.cat([part.to(node.device) for part in parts], axis),
+    "scan": lambda node, x, axis, dtype: x.contiguous().cumsum(axis, dtype=x.dtype).to(dtype),
     "strips": _strips,
     "segment": _segment,
     "take": _take,

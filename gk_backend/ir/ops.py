@@ -8,6 +8,7 @@
 | `plan` | index | `(offsets, order)`: the positions in `index`, grouped by their value |
 | `segment` | values, offsets, [order, index] | row `n` combines rows `order[offsets[n]:offsets[n + 1]]` |
 | `strips` | x | combines each run of `chunk` positions along `axis` |
+| `scan` | x | the running sum along `axis`, as `dtype`, in a contiguous buffer |
 | `store` | x | x in a buffer of its own, with the given strides |
 | `as_strided` | x | another reading of x's memory |
 | `extern` | any | a library call |
@@ -41,7 +42,7 @@ class Type(NamedTuple):
 
 @dataclass(frozen=True)
 class Op:
-    kind: str  # leaf, map, view, concat, reduce, take, scatter, store, alias or extern
+    kind: str  # leaf, map, view, concat, reduce, scan, take, scatter, store, alias or extern
     infer: Callable[..., Type]
 
 
@@ -192,6 +193,12 @@ def _segment(equate: Equate, values: Node, offsets: Node, *plan: Node, combiner:
     _accumulates(values)
     require(offsets.rank == 1 and offsets.dtype in (torch.int32, torch.int64), "the offsets are not a row of integers")
     return Type((sizes.sub(offsets.shape[0], 1), *values.shape[1:]), values.dtype)
+
+
+@_rule("scan", "scan")
+def _scan(equate: Equate, x: Node, axis: int, dtype: torch.dtype) -> Type:
+    _accumulates(x)
+    return Type(x.shape, dtype, sizes.dense_strides(x.shape))
 
 
 def _check_indices(equate: Equate, indices: Sequence[Node], axes: Sequence[int | None], shape: Shape) -> None:

@@ -24,6 +24,18 @@ def _fma(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> torch.Tensor:
     return (a.double() * b.double() + c.double()).to(a.dtype)
 
 
+def _threefry(key0: torch.Tensor, key1: torch.Tensor, row: torch.Tensor, column: torch.Tensor) -> torch.Tensor:
+    """The first word of Threefry-2x32 with 20 rounds (Salmon et al., SC 2011)."""
+    keys = key0, key1, key0 ^ key1 ^ 0x1BD11BDA
+    a, b = row + key0, column + key1
+    for block in range(1, 6):
+        for turn in (13, 15, 26, 6) if block % 2 else (17, 29, 16, 24):
+            a = a + b
+            b = a ^ (b << turn | (b >> 32 - turn) & (1 << turn) - 1)
+        a, b = a + keys[block % 3], b + keys[(block + 1) % 3] + block
+    return a
+
+
 _INLINE_MATHS = ("exp", "log", "tanh", "erf", "log1p", "expm1", "sin", "cos")
 _LIBRARY_MATHS = (
     *("exp2", "log2", "log10", "tan", "erfc", "lgamma"),
@@ -55,6 +67,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "bit_not": Primitive(1, INTEGERS | BOOLEANS, torch.bitwise_not),
     "shift_left": Primitive(2, INTEGERS, torch.bitwise_left_shift),
     "shift_right": Primitive(2, INTEGERS, torch.bitwise_right_shift),
+    "random_bits": Primitive(4, frozenset({torch.int32}), _threefry, 70),
     "sqrt": Primitive(1, FLOATS, torch.sqrt, 5),
     **{name: Primitive(1, FLOATS, getattr(torch, name)) for name in ("floor", "ceil", "trunc", "round")},
     **{name: Primitive(1, FLOATS, getattr(torch, name), 16) for name in _INLINE_MATHS},

@@ -128,7 +128,7 @@ class Rewriter:
         attr = value.attr
         if value.op == "load":
             attr = self._access(attr)
-        elif value.op in ("index", "negative"):
+        elif value.op in ("index", "negative", "running"):
             attr = self.index(attr)
         elif value.op == "checked":
             attr = replace(attr, extent=self.resize(attr.extent))

@@ -63,6 +63,13 @@ class Lowering:
     def stores(
         self, node: Node, at: Coordinates, axes: tuple[Axis, ...], locate: Callable[[Coordinates], Access]
     ) -> list[Store]:
+        if node.op == "scan":
+            axis = node.attrs["axis"]
+            walked = self.dag.axis(node.shape[axis], ZERO, size_index(node.shape[axis]))  # ragged, so never split
+            at = replaced(at, axis, Index.of(walked))
+            term, access = self.value(node.inputs[0], at), locate(at)
+            total = self.dag.value("running", term.dtype, [term], access.address)
+            return [Store(access, _unrounded(self._cast(total, node.dtype), node.dtype), (walked,))]
         if node.op != "scatter":
             return [Store(locate(at), _unrounded(self._compute(node, at, None), node.dtype), axes)]
         base, values, mask, *indices = node.inputs

@@ -12,6 +12,7 @@ Values are float32, float64, int32, int64 or bool; narrower types exist only in 
 | `divisor` | value, [guard] | Check | the value; 0 under the guard is an error |
 | `after` | value, checks | | the value; keeps alive checks whose result nothing reads |
 | `reduce` | value | Reduction | the values along its axes, combined |
+| `running` | value | the element's address | the sum so far along its ragged axis; evaluated once for each element |
 | `cast`, `bitcast` | value | | the value, or its bits, in this dtype |
 | `narrow` | value | a dtype | the value rounded or wrapped to that dtype |
 | `select`, a primitive | operands | | as in `ir.primitives`; integer division by 0 must not trap |
@@ -29,8 +30,10 @@ import torch
 
 from gk_backend.ir.primitives import PRIMITIVES
 from gk_backend.symbolic import sizes
-from gk_backend.symbolic.index import Axis, Index, Loaded
+from gk_backend.symbolic.index import Atom, Axis, Index, Loaded
 from gk_backend.symbolic.sizes import Size
+
+FEW_STACKED = 32
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,10 @@ class Value:
     @property
     def cost(self) -> int:
         return PRIMITIVES[self.op].cost if self.op in PRIMITIVES else int(self.op not in ("const", "after"))
+
+    @property
+    def combiner(self) -> str:
+        return "sum" if self.op == "running" else self.attr.combiner
 
     def __repr__(self) -> str:
         return f"v{self.number}"
@@ -158,10 +165,15 @@ class Kernel:
     def widths(self) -> frozenset[sympy.Symbol]:
         """The sizes that strides are made of, such as feature counts; the others only count rows."""
         indices = [index for nest in self.nests for index in nest.indices()]
-        found = sizes.symbols_in([scale for index in indices for _, scale in index.terms])
+        found = sizes.symbols_in([scale for index in indices for atom, scale in index.terms if not _few(atom)])
         seams = [value.attr for nest in self.nests for value in nest.values if value.op == "negative"]
         within_rows = [seam.constant for seam in seams if sizes.symbols_in([a.extent for a in seam.axes]) <= found]
         return frozenset(found | sizes.symbols_in(within_rows))
+
+
+def _few(atom: Atom) -> bool:
+    """Whether an atom only picks one of a few tensors, such as the two rows of an edge list, or private copies."""
+    return atom.bounds is not None and sizes.known_le(atom.bounds[1], FEW_STACKED - 1)
 
 
 def limits_of(axes: Iterable[Axis]) -> list[Index]:
@@ -171,7 +183,7 @@ def limits_of(axes: Iterable[Axis]) -> list[Index]:
 def indices_of(op: str, attr: Any) -> list[Index]:
     if op == "reduce":
         return limits_of(attr.axes)
-    return [attr.address] if op == "load" else [attr] if op in ("index", "negative") else []
+    return [attr.address] if op == "load" else [attr] if op in ("index", "negative", "running") else []
 
 
 def loaded_in(indices: Iterable[Index]) -> list[Value]:

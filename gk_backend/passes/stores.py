@@ -55,9 +55,9 @@ def settle_stores(graph: LiteGraph, context: Context) -> LiteGraph:
             return placed[node]
         if not node.attrs["private"]:
             return _in_place(b, inputs[0], node)
-        # A scatter's buffer belongs to no other result until one claims it.
+        # The buffer of a scatter or a scan belongs to no other result until one claims it.
         source = inputs[0].inputs[0] if inputs[0].op == "reshape" and node not in written else inputs[0]
-        view = _in_place(b, inputs[0], node) if source.op == "scatter" and source not in claimed else None
+        view = _in_place(b, inputs[0], node) if source.op in ("scatter", "scan") and source not in claimed else None
         claimed.update([source] if view else [])
         return view
 

@@ -176,3 +176,18 @@ def softmax_backward(grad: Term, y: Term, dim: int, input_dtype: torch.dtype) ->
 @formula("_log_softmax_backward_data")
 def log_softmax_backward(grad: Term, y: Term, dim: int, input_dtype: torch.dtype) -> Term:
     return grad - y.exp() * grad.sum(axes_of(y, dim))
+
+
+#: One GPU program walks each row of a running sum, so a few long rows are better left to the library.
+LONG_SCAN, FEW_SCANS = 1 << 13, 128
+
+
+@expander("cumsum.default")
+def cumsum(b: Expansion, x: Node, dim: int, dtype: Any = None) -> Node:
+    if b.result_dtype() == torch.bool:
+        raise Unsupported("a running sum of booleans has no expansion")
+    values = b.reshape(b.cast(x, b.result_dtype()), x.shape or (1,))
+    length = b.hint(values.shape[dim])
+    if b.device.type != "cpu" and length > LONG_SCAN and b.hint(x.numel) < FEW_SCANS * length:
+        raise Unsupported("its rows are too few and too long to fill a GPU")
+    return b.reshape(b.running_sum(values, dim % values.rank), x.shape)

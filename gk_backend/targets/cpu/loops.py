@@ -55,6 +55,8 @@ class LoopPrinter(Statements):
     def body(self) -> None:
         for load, across in self.schedule.transposed.items():
             self._transpose(load, across)
+        for total in (value for value in self.nest.values if value.op == "running"):
+            self.start(total, tuple(axis for axis in self.sweeps.order if not axis.ragged))
         tasks = self.sweeps.stores(self.nest.stores, self.nest.owner)
         if self.schedule.outer:
             self.look_ahead(self.schedule.outer[-1], tasks)
@@ -63,6 +65,7 @@ class LoopPrinter(Statements):
     def scope(self, tasks: Sequence[Task]) -> None:
         phases = self.sweeps.phases(tasks, self.known)
         kept = self._worth_keeping(phases)
+        enclosing = dict(self.results)  # an enclosing scope may be filling a table of the same value
         for number, phase in enumerate(phases):
             for task in phase.tasks:
                 if isinstance(task.sink, Value) and task.sink in phase.started:
@@ -79,11 +82,16 @@ class LoopPrinter(Statements):
             for sink in phase.here():
                 self._feed(sink)
             self.known.update({value: self.results.pop(value) for value in phase.started})
+            self.results.update(enclosing)
             for value in (value for value in phase.started if value in self.keeping):
                 self.write_table(self.keeping[value], self.name(value))
             self.known.update({value: self.keeping.pop(value) for value in tables})
 
     def _compute(self, value: Value) -> str:
+        if value.op == "running":
+            self.accumulate(value, self.spread(value.args[0]))
+            total = self.results[value]
+            return self.let(self.read_table(total) if isinstance(total, Table) else total)
         name = super()._compute(value)
         if value in self.keeping:
             self.write_table(self.keeping[value], name)
@@ -123,11 +131,11 @@ class LoopPrinter(Statements):
     def start(self, value: Value, loops: tuple[Axis, ...]) -> None:
         free = tuple(axis for axis in loops if axis in value.axes)
         self.results[value] = self.table(value, free) if free else self.fresh("total")
-        if value.op == "reduce":
+        if value.op in ("reduce", "running"):
             self.reset(value, self.results[value], free)
 
     def reset(self, value: Value, result: str | Table, free: Sequence[Axis]) -> None:
-        identity = literal(dtypes.identity(value.attr.combiner, value.dtype), value.dtype)
+        identity = literal(dtypes.identity(value.combiner, value.dtype), value.dtype)
         if isinstance(result, str):
             return self.line(f"{compute_type(value.dtype)} {result} = {identity};")
         width, length = self.table_width(value, free[-1]), self.table_length(value, free)
@@ -192,7 +200,7 @@ class LoopPrinter(Statements):
         return self.line(f"{self.partial[sink]} = gk::{COMBINERS[sink.attr.combiner]}({self.partial[sink]}, {text});")
 
     def accumulate(self, reduction: Value, text: str) -> None:
-        result, combine = self.results[reduction], COMBINERS[reduction.attr.combiner]
+        result, combine = self.results[reduction], COMBINERS[reduction.combiner]
         if isinstance(result, Table):
             self.write_table(result, f"gk::{combine}({self.read_table(result)}, {text})")
         else:
@@ -263,6 +271,8 @@ class LoopPrinter(Statements):
         if any(task.loops for task in tasks) or len(self.sweeps.phases(tasks, self.known)) > 1:
             return 1
         body = [value for value in self.computed(tasks) if value.op != "reduce"]
+        if axis.ragged and any(value.op == "running" for value in body):
+            return 1
         stores = [task.sink for task in tasks if isinstance(task.sink, Store)]
         results = [task.sink for task in tasks if isinstance(task.sink, Value)]
         users = [*body, *results]

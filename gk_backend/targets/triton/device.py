@@ -112,3 +112,25 @@ def run_max(a: tl.tensor, a_starts: tl.tensor, b: tl.tensor, b_starts: tl.tensor
 @triton.jit
 def run_min(a: tl.tensor, a_starts: tl.tensor, b: tl.tensor, b_starts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return tl.where(b_starts != 0, b, minimum(a, b)), a_starts | b_starts
+
+
+@triton.jit
+def _mixed(a: tl.tensor, b: tl.tensor, turns: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Four rounds; each byte of `turns` is a rotation."""
+    for shift in tl.static_range(0, 32, 8):
+        a += b
+        b = a ^ (b << (turns >> shift & 31) | b >> 32 - (turns >> shift & 31))
+    return a, b
+
+
+@triton.jit
+def random_bits(key0: tl.tensor, key1: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """Threefry-2x32, as in `ir.primitives`."""
+    first, second = key0.to(tl.uint32), key1.to(tl.uint32)
+    third = first ^ second ^ 0x1BD11BDA
+    a, b = row.to(tl.uint32) + first, column.to(tl.uint32) + second
+    for block in tl.static_range(1, 6):
+        a, b = _mixed(a, b, 0x061A0F0D if block % 2 else 0x18101D11)
+        first, second, third = second, third, first
+        a, b = a + first, b + second + block
+    return a.to(tl.int32)

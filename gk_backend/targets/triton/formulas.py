@@ -34,6 +34,7 @@ _INTEGER = _ANY_TYPE | {
     "trunc_div": "{0} // gk.nonzero({1})",
     "fmod": "{0} % gk.nonzero({1})",
     "pow": "gk.integer_power({0}, {1})",
+    "random_bits": "gk.random_bits({0}, {1}, {2}, {3})",
     "shift_left": "gk.shift_left({0}, {1})",
     "shift_right": "gk.shift_right({0}, {1})",
 }

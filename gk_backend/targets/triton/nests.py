@@ -8,7 +8,7 @@ import torch
 
 from gk_backend.base.errors import CompileError
 from gk_backend.ir import dtypes
-from gk_backend.kernel.sweeps import Phase, Sweeps, Task
+from gk_backend.kernel.sweeps import Sweeps, Task
 from gk_backend.kernel.values import Access, Buffer, Nest, Store, Value, loaded_in
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Axis, Index
@@ -52,10 +52,14 @@ class NestPrinter:
             elif dimension.role == "grid":
                 self.tiles.place(axis, f"{program} % {counts[axis]} * {self.tiles.blocks[axis]}")
                 program = self.code.assign("program", f"{program} // {counts[axis]}")
+        for total in (value for value in self.nest.values if value.op == "running"):
+            rows = frozenset(axis for axis in total.axes if not axis.ragged)
+            zeros = f"tl.full({self.tiles.shape(rows)}, 0, {formulas.type_name(total.dtype)})"
+            self.accumulators[total] = Tile(self.code.assign("carry", zeros), rows)
         self._run(self.sweeps.stores(self.nest.stores, ()))
 
     def _run(self, tasks: Sequence[Task]) -> None:
-        for phase in self._phases(tasks):
+        for phase in self.sweeps.phases(tasks, self.known):
             for reduction in phase.started:
                 self._start(reduction)
             for axis, body in phase.loops().items():
@@ -69,19 +73,6 @@ class NestPrinter:
             self._store_all([sink for sink in sinks if isinstance(sink, Store)])
             for reduction in phase.started:
                 self.known[reduction] = self._collapsed(reduction, self.accumulators.pop(reduction))
-
-    def _phases(self, tasks: Sequence[Task]) -> list[Phase]:
-        """Stores join the sweep before theirs if they need none of its results, so that its inputs are read once.
-
-        They still come after every load that depends on its axis, since no loop follows.
-        """
-        phases, looping = self.sweeps.phases(tasks, self.known), [task for task in tasks if task.loops]
-        if len(phases) > 1 and looping and len(self.sweeps.phases(looping, self.known)) < len(phases):
-            before, last = phases[-2:]
-            if all(task.loops == tuple(before.loops()) for task in looping) and len(before.loops()) == 1:
-                before.tasks += looping
-                last.tasks = [task for task in last.tasks if not task.loops]
-        return phases
 
     def _compute(self, wanted: Iterable[Value]) -> None:
         missing: set[Value] = set()
@@ -115,9 +106,20 @@ class NestPrinter:
                 message = f"{value.attr.label}: ZeroDivisionError"
                 self.code.line(f"tl.device_assert({args[0].text} != 0, {message!r}, mask={self._live(value)})")
                 return args[0]
+            case "running":
+                return self._running(value, args[0])
             case "reduce":
                 return self._collapsed(value, self._padded_with_identity(value))
         return self._define(formulas.elementwise(value, [arg.text for arg in args]), *args)
+
+    def _running(self, total: Value, term: Tile) -> Tile:
+        """Padded lanes come last, so they spoil only a carry that nothing reads."""
+        carry, term = self.accumulators[total], self.tiles.named("v", self.tiles.spread(term, total.axes))
+        dim = next(dim for dim, axis in enumerate(self.tiles.order) if axis.ragged)
+        result = self._define(f"{carry.text} + tl.cumsum({term.text}, {dim})", term)
+        added = formulas.reduced("sum", term.text, dim if carry.axes else None)
+        self.code.line(f"{carry.text} = {carry.text} + {added}")
+        return result
 
     def _define(self, text: str, *parts: Tile | None) -> Tile:
         return joined(self.code.assign("v", text), *parts)

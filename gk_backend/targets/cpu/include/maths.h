@@ -248,4 +248,18 @@ template <class V> GK_INLINE V pow(V base, V exponent) {
     else return detail::integer_power(base, exponent);
 }
 
+// Threefry-2x32, as in ir/primitives.py.
+template <class V> GK_INLINE V random_bits(V key0, V key1, V row, V column) {
+    using U = detail::Unsigned<V>;
+    constexpr int turns[2][4] = {{17, 29, 16, 24}, {13, 15, 26, 6}};
+    U keys[3] = {(U)key0, (U)key1, (U)key0 ^ (U)key1 ^ 0x1BD11BDAu}, a = (U)row + keys[0], b = (U)column + keys[1];
+#pragma GCC unroll 5
+    for (u32 block = 1; block < 6; ++block) {
+#pragma GCC unroll 4
+        for (int turn : turns[block % 2]) a += b, b = a ^ (b << turn | b >> (32 - turn));
+        a += keys[block % 3], b += keys[(block + 1) % 3] + block;
+    }
+    return (V)a;
+}
+
 }  // namespace gk
