@@ -102,6 +102,10 @@ def test_a_size_that_a_guard_fixes_at_one_broadcasts(target):
     check(lambda x, y: x.unflatten(0, (3, -1))[2] + y, torch.randn(3), torch.randn(6, 5), target=target, dynamic=True)
 
 
+def test_a_size_that_is_one_by_arithmetic_on_a_guard_broadcasts():
+    check(lambda x: x.reshape(-1, 2)[:, 1:] + x.reshape(-1, 2), torch.randn(4, 17, 6), dynamic=True)
+
+
 def test_rows_and_channels_are_reduced_in_one_kernel(target):
     def norms(x, weight):
         rows = F.layer_norm(x, (16,))

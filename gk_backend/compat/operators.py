@@ -14,9 +14,8 @@ def operator_name(target: Any) -> str | None:
     """A name such as "aten.mm.default"; None for an ordinary Python function."""
     if isinstance(target, OpOverload):
         return str(target)
-    if isinstance(target, HigherOrderOperator) and getattr(torch.ops.higher_order, target.name(), None) is target:
-        return f"higher_order.{target.name()}"
-    return None
+    name = target.name() if isinstance(target, HigherOrderOperator) else None
+    return f"higher_order.{name}" if name and getattr(torch.ops.higher_order, name, None) is target else None
 
 
 def resolve(target: str | Callable[..., Any]) -> Callable[..., Any]:

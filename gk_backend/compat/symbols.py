@@ -6,7 +6,6 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._sympy import functions
 
 #: Dynamo's functions on integers, by what they compute.
@@ -39,8 +38,3 @@ def hint(shape_env: Any, symbol: sympy.Symbol) -> int | None:
     traced = shape_env.backed_var_to_val if hasattr(shape_env, "backed_var_to_val") else shape_env.var_to_val
     value = traced.get(symbol)
     return int(value) if isinstance(value, (int, sympy.Integer)) else None
-
-
-def is_always_one(value: torch.SymInt) -> bool:
-    """Whether the guards so far fix a size at 1, though it is still an expression."""
-    return value.node.hint == 1 and statically_known_true(value == 1)

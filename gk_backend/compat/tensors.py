@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
-_guards = torch._C._dynamo.guards
+_guards: Any = torch._C._dynamo.guards
 
 #: (shape, strides, dtype) -> a new CPU tensor.
 empty_cpu = _guards._empty_strided_cpu

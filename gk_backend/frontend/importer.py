@@ -10,7 +10,7 @@ import operator
 import re
 from functools import lru_cache
 from pathlib import PurePath
-from typing import Any
+from typing import Any, cast
 
 import sympy
 import torch
@@ -21,7 +21,7 @@ from gk_backend.base.context import Context
 from gk_backend.base.errors import CompileError
 from gk_backend.compat import operators
 from gk_backend.frontend.externs import library_reason, traits
-from gk_backend.frontend.registry import Expansion, Unsupported, expander_for
+from gk_backend.frontend.registry import AlwaysOneError, Expansion, Unsupported, expander_for
 from gk_backend.frontend.shapes import SizeReader
 from gk_backend.ir import dtypes
 from gk_backend.ir.graph import CPU, LiteGraph, Node, Operand, Origin
@@ -32,15 +32,22 @@ _STRIDED_VIEWS = (aten.as_strided.default, aten.diagonal.default, aten.unfold.de
 
 
 def import_graph(module: fx.GraphModule, name: str, context: Context) -> LiteGraph:
-    return _Importer(module, name, context).run()
+    ones: set[sizes.Size] = set()
+    while True:
+        try:
+            return _Importer(module, name, context, ones).run()
+        except AlwaysOneError as found:
+            if found.args[0] in ones:
+                raise CompileError(f"the size {found.args[0]} is both symbolic and broadcast") from None
+            ones.add(found.args[0])
 
 
 class _Importer:
-    def __init__(self, module: fx.GraphModule, name: str, context: Context) -> None:
-        self.module, self.context = module, context
+    def __init__(self, module: fx.GraphModule, name: str, context: Context, ones: set[sizes.Size]) -> None:
+        self.module, self.context, self.ones = module, context, ones
         self.b = Expansion(name, context.options)
-        self.reader = SizeReader(self.b.hints)
-        self.b.proves_le = self.reader.proves_le
+        self.reader = SizeReader(self.b.hints, ones)
+        self.b.proves_le, self.b.traced = self.reader.proves_le, self.reader.traced
         self.values: dict[fx.Node, Any] = {}
         self.bases: dict[fx.Node, fx.Node] = {}  # of views
         self.memory: dict[fx.Node, Node] = {}  # of the values that are not views
@@ -85,7 +92,7 @@ class _Importer:
 
     def _item(self, step: fx.Node) -> Any:
         source = _operand(step)
-        item = self.values[source][step.args[1]]
+        item = self.values[source][cast(int, step.args[1])]
         if source in self.bases:
             self.bases[step] = self.bases[source]
         elif source in self.memory and isinstance(item, Node):
@@ -145,7 +152,9 @@ class _Importer:
             self.b.equate(ours, traced)
         if not self.b.is_defined(node.shape):
             raise Unsupported("the size of its result is not integer arithmetic on other sizes")
-        shape = tuple(1 if traced == 1 else ours for ours, traced in zip(node.shape, shape, strict=True))
+        shape = tuple(
+            1 if traced == 1 or ours in self.ones else ours for ours, traced in zip(node.shape, shape, strict=True)
+        )
         return self.b.cast(self.b.reshape(node, shape), dtype)
 
     def _strided_view(self, step: fx.Node) -> Node | None:
@@ -221,7 +230,7 @@ class _Importer:
     def _in_memory(self, step: fx.Node) -> Node:
         """The value as eager lays it out."""
         base, device = self._base(step), self.b.device
-        whole, view = base.meta.get("val"), step.meta.get("val")
+        whole, view = (cast(torch.Tensor, node.meta.get("val")) for node in (base, step))
         if base not in self.memory:
             self.b.device = whole.device
             self.memory[base] = self.b.store(self.values[base], self.reader.strides(whole), base in self.returned)
@@ -257,7 +266,7 @@ def _results(step: fx.Node) -> list[Any]:
     return list(value) if isinstance(value, (list, tuple)) else [value]
 
 
-def _unbacked(step: fx.Node) -> list[torch.SymInt]:
+def _unbacked(step: fx.Node) -> list[int | torch.SymInt]:
     """The sizes, strides and offsets of the results, if the op introduces a size that depends on data."""
     if not step.meta.get("unbacked_bindings"):
         return []

@@ -29,6 +29,10 @@ class Unsupported(Exception):
     """Raised by an expander to make this call a library call; the message is the reason that the user reads."""
 
 
+class AlwaysOneError(Exception):
+    """An op broadcasts a symbolic size, so Dynamo guards that it is 1."""
+
+
 class Expansion(Composer):
     """A builder that knows what eager returns for the op being expanded."""
 
@@ -36,6 +40,8 @@ class Expansion(Composer):
     expected: list[tuple[Shape, torch.dtype] | None]
     #: Proves `a <= b` from what Dynamo knows about the symbols, without adding a guard.
     proves_le: Callable[[Size, Size], bool] = staticmethod(sizes.known_le)
+    #: The value of a size while tracing, if it had one.
+    traced: Callable[[Size], int | None] = staticmethod(lambda size: None)
 
     def __init__(self, name: str = "graph", options: Options | None = None) -> None:
         super().__init__(name)
@@ -50,6 +56,12 @@ class Expansion(Composer):
         if op == "bitcast" and attrs["dtype"] != inputs[0].dtype and attrs["dtype"].itemsize < 4:
             raise Unsupported("kernels widen narrow types as they load them, which changes their bits")
         return super().node(op, inputs, name, **attrs)
+
+    def equate(self, a: Size, b: Size) -> None:
+        for small, large in ((a, b), (b, a)) if a != b else ():
+            if not isinstance(small, int) and self.traced(small) == 1 and self.traced(large) not in (1, None):
+                raise AlwaysOneError(small)
+        super().equate(a, b)
 
     def random_bits(self, shape: Shape) -> Node:
         """New random int32s. Each call of the graph draws one seed on the device, as a replayed CUDA graph needs."""

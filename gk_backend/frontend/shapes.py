@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import reduce
 from typing import Any
 
@@ -22,8 +22,10 @@ _FUNCTIONS: dict[str, Callable[[Size, Size], Size]] = {
 
 
 class SizeReader:
-    def __init__(self, hints: dict[sympy.Symbol, int]) -> None:
-        self._hints = hints
+    def __init__(self, hints: dict[sympy.Symbol, int], ones: Container[Size]) -> None:
+        """Fills in `hints`. The sizes in `ones` are known to be 1."""
+        self._hints, self._ones = hints, ones
+        self._traced: dict[sympy.Symbol, int] = {}
         self._environment: Any = None
         self._converted: dict[sympy.Expr, Size] = {}
         self._originals: dict[sympy.Symbol, sympy.Expr] = {}
@@ -32,7 +34,12 @@ class SizeReader:
         if isinstance(value, int):
             return value
         self._environment = symbols.environment(value)
-        return 1 if symbols.is_always_one(value) else self._convert(symbols.expression(value))  # only 1 broadcasts
+        size = self._convert(symbols.expression(value))
+        return 1 if size in self._ones else size
+
+    def traced(self, size: Size) -> int | None:
+        """The value that a size had while tracing, unless it depends on data."""
+        return sizes.evaluate(size, self._traced) if sizes.symbols(size) <= self._traced.keys() else None
 
     def shape(self, tensor: torch.Tensor) -> Shape:
         return tuple(map(self.size, tensor.shape))
@@ -69,5 +76,5 @@ class SizeReader:
         self._originals[symbol] = expr
         traced = symbols.hint(self._environment, expr)
         if traced is not None:
-            self._hints[symbol] = traced
+            self._hints[symbol] = self._traced[symbol] = traced
         return symbol

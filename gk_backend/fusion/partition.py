@@ -86,7 +86,8 @@ def _extract(graph: LiteGraph, group: Group, outputs: list[Node], layouts: dict[
     inputs = [node for node in new if node in operands]
     frame = group.space.frame({node: new[node] for node in outputs}, symbols.renamed)
     hints = {symbol: graph.hint(size) for size, symbol in symbols.names.items()}
-    subgraph = LiteGraph("fused", *([new[node] for node in nodes] for nodes in (inputs, ops, outputs)), hints=hints)
+    parameters, body, results = ([new[node] for node in nodes] for nodes in (inputs, ops, outputs))
+    subgraph = LiteGraph("fused", parameters, body, results, hints=hints)
     return Fused(subgraph, frame, inputs, outputs, [layouts[node] for node in outputs], tuple(symbols.names))
 
 

@@ -39,7 +39,7 @@ class Strip(NamedTuple):
 class Read(NamedTuple):
     node: Node
     position: Index | None  # in the node's elements, counted row by row; None if it depends on data
-    count: Size = 0  # of the elements read
+    elements: Size = 0  # how many are read
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,8 @@ SMALL_LAUNCHES = 4
 
 
 def pack(program: Program, context: Context) -> Program:
-    values, storage = program.values(), {}
+    values = program.values()
+    storage: dict[str, str] = {}
     for step in program.steps:
         if isinstance(step, (View, Reuse)):
             storage[step.value.name] = storage.get(step.base, step.base)
