@@ -34,6 +34,8 @@ def trace(
     With `cache_key`, results are pickled into AOTAutograd's cache, and a hit calls none of the functions given.
     The backward graph waits for the first backward pass, unless `backward_now` or the cache needs it at once.
     """
+    if aot_cache.would_go_stale(module):
+        cache_key = None
 
     def compile_boxed(graph: fx.GraphModule, _: Sequence[Any], kind: str) -> Boxed:
         tracing = TracingContext.try_get()

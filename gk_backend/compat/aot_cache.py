@@ -43,6 +43,12 @@ class _Entry(OutputCode):
         pass
 
 
+def would_go_stale(module: torch.fx.GraphModule) -> bool:
+    """In torch 2.11 an entry lacks the guard on a Python float that was made a constant; 2.14 is known to be safe."""
+    values = (node.meta.get("example_value") for node in module.graph.nodes)
+    return torch.__version__ < "2.14" and any(isinstance(value, torch.SymFloat) for value in values)
+
+
 def cacheable(compiler: Callable[..., Any]) -> Callable[..., Any]:
     return SerializableAOTDispatchCompiler(_Entry, lambda graph, inputs: _Entry(compiler(graph, inputs)))
 
