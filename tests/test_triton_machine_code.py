@@ -35,9 +35,14 @@ def instructions(ptx, pattern):
     return set(re.findall(rf"\b(?:{pattern})\.[\w.]+", ptx))
 
 
-def test_flat_kernel_needs_a_known_divisor_for_vectors():
-    assert "ld.global.v4" in ptx_of(kernels.doublings([ROWS * 64]).kernel(rows=10_000))
-    assert "ld.global.v4" not in ptx_of(kernels.doublings([ROWS]).kernel(rows=640_000))
+@pytest.mark.parametrize("length, aligned, odd", [(ROWS, 640_000, 640_001), ((ROWS + 1) ** 2, 799, 800)], ids=str)
+def test_flat_kernel_has_vectors_while_its_length_is_divisible(length, aligned, odd):
+    kernel = kernels.doublings([length.expand()]).kernel(rows=aligned)
+    assert "ld.global.v4" in ptx_of(kernel)
+    assert "ld.global.v4" not in machine_code(source_of(kernel, (odd,))).asm["ptx"]
+    x, y = torch.randn(2, int(length.subs(ROWS, odd)))
+    kernels.run(kernel, x, y, actual=(odd,))
+    assert torch.equal(y, x + x)
 
 
 @pytest.mark.parametrize("name", ROW_KERNELS)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -51,11 +51,23 @@ class StrayAccessError(RuntimeError):
     """A kernel was about to touch memory outside its tensors."""
 
 
+class Watcher(Protocol):
+    def order(self, programs: int) -> Sequence[int]:
+        """The order in which to run the programs."""
+
+    def touch(
+        self, program: int, function: str, verb: str, addresses: np.ndarray, width: int, values: np.ndarray | None
+    ) -> None:
+        """A program, in a device function or in "", "reads", "writes" or atomically "updates" `width` bytes each."""
+
+
 class _Builder(interpreter.InterpreterBuilder):
     def __init__(self) -> None:
         super().__init__()
         self.options: Any = replace(self.options, debug=True, sanitize_overflow=False)
         self.storages: list[range] = []
+        self.watcher: Watcher | None = None
+        self.function = ""
 
     def cast_impl(self, source: Any, target: Any) -> Any:
         data = source.data
@@ -66,28 +78,41 @@ class _Builder(interpreter.InterpreterBuilder):
         rounded = torch.from_numpy(data.astype(np.float32)).bfloat16()
         return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
+    def binary_op(self, lhs: Any, rhs: Any, op: Any) -> Any:
+        """The stock result of a comparison claims its operands' type, which it then takes when it is broadcast."""
+        result = super().binary_op(lhs, rhs, op)
+        return TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
     def create_fma(self, a: Any, b: Any, c: Any) -> Any:
         wider = np.float64 if c.data.dtype == np.float32 else np.longdouble
         return TensorHandle((a.data.astype(wider) * b.data + c.data).astype(c.data.dtype), c.dtype.scalar)
 
     def create_masked_load(self, pointers: Any, mask: Any, *rest: Any) -> Any:
-        self._check_bounds(pointers, mask)
+        self._touch("reads", pointers, mask)
         return super().create_masked_load(pointers, mask, *rest)
 
     def create_masked_store(self, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
-        self._check_bounds(pointers, mask)
+        self._touch("writes", pointers, mask, value)
         return super().create_masked_store(pointers, value, mask, *rest)
 
     def create_atomic_rmw(self, operation: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
-        self._check_bounds(pointers, mask)
+        self._touch("updates", pointers, mask)
+        # The interpreter's atomics read raw memory, which a broadcast array does not have.
+        pointers, value, mask = (replace(x, data=x.data.copy()) for x in (pointers, value, mask))
         return super().create_atomic_rmw(operation, pointers, value, mask, *rest)
 
-    def _check_bounds(self, pointers: Any, mask: Any) -> None:
-        touched = pointers.data if mask.data.all() else pointers.data[mask.data]
-        if touched.size:
-            first, last = int(touched.min()), int(touched.max())
-            if not any(first in storage and last in storage for storage in self.storages):
-                raise StrayAccessError(f"program {self.grid_idx[0]} reaches outside its tensors")
+    def _touch(self, verb: str, pointers: Any, mask: Any, value: Any = None) -> None:
+        live = ... if mask.data.all() else mask.data.astype(bool, copy=False)
+        touched, program = pointers.data[live], self.grid_idx[0]
+        if not touched.size:
+            return
+        first, last = int(touched.min()), int(touched.max())
+        if not any(first in storage and last in storage for storage in self.storages):
+            raise StrayAccessError(f"program {program} reaches outside its tensors")
+        if self.watcher is not None:
+            values = None if value is None else np.broadcast_to(value.data, pointers.data.shape)[live].flatten()
+            width = pointers.get_element_ty().primitive_bitwidth // 8
+            self.watcher.touch(program, self.function, verb, touched.ravel(), width, values)
 
 
 def _device_assert(condition: Any, message: str = "", mask: Any = None) -> None:
@@ -152,6 +177,14 @@ def _scan(blocks: Sequence[Any], axis: int, combine: Any) -> tuple[Any, ...]:
 _BUILDER = _Builder()
 
 
+def _call(function: Any, *args: Any, **kwargs: Any) -> Any:
+    caller, _BUILDER.function = _BUILDER.function, function.fn.__name__
+    try:
+        return function.fn(*args, **kwargs)
+    finally:
+        _BUILDER.function = caller
+
+
 @functools.cache
 def _patches() -> list[tuple[Any, str, Any]]:
     """Triton's own changes, recorded once because finding them takes milliseconds, and then ours."""
@@ -164,7 +197,7 @@ def _patches() -> list[tuple[Any, str, Any]]:
     ours = [
         (interpreter, "interpreter_semantic", TritonSemantic(_BUILDER)),
         (interpreter, "_get_np_dtype", _numpy_type),
-        (triton.JITFunction, "__call__", lambda function, *args, **kwargs: function.fn(*args, **kwargs)),
+        (triton.JITFunction, "__call__", _call),
         (tl.tensor, "__index__", lambda scalar: scalar.handle.data.item()),
         (tl, "device_assert", _device_assert),
         (tl, "associative_scan", _scan),
@@ -204,13 +237,19 @@ def _addresses(tensor: torch.Tensor) -> range:
 
 
 def interpret(
-    function: Any, programs: int, arguments: Sequence[Any], types: Sequence[str], constants: Mapping[str, int]
+    function: Any,
+    programs: int,
+    arguments: Sequence[Any],
+    types: Sequence[str],
+    constants: Mapping[str, int],
+    watcher: Watcher | None = None,
 ) -> None:
     """Run a one-dimensional grid on CPU tensors and numbers, which take the types of the compiled signature."""
     with _interpreting():
         _BUILDER.storages = [_addresses(argument) for argument in arguments if isinstance(argument, torch.Tensor)]
+        _BUILDER.watcher = watcher
         _BUILDER.set_grid_dim(programs, 1, 1)
         typed = [_argument(argument, name) for argument, name in zip(arguments, types, strict=True)]
-        for program in range(programs):
+        for program in watcher.order(programs) if watcher else range(programs):
             _BUILDER.set_grid_idx(program, 0, 0)
             function.fn(*typed, **constants)

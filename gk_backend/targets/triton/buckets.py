@@ -10,7 +10,7 @@ from typing import NamedTuple
 import sympy
 
 from gk_backend.kernel.axes import specialised
-from gk_backend.kernel.values import Kernel
+from gk_backend.kernel.values import Kernel, Nest
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Atom, Axis, Divided, Index, Loaded
 from gk_backend.symbolic.sizes import Size
@@ -44,6 +44,12 @@ class Bucket:
     widths: tuple[Width, ...]
     growth: int  # -1, 0 or 1: all row counts share one class, so that they cause at most three variants
     forms: Forms
+    #: Lengths and strides of rows, each with a divisor that the widths do not show.
+    multiples: tuple[tuple[Size, int], ...] = ()
+
+    @property
+    def fixed(self) -> dict[sympy.Symbol, int]:
+        return {symbol: ceiling for symbol, ceiling, _ in self.widths if ceiling and ceiling <= LARGEST_FIXED}
 
     def applied(self, kernel: Kernel) -> Kernel:
         """The kernel to print, with hints that are typical of the bucket."""
@@ -54,8 +60,7 @@ class Bucket:
         scale = {-1: 1 / GROWTH_STEP, 0: 1, 1: factor}[self.growth]
         hints |= {symbol: math.ceil(max(1, hints[symbol]) * scale) for symbol in rows}
         hints |= {width.symbol: width.ceiling or 4 * LARGEST_BOUNDED for width in self.widths}
-        fixed = {symbol: ceiling for symbol, ceiling, _ in self.widths if ceiling and ceiling <= LARGEST_FIXED}
-        return specialised(replace(kernel, hints=tuple(hints.values())), fixed)
+        return specialised(replace(kernel, hints=tuple(hints.values())), self.fixed)
 
     def ceiling(self, size: Size) -> int | None:
         """A bound that holds throughout the bucket, if there is one."""
@@ -73,7 +78,12 @@ def bucket_of(kernel: Kernel, actual: tuple[int, ...], forced: Forms) -> Bucket:
     ratio = math.prod(max(1, values[symbol]) / max(1, kernel.hint(symbol)) for symbol in _row_counts(kernel))
     magnitudes = {symbol: abs(value) for symbol, value in values.items()}
     wide = forced.wide or any(sizes.evaluate(reach, magnitudes) > LARGEST_32_BIT for reach in _reaches(kernel))
-    return Bucket(widths, (ratio > GROWTH_STEP) - (ratio < 1 / GROWTH_STEP), replace(forced, wide=wide))
+    # All or none, and only those that held at the hints, and they take the place of the smallest class of rows.
+    multiples = _hidden_multiples(kernel)
+    holds = all(sizes.evaluate(size, values) % divisor == 0 for size, divisor in multiples)
+    growth = (ratio > GROWTH_STEP) - (ratio < 1 / GROWTH_STEP)
+    growth = max(growth, 0) if multiples else growth
+    return Bucket(widths, growth, replace(forced, wide=wide), multiples if holds and not growth else ())
 
 
 def power_of_two_above(count: int) -> int:
@@ -85,11 +95,37 @@ def range_of(atom: Loaded) -> Size | None:
     return atom.value.attr.extent if atom.value.op == "checked" else atom.extent
 
 
+def _largest_addresses(nest: Nest) -> list[Index]:
+    addresses = [access.address for access in (*nest.loads(), *(store.access for store in nest.stores))]
+    return [address for address in addresses if not any(address.axes < other.axes for other in addresses)]
+
+
 def _width(symbol: sympy.Symbol, value: int) -> Width:
     if 1 <= value <= LARGEST_FIXED:
         return Width(symbol, value, 1)
     ceiling = power_of_two_above(value) if 1 <= value <= LARGEST_BOUNDED else None
     return Width(symbol, ceiling, next(divisor for divisor in (16, 4, 1) if value % divisor == 0))
+
+
+@lru_cache(maxsize=1024)
+def _hidden_multiples(kernel: Kernel) -> tuple[tuple[Size, int], ...]:
+    """Sizes such as (n + 1)**2, or the length of a flat tensor, without whose divisor no access is a vector."""
+    if not kernel.sizes:
+        return ()
+    shown = dict.fromkeys(kernel.sizes, 1)
+    for symbol in kernel.widths:
+        hint = kernel.hint(symbol)
+        shown[symbol] = hint if hint <= LARGEST_FIXED else _width(symbol, hint).divisor
+    found: dict[Size, int] = {}
+    for address in (address for nest in specialised(kernel, {}).nests for address in _largest_addresses(nest)):
+        for row in (axis for axis in address.axes if not axis.ragged and address.stride(axis) == 1):
+            steps = [row.extent, address.constant, *(scale for atom, scale in address.terms if atom is not row)]
+            if all(kernel.hint(step) % 4 == 0 for step in steps):
+                hidden = [
+                    s for s in steps if any(sizes.evaluate(sizes.size(t), shown) % 4 for t in sympy.Add.make_args(s))
+                ]
+                found |= {step: math.gcd(kernel.hint(step), 16) for step in hidden}
+    return tuple(sorted(found.items(), key=str))
 
 
 @lru_cache(maxsize=1024)

@@ -6,12 +6,14 @@ from dataclasses import replace
 
 import torch
 
+from gk_backend.base.options import self_checks
 from gk_backend.compat import triton_compiler
 from gk_backend.compat.triton_interpreter import DeviceAssertionError, StrayAccessError, interpret
 from gk_backend.runtime.target import Run, Source
 from gk_backend.targets.triton.nests import OUT_OF_RANGE
 from gk_backend.targets.triton.printer import Launch
-from gk_backend.targets.triton.tiling import coarsened
+from gk_backend.targets.triton.races import LARGEST_WATCHED, RaceError, RaceWatcher
+from gk_backend.targets.triton.tiling import coarsened, divided
 
 
 class InterpretedVariant:
@@ -21,18 +23,24 @@ class InterpretedVariant:
 
     def __call__(self, sizes: tuple[int, ...]) -> Run:
         known = dict(zip(self._launch.sizes, sizes, strict=True))
-        launch = replace(self._launch, tilings=tuple(coarsened(tiling, known) for tiling in self._launch.tilings))
-        programs, constants, by_value = launch.programs(sizes), launch.constants, launch.by_value
-        types = [kind for _, kind in launch.types]
+        coarse = replace(self._launch, tilings=tuple(coarsened(tiling, known) for tiling in self._launch.tilings))
+        fine = replace(coarse, tilings=tuple(divided(tiling, known) for tiling in coarse.tilings))
+        names, types = zip(*coarse.types, strict=True)
+        by_value = coarse.by_value
 
         def run(*tensors: torch.Tensor) -> None:
             operands = [tensor.item() if passed else tensor for tensor, passed in zip(tensors, by_value, strict=True)]
+            watched = self_checks() and all(t.untyped_storage().nbytes() <= LARGEST_WATCHED for t in tensors)
+            watcher = RaceWatcher(list(zip(names, coarse.uses, tensors, strict=False))) if watched else None
+            launch = fine if watched else coarse
             try:
-                interpret(self._function, programs, [*operands, *sizes], types, constants)
+                interpret(self._function, launch.programs(sizes), [*operands, *sizes], types, launch.constants, watcher)
+                if watcher is not None:
+                    watcher.check()
             except DeviceAssertionError as failure:
                 raise _as_eager_error(failure) from None
-            except StrayAccessError as failure:
-                raise StrayAccessError(f"graphkernel: in kernel {launch.name}, {failure}") from failure
+            except (StrayAccessError, RaceError) as failure:
+                raise type(failure)(f"graphkernel: in kernel {launch.name}, {failure}") from failure
 
         return run
 

@@ -13,9 +13,11 @@ from gk_backend.ir import dtypes
 from gk_backend.kernel.axes import memory_order
 from gk_backend.kernel.values import Buffer, Kernel
 from gk_backend.runtime.target import Source
+from gk_backend.symbolic import sizes
 from gk_backend.targets.triton import formulas
 from gk_backend.targets.triton.buckets import Bucket
 from gk_backend.targets.triton.nests import NestPrinter
+from gk_backend.targets.triton.races import Use, uses_of
 from gk_backend.targets.triton.tiles import Code, Tiles
 from gk_backend.targets.triton.tiling import Tiling, evened, tiled
 
@@ -40,6 +42,7 @@ class Launch:
     divisors: tuple[tuple[str, int], ...]  # of sizes
     tilings: tuple[Tiling, ...]  # one for each nest
     blocks: tuple[tuple[str, int, int], ...]  # each constant's name, nest and dimension
+    uses: tuple[Use, ...]  # of the buffers
 
     @property
     def warps(self) -> int:
@@ -68,11 +71,12 @@ def printed(kernel: Kernel, bucket: Bucket, machine: Machine) -> Source:
 
     orders = {nest: memory_order(nest, kernel) for nest in kernel.nests}
     tilings = evened([tiled(nest, orders[nest], kernel, bucket, machine) for nest in kernel.nests], kernel)
+    multiples = {sizes.substitute(size, bucket.fixed): divisor for size, divisor in bucket.multiples}
     printers, blocks = [], []
     for number, (nest, tiling) in enumerate(zip(kernel.nests, tilings, strict=True)):
         names = [str(d.block) if d.role == "whole" else code.name("BLOCK") for d in tiling.dimensions]
         blocks += [(name, number, dim) for dim, name in enumerate(names) if not name.isdigit()]
-        tiles = Tiles(code, dict(zip(orders[nest], names, strict=True)), index_type)
+        tiles = Tiles(code, dict(zip(orders[nest], names, strict=True)), index_type, multiples)
         printers.append(NestPrinter(nest, tiling, tiles, buffers))
     _print_nests(printers, code, index_type)
 
@@ -80,7 +84,9 @@ def printed(kernel: Kernel, bucket: Bucket, machine: Machine) -> Source:
     types += [(str(symbol), formulas.signature_type(index_type)) for symbol in kernel.sizes]
     divisors = tuple((str(width.symbol), width.divisor) for width in bucket.widths if width.divisor > 1)
     name = f"{kernel.name}_" if kernel.name in _RESERVED else kernel.name
-    launch = Launch(name, kernel.device, tuple(types), kernel.sizes, divisors, tuple(tilings), tuple(blocks))
+    launch = Launch(
+        name, kernel.device, tuple(types), kernel.sizes, divisors, tuple(tilings), tuple(blocks), uses_of(kernel)
+    )
     return Source(_module(kernel, launch, code), launch)
 
 

@@ -83,10 +83,12 @@ class Scope:
 
 
 class Tiles:
-    def __init__(self, code: Code, blocks: Mapping[Axis, str], index_type: torch.dtype) -> None:
-        """`blocks` gives the size of each dimension, in order."""
+    def __init__(
+        self, code: Code, blocks: Mapping[Axis, str], index_type: torch.dtype, multiples: Mapping[Size, int]
+    ) -> None:
+        """`blocks` gives the size of each dimension, in order, and `multiples` a divisor of some sizes."""
         self.code, self.blocks, self.index_type = code, blocks, index_type
-        self.order = list(blocks)
+        self.order, self._multiples = list(blocks), multiples
         self.scope = Scope()
 
     def named(self, stem: str, tile: Tile) -> Tile:
@@ -114,7 +116,12 @@ class Tiles:
 
     def size(self, size: Size) -> str:
         """Triton would read a literal just above 2**31 as unsigned."""
-        return formulas.constant(size, torch.int64) if isinstance(size, int) and size >> 31 > 0 else sizes.code(size)
+        return formulas.constant(size, torch.int64) if isinstance(size, int) and size >> 31 > 0 else self._code(size)
+
+    def _code(self, size: Size) -> str:
+        """Triton infers a divisor from a product. `tl.multiple_of` is lost on whatever folds to an argument."""
+        divisor = None if isinstance(size, int) else self._multiples.get(size)
+        return f"({sizes.code(size)} // {divisor} * {divisor})" if divisor else sizes.code(size)
 
     def place(self, axis: Axis, first: str | None, padded: bool = True) -> None:
         """Put a dense axis's block at a position."""
@@ -161,10 +168,10 @@ class Tiles:
         atoms = [self._atom(atom) for atom, _ in index.terms]
         scales = [scale for _, scale in index.terms]
         parts = [
-            a.text if scale == 1 else f"{a.text} * {sizes.code(scale)}" for a, scale in zip(atoms, scales, strict=True)
+            a.text if scale == 1 else f"{a.text} * {self._code(scale)}" for a, scale in zip(atoms, scales, strict=True)
         ]
         if index.constant != 0 or not parts:
-            parts.append(sizes.code(index.constant) if parts else self.size(index.constant))
+            parts.append(self._code(index.constant) if parts else self.size(index.constant))
         return joined(" + ".join(parts), *atoms)
 
     def _atom(self, atom: Atom) -> Tile:

@@ -132,6 +132,14 @@ def coarsened(tiling: Tiling, known: Hints) -> Tiling:
         tiling = tiling.doubled(max(growable, key=steps.__getitem__))
 
 
+def divided(tiling: Tiling, known: Hints) -> Tiling:
+    """The tiling for the race check, which a lone program would always pass."""
+    for dim, dimension in enumerate(tiling.dimensions):
+        while dimension.role == "grid" and tiling.programs(known) == 1 and tiling.dimensions[dim].block > 1:
+            tiling = tiling.having(dim, tiling.dimensions[dim].block // 2)
+    return tiling
+
+
 def spanned(sink: Store | Value, nest: Nest) -> frozenset[Axis]:
     """The axes of the tile that a store writes or a reduction combines."""
     own = (*nest.owner, *sink.axes) if isinstance(sink, Store) else sink.attr.axes
