@@ -1,0 +1,68 @@
+"""Plans a workload for an H100 on a machine that need not have one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+import gk_backend
+from gk_backend.backend import plan_only
+from gk_backend.base.options import Options
+from gk_backend.inspector.report import GraphReport
+from workloads import WORKLOADS, Size, Workload
+
+OPTIONS = {"strict": True, "target": "triton"}
+
+
+class _Planned(Exception):
+    """Ends a call whose graph could not run: some ops ask for the device even of fake tensors."""
+
+
+def chosen(names: Sequence[str]) -> dict[str, Workload]:
+    """The workloads with these names or in these groups; with no name, all."""
+    known = [*dict.fromkeys(work.group for work in WORKLOADS.values()), *WORKLOADS]
+    if unknown := set(names).difference(known):
+        raise SystemExit(f"unknown: {', '.join(sorted(unknown))}. Choose from {', '.join(known)}")
+    return {name: work for name, work in WORKLOADS.items() if not names or {name, work.group} & set(names)}
+
+
+def planned(
+    work: Workload, scale: float, dtype: torch.dtype = torch.float32, dynamic: bool = False
+) -> list[GraphReport]:
+    """From fake CUDA tensors, which trace to other ops than CPU tensors, wherever PyTorch can trace those."""
+    torch.compiler.reset()
+    with torch.set_grad_enabled(work.train):
+        if work.group == "graph":  # its graphs break on data, which fake tensors do not have
+            fn, args = work.build(Size(1, "cpu", dtype))
+            return gk_backend.explain(fn, *args, options=OPTIONS, dynamic=dynamic).graphs
+        # Autograd asks a CUDA tensor's device for its streams.
+        device = "cpu" if work.train and not torch.cuda.is_available() else "cuda"
+        with FakeTensorMode(allow_non_fake_inputs=True), patch.object(torch.nn.Module, "_apply", _convert_tensors):
+            fn, args = work.build(Size(scale, device, dtype))
+        with gk_backend.record() as report, suppress(_Planned):
+            torch.compile(fn, backend=_plan_and_stop, dynamic=dynamic, fullgraph=True)(*args)
+    return report.graphs
+
+
+def _plan_and_stop(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    plan_only(module, inputs, Options.parse(OPTIONS))
+
+    def stop(*_: Any) -> None:
+        raise _Planned
+
+    return stop
+
+
+def _convert_tensors(model: torch.nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.nn.Module:
+    """`Module.to` converts in place, which fake tensors refuse."""
+    for module in model.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            setattr(module, name, torch.nn.Parameter(convert(weight.detach()), weight.requires_grad))
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, convert(buffer))
+    return model
