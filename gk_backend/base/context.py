@@ -24,6 +24,7 @@ class Decision:
 class Context:
     options: Options = field(default_factory=Options)
     deterministic: bool = field(default_factory=torch.are_deterministic_algorithms_enabled)
+    strategy: str | None = None  # for every scatter that can take it, in place of the estimated best
     decisions: list[Decision] = field(default_factory=list)
     _machines: dict[torch.device, Machine] = field(default_factory=dict)
 

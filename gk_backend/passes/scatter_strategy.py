@@ -55,6 +55,22 @@ def choose(scatter: Scatter, hint: Callable[[Size], int], machine: Machine, dete
     return _on_cpu(scatter, hint, machine.workers, machine.cache_bytes)
 
 
+def on_trial(strategy: str | None, scatter: Scatter, hint: Callable[[Size], int], machine: Machine) -> Choice | None:
+    """The strategy that the autotuner wants to time, if the scatter can take it."""
+    combiner, meeting = scatter.attrs["combiner"], len(scatter.meeting_axes)
+    if strategy is None or combiner == "replace" or not meeting or (machine.has_atomics and combiner == "prod"):
+        return None
+    copies = GPU_COPIES if machine.has_atomics else machine.workers
+    fits = {
+        "segmented": True,
+        "partials": copies * hint(scatter.rows) <= hint(scatter.edges),
+        "serial": not machine.has_atomics,
+        "atomic": machine.has_atomics,
+        "runs": machine.has_atomics and meeting == 1,
+    }
+    return Choice(strategy, "it is being timed", copies if strategy == "partials" else 1) if fits[strategy] else None
+
+
 def _on_gpu(scatter: Scatter, hint: Callable[[Size], int], deterministic: bool) -> Choice:
     combiner = scatter.attrs["combiner"]
     if combiner == "prod":

@@ -24,7 +24,7 @@ from gk_backend.ir.folding import unbroadcast
 from gk_backend.ir.graph import LiteGraph, Node
 from gk_backend.ir.ops import kind
 from gk_backend.passes.scatter_form import Scatter, onto, segmented
-from gk_backend.passes.scatter_strategy import Choice, choose
+from gk_backend.passes.scatter_strategy import Choice, choose, on_trial
 from gk_backend.symbolic import sizes
 
 
@@ -39,7 +39,8 @@ class _Rewrite:
         self.results = set(graph.results)
         self.written = {value: parameter for parameter, value in graph.writes}
         self.choices = {
-            node: choose(scatter, graph.hint, context.machine(node.device), context.deterministic)
+            node: on_trial(context.strategy, scatter, graph.hint, context.machine(node.device))
+            or choose(scatter, graph.hint, context.machine(node.device), context.deterministic)
             for node, scatter in scatters.items()
         }
         planned = {scatters[node].plan_key for node, choice in self.choices.items() if choice.strategy == "segmented"}

@@ -11,12 +11,15 @@ from torch import fx
 from gk_backend.base.context import Context
 from gk_backend.base.errors import CompileError, GraphKernelWarning, warn_once
 from gk_backend.base.options import Options
+from gk_backend.compat.aot import Boxed
 from gk_backend.frontend.importer import import_graph
 from gk_backend.ir.graph import LiteGraph
 from gk_backend.pipeline import progress, trace
 from gk_backend.pipeline.as_traced import AsTraced
 from gk_backend.pipeline.compiled import CompiledGraph
 from gk_backend.pipeline.passes import plan
+from gk_backend.pipeline.replay import replayed
+from gk_backend.pipeline.tuning import tuned
 from gk_backend.program.steps import Program
 from gk_backend.targets.registry import target_for
 
@@ -24,10 +27,13 @@ from gk_backend.targets.registry import target_for
 GraphSource = Callable[[Context], LiteGraph]
 
 
-def compile_fx(module: fx.GraphModule, kind: str, options: Options, build: bool = True) -> CompiledGraph | AsTraced:
+def compile_fx(module: fx.GraphModule, kind: str, options: Options, build: bool = True) -> Boxed:
     """Without `strict`, an ATen graph that cannot even be turned into library calls runs as it is."""
+    source = partial(import_graph, module, kind)
     try:
-        return compile_program(partial(import_graph, module, kind), kind, options, build)
+        compiled = compile_program(source, kind, options, build)
+        run = tuned(compiled, source) if build and options.mode.startswith("max-autotune") else compiled
+        return replayed(run, compiled.program, kind) if options.mode in ("reduce-overhead", "max-autotune") else run
     except Exception as error:
         failure = _excuse(error, options)
     fallback = AsTraced(module)
