@@ -27,6 +27,20 @@ _OPTIONS = {
 }
 
 
+class _Source(ASTSource):
+    """Python 3.11's `ast.parse` fails at random if two threads use it, so they take turns until the IR exists."""
+
+    _parsing = threading.RLock()
+
+    def hash(self) -> str:
+        with self._parsing:
+            return super().hash()
+
+    def make_ir(self, *args: Any, **kwargs: Any) -> Any:
+        with self._parsing:
+            return super().make_ir(*args, **kwargs)
+
+
 def define(text: str, name: str) -> Any:
     """The `@triton.jit` function of this name in a module's text."""
     filename = f"<graphkernel {name} {hashlib.sha256(text.encode()).hexdigest()[:12]}>"
@@ -49,7 +63,7 @@ def compile_function(
     names = function.arg_names
     signature = {name: types.get(name, "constexpr") for name in names}
     promises = {(names.index(name),): [["tt.divisibility", divisor]] for name, divisor in divisors.items()}
-    source = ASTSource(function, signature, dict(constants), promises)
+    source = _Source(function, signature, dict(constants), promises)
     return triton.compile(source, target=gpu, options={**_OPTIONS, "num_warps": warps})
 
 
