@@ -44,9 +44,9 @@ class _Entry(OutputCode):
 
 
 def would_go_stale(module: torch.fx.GraphModule) -> bool:
-    """In torch 2.11 an entry lacks the guard on a Python float that was made a constant; 2.14 is known to be safe."""
+    """An entry lacks the guard on a symbolic float that tracing made a constant, so a hit would keep its old value."""
     values = (node.meta.get("example_value") for node in module.graph.nodes)
-    return torch.__version__ < "2.14" and any(isinstance(value, torch.SymFloat) for value in values)
+    return any(isinstance(value, torch.SymFloat) for value in values)
 
 
 def cacheable(compiler: Callable[..., Any]) -> Callable[..., Any]:
