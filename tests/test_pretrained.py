@@ -12,10 +12,9 @@ from support import compile_strictly, launches, library_ops
 ENCODER, DECODER = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
 SENTENCES = ["The man went to the city last year.", "It was a good day."]
 MUST_BE_FUSED = re.compile(r"norm|gelu|tanh|relu|silu|sigmoid|erf|softmax|embedding|nll_loss")
-INTERPRETED_VOCABULARY = 4096
 
 
-def load(name, target):
+def load(name):
     """A model without dropout, whose stream need not be eager's, and a padded batch for it."""
     tokenizer = AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or "."
@@ -24,9 +23,6 @@ def load(name, target):
     if name == DECODER:
         model.loss_type = "ForCausalLM"  # left unset, it logs a warning, which breaks the graph
         batch |= {"labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100), "use_cache": False}
-    if target == "triton":
-        # The interpreter is too slow for the gradient of a whole embedding table; the common words keep their rows.
-        model.resize_token_embeddings(INTERPRETED_VOCABULARY)
     return model, batch
 
 
@@ -48,7 +44,7 @@ def assert_fused(report, kinds):
 
 @pytest.mark.parametrize("name", [ENCODER, DECODER])
 def test_inference(name, target):
-    model, batch = load(name, target)
+    model, batch = load(name)
     with torch.no_grad(), gk_backend.record() as report:
         got, want = compile_strictly(model, target=target)(**batch), model(**batch)
     torch.testing.assert_close(dict(got), dict(want), rtol=1e-4, atol=1e-4)
@@ -57,7 +53,7 @@ def test_inference(name, target):
 
 @pytest.mark.parametrize("name", [ENCODER, DECODER])
 def test_training_step(name, target):
-    model, batch = load(name, target)
+    model, batch = load(name)
     want_loss, want = gradients(model, model, batch)
     with gk_backend.record() as report:
         got_loss, got = gradients(compile_strictly(model, target=target), model, batch)
