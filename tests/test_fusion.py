@@ -27,6 +27,7 @@ ONE_KERNEL = {
     "several results": (lambda x: (x + 1, (x + 1).square().sum(1), x.amax(1)), [(33, 70)]),
     "views": (lambda x, y: (x.t()[1:] + y[:, None]).flip(0).exp(), [(70, 34), (33,)]),
     "cat": (rope, [(4, 9, 32), (9, 32)]),
+    "cat of normalised rows": (lambda x: torch.cat([x[:, :20], x[:, 20:] - x.amax(1, True)], 1), [(33, 70)]),
     "pad": (lambda x: F.pad(x.relu(), (1, 2, 3, 0)) + 1, [(33, 70)]),
     "a tiled transpose": (lambda x, y: x + y.t(), [(130, 70), (70, 130)]),
 }

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 from gk_backend.base.context import Context
+from gk_backend.ir import dtypes
 from gk_backend.ir.graph import LiteGraph, Node
 from gk_backend.ir.ops import kind
 from gk_backend.ir.primitives import PRIMITIVES
@@ -24,7 +25,9 @@ def in_memory(node: Node) -> bool:
 
 
 def _works(node: Node) -> bool:
-    return kind(node) not in ("view", "leaf") and not (node.op == "cast" and node.inputs[0].op == "iota")
+    """Widening is part of every load, and a position comes in any width."""
+    free_cast = node.op == "cast" and (node.inputs[0].op == "iota" or node.dtype == dtypes.wide(node.inputs[0].dtype))
+    return kind(node) not in ("view", "leaf") and not free_cast
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,8 @@ MOST_VALUES, MOST_OPERANDS = 320, 32
 MOST_HELD = 4096
 #: Kernels that only share an input merge if at most this many ops lie between them: moving one keeps buffers alive.
 NEAR = 96
+#: ... and if that saves at least this share of the smaller one's time.
+LEAST_SHARED = 0.1
 
 
 class _Merger(NamedTuple):
@@ -122,8 +124,11 @@ class _Merging:
                 return f"the segments of {node.name} would not be shared out"
             if kind(node) == "reduce" and self.graph.hint(held) > MOST_HELD:
                 return f"one program would have to hold too much of {node.name}"
-        gain = self._seconds(a, first.operations) + self._seconds(b, second.operations)
-        gain -= self._seconds(space, first.operations + second.operations)
+        apart = self._seconds(a, first.operations), self._seconds(b, second.operations)
+        gain = sum(apart) - self._seconds(space, first.operations + second.operations)
+        same_edges = all(any(node.op in ("segment", "scatter") for node in group.nodes) for group in (first, second))
+        if not crossing and not same_edges and 0 < gain < LEAST_SHARED * min(apart):
+            return "they share too little to be worth holding both results at once"
         return _Merger(gain, space) if gain > 0 else "one kernel would use the machine less well"
 
     def _is_plain_copy(self, node: Node) -> bool:

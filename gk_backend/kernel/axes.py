@@ -49,31 +49,34 @@ def split_for_division(indices: Iterable[Index], whole: Container[Axis] = ()) ->
 
 
 def _seams(nest: Nest) -> list[tuple[Axis, Size]]:
-    """The owner axes and positions at which a condition changes."""
+    """The axes and positions at which a condition changes, where no reduction or ordered update runs along them."""
     found = []
+    whole = {axis for value in nest.values if value.op == "reduce" for axis in value.attr.axes}
+    whole |= {axis for store in nest.stores if store.combiner for axis in store.axes}
     for value in nest.values:
         if value.op == "negative" and len(value.attr.terms) == 1:
             (axis, scale), seam = value.attr.terms[0], sizes.mul(-1, value.attr.constant)
-            if axis in nest.owner and scale == 1 and sizes.known_le(0, seam) and sizes.known_le(seam, axis.extent):
+            free = isinstance(axis, Axis) and not axis.ragged and axis not in whole
+            if free and scale == 1 and sizes.known_le(0, seam) and sizes.known_le(seam, axis.extent):
                 found.append((axis, seam))
     return found
 
 
 def _cut_at_seams(nest: Nest, budget: int = MOST_PIECES) -> list[Nest]:
-    """Give each part of a concatenation a branch-free nest. Two equal parts share one, so that they share loads."""
+    """Give each part of a concatenation branch-free stores; unequal parts of an owner axis get a nest each."""
     seams = _seams(nest)
     if not seams or len(seams) >= budget:
         return [nest]
     axis, seam = seams[0]
     rest = sizes.sub(axis.extent, seam)
-    if rest == seam:
+    if rest == seam or axis not in nest.owner:
         dag = Dag()
-        shared = {
-            a: Index.of(dag.axis(seam if a is axis else a.extent)) for a in nest.owner + nest.inner if not a.ragged
-        }
-        halves = [Rewriter(dag, shared | {axis: shared[axis] + start}) for start in (0, seam)]
-        stores = [store for half in halves for store in half.stores(nest)]
-        return _cut_at_seams(Nest.of(halves[0].axes(nest.owner), stores), budget // 2)
+        shared = {a: Index.of(dag.axis(a.extent)) for a in nest.owner + nest.inner if not a.ragged}
+        parts = {extent: Index.of(dag.axis(extent)) for extent in (seam, rest)}
+        first, second = (Rewriter(dag, shared | {axis: parts[n] + start}) for start, n in ((0, seam), (seam, rest)))
+        repeated = zip(second.stores(nest), nest.stores, strict=True)
+        stores = first.stores(nest) + [new for new, old in repeated if axis in nest.owner + old.axes]
+        return _cut_at_seams(Nest.of(first.axes(nest.owner), stores), budget // 2)
     pieces: list[Nest] = []
     for start, extent in ((0, seam), (seam, rest)):
         dag = Dag()

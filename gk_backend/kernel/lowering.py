@@ -173,16 +173,19 @@ class Lowering:
                 coordinates.append(at[axis])
                 continue
             index = next(remaining)
-            position = self.value(
-                index, tuple(ZERO if n == 1 else i for n, i in zip(index.shape, at, strict=True)), guard
-            )
+            place = tuple(ZERO if n == 1 else i for n, i in zip(index.shape, at, strict=True))
+            position = self.value(index, place, guard)
             known = self._known_coordinate(position, extent, policy)
             if known is None and policy == "skip":
                 position = self.dag.value("cast", torch.int64, [position])
                 guard = self.dag.both(guard, self._in_range(position, extent))
-                known = Index.of(Loaded(position, None))
+                # The check cannot fail under this guard, but it tells the targets the range.
+                known = self._checked(position, guard, Check(node.attrs["label"], extent))
             elif known is None:
-                known = self._checked(position, guard, Check(node.attrs["label"], extent, policy == "wrap"))
+                # A take checks every element of its index, whichever of its results are wanted.
+                always = node.op == "take" and all(map(Index.within, place, index.shape))
+                check = Check(node.attrs["label"], extent, policy == "wrap")
+                known = self._checked(position, None if always else guard, check)
                 checks += [atom.value for atom in known.atoms() if isinstance(atom, Loaded)]
             coordinates.append(known)
         return tuple(coordinates), guard, checks
