@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
+import torch
 from torch import fx
 
 from gk_backend.compat import operators
@@ -19,10 +20,19 @@ _REASONS = (
     (r"higher_order\.", "it runs a subgraph or a kernel of the program's own"),
     (r"(?!aten\.|prims\.)", "it is not one of PyTorch's own ops"),
 )
+_SEES_STORAGE = (
+    r"aten\.(as_strided|view(_copy)?\.dtype|view_as_complex|sym_storage_offset|set_?\.|_sparse_\w*tensor)"
+    r"|(?!aten\.|prims\.)"
+)
 
 
 def library_reason(name: str) -> str:
     return next((reason for pattern, reason in _REASONS if re.match(pattern, name)), "it has no expansion yet")
+
+
+def sees_storage(step: fx.Node) -> bool:
+    """Whether an op may depend on where in its storage an operand starts, or may keep that storage."""
+    return bool(re.match(_SEES_STORAGE, operators.operator_name(step.target) or "aten."))
 
 
 def traits(step: fx.Node, reason: str) -> dict[str, Any]:
@@ -42,10 +52,13 @@ def traits(step: fx.Node, reason: str) -> dict[str, Any]:
     writes = bool(operators.written_arguments(step.target))
     foreign = not name.startswith(("aten.", "prims."))
     idle = operators.is_view(step.target) or re.match(r"aten\.(sym_|(new_)?empty|_assert_scalar|_assert_tensor)", name)
+    result = step.meta.get("val")
+    # A sparse tensor keeps the tensors that it is built from, though no schema says so.
+    wraps = isinstance(result, torch.Tensor) and result.layout != torch.strided
     return {
         **({} if idle else {"reason": reason}),
         "effect": asserts or writes or foreign or not step.users or operators.is_random(step.target),
         "barrier": asserts and "tensor_metadata" not in name,
         "final": writes,
-        "aliases": not (asserts or operators.returns_new_tensors(step.target)),
+        "aliases": wraps or not (asserts or operators.returns_new_tensors(step.target)),
     }

@@ -20,15 +20,18 @@ import gk_backend.frontend.expanders  # noqa: F401
 from gk_backend.base.context import Context
 from gk_backend.base.errors import CompileError
 from gk_backend.compat import operators
-from gk_backend.frontend.externs import library_reason, traits
+from gk_backend.frontend.externs import library_reason, sees_storage, traits
 from gk_backend.frontend.registry import AlwaysOneError, Expansion, Unsupported, expander_for
 from gk_backend.frontend.shapes import SizeReader
 from gk_backend.ir import dtypes
 from gk_backend.ir.graph import CPU, LiteGraph, Node, Operand, Origin
+from gk_backend.ir.ops import kind
 from gk_backend.symbolic import sizes
 
 aten = torch.ops.aten
 _STRIDED_VIEWS = (aten.as_strided.default, aten.diagonal.default, aten.unfold.default)
+#: Eager refuses these an empty operand, but tracing asserts nothing of a size that depends on data.
+_UNCHECKED_EXTREMES = (aten.max.default, aten.min.default, aten.max.dim, aten.min.dim)
 
 
 def import_graph(module: fx.GraphModule, name: str, context: Context) -> LiteGraph:
@@ -51,7 +54,9 @@ class _Importer:
         self.values: dict[fx.Node, Any] = {}
         self.bases: dict[fx.Node, fx.Node] = {}  # of views
         self.memory: dict[fx.Node, Node] = {}  # of the values that are not views
-        self.returned = {_origin_of_view(result) for result in module.graph.output_node().all_input_nodes}
+        # These get storage of their own, as in eager, even where the same numbers are in memory already.
+        exposing = [step for step in module.graph.nodes if step.op == "output" or sees_storage(step)]
+        self.exposed = {_origin_of_view(operand) for step in exposing for operand in step.all_input_nodes}
 
     def run(self) -> LiteGraph:
         for step in self.module.graph.nodes:
@@ -121,17 +126,24 @@ class _Importer:
         nodes = [self._conformed(*pair) for pair in zip(made if several else [made], self.b.expected, strict=True)]
         if operators.is_view(step.target):
             self.bases[step] = self._base(_operand(step))
+        if step.target in _UNCHECKED_EXTREMES:
+            self._require_elements(*_plain(args[:2]))
         return nodes if several else nodes[0]
+
+    def _require_elements(self, x: Node, dim: int | None = None) -> None:
+        count = x.numel if dim is None or not x.rank else x.shape[dim]
+        if not self.b.proves_le(1, count):
+            call = {"target": "aten._assert_scalar.default", "kwargs": {}, "effect": True}
+            args = count, f"{self.b.origin.op}: there are no elements to reduce"
+            self.b.node("extern", (), "not_empty", args=args, shape=(), dtype=None, strides=None, **call)
 
     def _argument(self, step: fx.Node) -> Any:
         value = self.values[step]
-        if (
-            isinstance(value, Node)
-            and value.device != self.b.device
-            and not value.opaque
-            and (value.rank or value.device != CPU)
-        ):
-            raise Unsupported("its operands are on different devices")
+        if isinstance(value, Node) and value.device != self.b.device and not value.opaque:
+            if value.rank or value.device != CPU:
+                raise Unsupported("its operands are on different devices")
+            # A GPU kernel takes CPU tensors by value, so it cannot pick an element of one.
+            return value if _is_scalar_arithmetic(value) else self._in_memory(step)
         if not isinstance(value, Node) or not value.opaque:
             return value
         if not isinstance(step.meta.get("val"), torch.SymFloat):
@@ -179,7 +191,7 @@ class _Importer:
         if any(target.op != "placeholder" for target in targets) or any(user.op != "output" for user in step.users):
             raise CompileError(f"{self.b.origin.op} changes a tensor in the middle of the graph")
         if step.target is aten.copy_.default and self.context.options.opt_level:
-            destination, source = (self.values[arg] for arg in step.args[:2])
+            destination, source = (self.values[cast(fx.Node, arg)] for arg in step.args[:2])
             if not (destination.opaque or source.opaque or source.device != destination.device):
                 value = self.b.broadcast_to(self.b.cast(source, destination.dtype), destination.shape)
                 self.b.writes[destination] = value
@@ -233,7 +245,7 @@ class _Importer:
         whole, view = (cast(torch.Tensor, node.meta.get("val")) for node in (base, step))
         if base not in self.memory:
             self.b.device = whole.device
-            self.memory[base] = self.b.store(self.values[base], self.reader.strides(whole), base in self.returned)
+            self.memory[base] = self.b.store(self.values[base], self.reader.strides(whole), base in self.exposed)
         found = self.memory[base]
         if step is not base:
             offset = sizes.sub(self.reader.size(view.storage_offset()), self.reader.size(whole.storage_offset()))
@@ -277,6 +289,19 @@ def _unbacked(step: fx.Node) -> list[int | torch.SymInt]:
 def _is_size_arithmetic(step: fx.Node) -> bool:
     name = operators.operator_name(step.target)
     return name is None or name.startswith("aten.sym_")
+
+
+def _is_scalar_arithmetic(value: Node) -> bool:
+    """Whether everything that a kernel would load to compute the value has a single element."""
+    pending, seen = [value], set()
+    while pending:
+        node = pending.pop()
+        if node.numel != 1:
+            return False
+        if node not in seen and kind(node) in ("map", "view", "take", "concat"):
+            seen.add(node)
+            pending += node.inputs
+    return True
 
 
 def _is_opaque(tensor: torch.Tensor) -> bool:

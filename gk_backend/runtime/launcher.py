@@ -120,12 +120,15 @@ class Launcher:
         return matmul.PRODUCTS[target] if work >= matmul.LARGE else None
 
     def _conform(self, value: Node) -> None:
-        """Kernels address memory by the traced layout, which a library call need not keep to."""
-        if value.name in self._addressed and value.strides is not None and value.rank:
-            shape, strides = self._text(value.shape), self._text(value.strides)
-            differs = f"{value.name}.stride() != {strides} or {value.name}.shape != {shape}"
+        """Kernels address memory by the traced layout and dtype, which a library call need not keep to."""
+        name = value.name
+        if name in self._addressed and value.strides is not None:
+            shape, strides, dtype = map(self._text, (value.shape, value.strides, value.dtype))
+            differs = f"{name}.stride() != {strides} or {name}.shape != {shape} or {name}.dtype is not {dtype}"
+            # Autograd has zeros with no memory, and negations that are only a flag.
+            differs += f" or not {name}.data_ptr() or {name}.is_neg()"
             self._lines.append(
-                f"if {differs}: {value.name} = conform({value.name}, {shape}, {strides}, {value.origin.op!r})"
+                f"if {differs}: {name} = conform({name}, {shape}, {strides}, {dtype}, {value.origin.op!r})"
             )
 
     def _observe(self, values: list[Node], check: bool) -> None:
@@ -180,12 +183,15 @@ class Launcher:
         return namespace["run"]
 
 
-def _conform(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], op: str) -> torch.Tensor:
+def _conform(
+    tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, op: str
+) -> torch.Tensor:
     if tensor.shape != shape:
         raise RuntimeError(f"{op or 'an input'} has shape {tuple(tensor.shape)}, but was traced with shape {shape}")
-    if not tensor.numel() or sizes.same_layout(shape, tensor.stride(), strides):
+    readable = tensor.data_ptr() and not tensor.is_neg() and sizes.same_layout(shape, tensor.stride(), strides)
+    if tensor.dtype == dtype and (readable or not tensor.numel()):
         return tensor
-    return tensor.new_empty_strided(shape, strides).copy_(tensor)
+    return tensor.new_empty_strided(shape, strides, dtype=dtype).copy_(tensor)
 
 
 def _mismatch(expected: int, actual: int) -> None:
