@@ -40,7 +40,7 @@ class Program:
             with contextlib.suppress(RuntimeError, IndexError, ValueError, TypeError):
                 self.add(name, rng.choice(MAKERS)(self, name, self.values[name]))
         made = [name for name in self.values if name.startswith("v")] or list(self.values)
-        self.results = list(dict.fromkeys([made[-1], *rng.sample(made, min(len(made), rng.randint(0, 3)))]))
+        self.results = list(dict.fromkeys([made[-1], *rng.sample(made, min(len(made), rng.randint(0, 5)))]))
 
     def extent(self):
         return 0 if self.rng.random() < 0.01 else 150 if self.rng.random() < 0.05 else self.rng.choice(EXTENTS)
@@ -273,8 +273,19 @@ def matmul(p, name, x):
     return f"{name} @ {p.tensor([x.shape[-1], p.extent()], x.dtype)}", False, True
 
 
+def library(p, name, x):
+    """A value in a buffer of the program's own, which a kernel may overwrite."""
+    return f"{name}.sort(dim={p.rng.randrange(x.dim())}, stable=True).values", True, True
+
+
+def centred(p, name, x):
+    axis = -1 if p.rng.random() < 0.7 else p.rng.randrange(x.dim())
+    op = p.rng.choice(["sum", "amax"])
+    return f"{name} - {name}.{op}({axis}, True)", op == "amax", True
+
+
 MAKERS = [unary, unary, binary, binary, binary, view, view, view, join, reduction, reduction, reduction]
-MAKERS += [gather, scatter, scatter, write, matmul]
+MAKERS += [gather, scatter, scatter, write, matmul, library, library, centred, centred, centred]
 
 
 def main():

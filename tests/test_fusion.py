@@ -149,6 +149,23 @@ def test_a_value_that_is_still_needed_is_not_overwritten(tail, target):
     assert steps_of(graph, Reuse) == []
 
 
+@pytest.mark.parametrize("width", [40, 20_000])
+def test_a_store_in_place_waits_for_the_last_sweep_that_reads_its_input(width, target):
+    def block(x, w):
+        h = w @ x + x
+        return h, F.layer_norm(h, (width,))
+
+    (graph,) = check(block, torch.randn(130, width), torch.eye(130), target=target, rtol=1e-4, atol=1e-4).graphs
+    assert (graph.launches, len(steps_of(graph, Reuse))) == (1, 1)
+
+
+def test_a_bad_index_leaves_the_input_that_would_be_overwritten(target):
+    x, rows = torch.zeros(3, 4), torch.tensor([0, 1, 9])
+    with pytest.raises((IndexError, RuntimeError), match="9"):
+        compile_strictly(lambda x, table, rows: x.copy_(table[rows]), target=target)(x, torch.ones(5, 4), rows)
+    assert not x.any()
+
+
 def test_an_optimiser_step_allocates_nothing(target):
     def step(params, grads, means):
         for p, g, m in zip(params, grads, means, strict=True):

@@ -76,11 +76,32 @@ class Sweeps:
         for value, (number, task) in levels.items():
             found[number].started.append(value)
             found[number].tasks.append(task)
-        for task, number in zip(tasks, needed, strict=True):
-            # A task that repeats the loops of the sweep before it joins that sweep, so its inputs are read once.
-            early = number < last and task.loops and all(task.loops == other.loops for other in found[last - 1].tasks)
-            found[last - bool(early and isinstance(task.sink, Store))].tasks.append(task)
+        # Stores that repeat the loops of the sweep before them join it, so that their inputs are read once.
+        early = [
+            task
+            for task, number in zip(tasks, needed, strict=True)
+            if number < last and task.loops and all(task.loops == other.loops for other in found[last - 1].tasks)
+        ]
+        late = [task for task in tasks if task not in early]
+        if not early or self._may_overwrite(early, late, known, levels):
+            early, late = [], list(tasks)
+        found[last - 1].tasks += early
+        found[last].tasks += late
         return found
+
+    def _may_overwrite(
+        self, early: Sequence[Task], late: Sequence[Task], known: Container[Value], finished: Container[Value]
+    ) -> bool:
+        """Whether a late task loads at an address that an early one stores to: the two buffers may be one."""
+        written = {task.sink.access.address for task in early if isinstance(task.sink, Store)}
+        for task in late:
+            walk = _Walk(task, known, self.tabulates)
+            for value, unbound in walk:
+                if value.op == "load" and value.attr.address in written:
+                    return True
+                if value not in finished:
+                    walk.descend(value, unbound)
+        return False
 
     def _prerequisites(self, task: Task, known: Container[Value]) -> dict[Value, tuple[Axis, ...]]:
         """The reductions and staged values to finish in this scope before the task, with their loops."""

@@ -108,9 +108,12 @@ class _Planner:
             return f"{source} is part of a larger buffer"
         if any(self.storage[name] == storage and name != source for name in launch.reads):
             return f"the kernel also reads {source} through another view"
+        nest = launch.unit.kernel.nests[0]
+        if output in self.destinations and any(value.op in ("checked", "divisor") for value in nest.values):
+            return f"the kernel may raise an error, which must leave {source} as it was"
         if source not in launch.buffers:
             return None
-        return _overlap(launch.unit.kernel.nests[0], launch.buffers.index(source), launch.buffers.index(output), source)
+        return _overlap(nest, launch.buffers.index(source), launch.buffers.index(output), source)
 
 
 def _same_size(a: Node, b: Node) -> bool:
