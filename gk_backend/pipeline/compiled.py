@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
+from gk_backend.compat.profiler import is_profiling, named_range
 from gk_backend.pipeline import progress
-from gk_backend.program.steps import Call, Program, Step
+from gk_backend.program.steps import Call, Launch, Program, Step
 from gk_backend.runtime import kernels, plans
 from gk_backend.runtime.kernels import KernelRunner
 from gk_backend.runtime.launcher import Launcher
 from gk_backend.targets.cpu.planner import NativePlanner
 from gk_backend.targets.registry import target_for
+
+Run = Callable[[list[Any]], list[Any]]
 
 
 class CompiledGraph:
@@ -23,17 +27,21 @@ class CompiledGraph:
     def __init__(self, program: Program, is_fallback: bool = False) -> None:
         self.program, self.is_fallback = program, is_fallback
         self.runners: list[KernelRunner] = []
-        self._run: Callable[[list[Any]], list[Any]] | None = None
+        self._run: Run | None = None
+        self._profiled: Run | None = None
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
+        if is_profiling():
+            self._profiled = self._profiled or self.watched(self._profiler_range)
+            return self._profiled(inputs)
         return (self._run or self.load())(inputs)
 
     def __getstate__(self) -> dict[str, Any]:
         if self.is_fallback:
             raise TypeError("a fallback is not pickled, so that the next process tries again")
-        return {**vars(self), "runners": [], "_run": None}
+        return {**vars(self), "runners": [], "_run": None, "_profiled": None}
 
-    def load(self) -> Callable[[list[Any]], list[Any]]:
+    def load(self) -> Run:
         """Build the variants for the hinted sizes, all at once."""
         program, launcher = self.program, Launcher(self.program)
         self.runners = [KernelRunner(unit, target_for(unit.machine), program.options) for unit in program.units]
@@ -41,9 +49,25 @@ class CompiledGraph:
             for dtypes in self._native_plan_dtypes():
                 beside.submit(NativePlanner.prebuild, *dtypes)
             kernels.build([(r, r.target.variant(r.unit.kernel, r.unit.kernel.hints)) for r in self.runners])
-        callables = {runner.unit.kernel.name: runner.for_sizes for runner in self.runners}
-        self._run = launcher.load({**callables, "plan": plans.keeping(self._planner())})
+        self._run = launcher.load(self._callables())
         return self._run
+
+    def watched(self, span: Callable[[int], AbstractContextManager[Any]]) -> Run:
+        """A second launcher for the same kernels, so that the first pays nothing for being open to profiling."""
+        if self._run is None:
+            self.load()
+        return Launcher(self.program, watched=True).load({**self._callables(), "span": span})
+
+    def _profiler_range(self, number: int) -> AbstractContextManager[Any]:
+        """Library calls show in the profiler by themselves."""
+        step = self.program.steps[number]
+        if isinstance(step, Launch):
+            return named_range(f"graphkernel::{step.unit.kernel.name}")
+        return named_range("graphkernel::plan") if is_native_plan(step, self.program) else nullcontext()
+
+    def _callables(self) -> dict[str, Callable[..., Any]]:
+        callables = {runner.unit.kernel.name: runner.for_sizes for runner in self.runners}
+        return {**callables, "plan": plans.keeping(self._planner())}
 
     def _native_plan_dtypes(self) -> set[tuple[Any, torch.dtype]]:
         """Of the index and of the plan."""

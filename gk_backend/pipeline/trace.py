@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gk_backend.base.context import Context
 from gk_backend.base.errors import CompileError
 from gk_backend.ir.graph import LiteGraph
 from gk_backend.program.steps import Program, Unit
@@ -26,14 +27,16 @@ class Trace:
     failure: str | None = None  # why the graph runs without generated kernels
     program: Program | None = None  # None if the graph runs as it was traced
     traced_ops: list[str] = field(default_factory=list)  # what such a graph calls
-    texts: dict[str, str] = field(default_factory=dict)  # the IR after each pass
+    source: Callable[[Context], LiteGraph] | None = None  # makes the graph again, under other options
+    stages: dict[str, LiteGraph | Program] = field(default_factory=dict)  # the result of each pass
+    texts: dict[str, str] = field(default_factory=dict)  # and its text
     seconds: dict[str, float] = field(default_factory=dict)  # by phase
     _clock: float = field(default_factory=time.perf_counter)
 
     def observe(self, phase: str, result: LiteGraph | Program | None = None) -> None:
         self.seconds[phase] = time.perf_counter() - self._clock
         if result is not None and self.keeps_text:
-            self.texts[phase] = result.dump()
+            self.stages[phase], self.texts[phase] = result, result.dump()
         self._clock = time.perf_counter()
 
     def publish(self, program: Program | None) -> None:

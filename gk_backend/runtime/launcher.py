@@ -21,9 +21,12 @@ from gk_backend.symbolic.sizes import Size
 
 
 class Launcher:
-    """`source` defines `run(inputs)`. It runs in `namespace`, once that has the kernels and the planners."""
+    """`source` defines `run(inputs)`. It runs in `namespace`, once that has the kernels and the planners.
 
-    def __init__(self, program: ir.Program) -> None:
+    If `watched`, each launch and call runs in `with span(number):`, given its number among the steps.
+    """
+
+    def __init__(self, program: ir.Program, watched: bool = False) -> None:
         self.program, self.values = program, program.values()
         self.namespace: dict[str, Any] = {
             "empty_cpu": tensors.empty_cpu,
@@ -41,8 +44,11 @@ class Launcher:
             name for step in program.steps if not isinstance(step, ir.Call) for name in ir.names_used(step)
         }
         self._begin()
-        for step in program.steps:
+        for number, step in enumerate(program.steps):
+            first = len(self._lines)
             self._step(step)
+            if watched and isinstance(step, (ir.Launch, ir.Call, ir.Copy)):
+                self._lines[first] = f"with span({number}): {self._lines[first]}"
         self._lines.append(f"return [{', '.join(map(self._reference, program.outputs))}]")
         body = "".join(f"    {line}\n" for line in self._lines)
         self.source = "\n".join([*self._functions.values(), f"def run(inputs):\n{body}"])
