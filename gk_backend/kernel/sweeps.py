@@ -70,8 +70,10 @@ class Sweeps:
                     levels[value] = level(Task(value, loops)), Task(value, loops)
             return max((levels[value][0] + 1 for value in earlier), default=0)
 
-        needed = list(map(level, tasks))
-        last = max(needed)
+        needed = {task: level(task) for task in tasks}
+        # What an enclosing scope is tabulating may be needed here too, and is then computed once.
+        tasks = [task for task in tasks if task.sink not in levels or levels[task.sink][1] != task]
+        last = max(needed.values())
         found = [Phase() for _ in range(last + 1)]
         for value, (number, task) in levels.items():
             found[number].started.append(value)
@@ -79,8 +81,9 @@ class Sweeps:
         # Stores that repeat the loops of the sweep before them join it, so that their inputs are read once.
         early = [
             task
-            for task, number in zip(tasks, needed, strict=True)
-            if number < last and task.loops and all(task.loops == other.loops for other in found[last - 1].tasks)
+            for task in tasks
+            if needed[task] < last and task.loops and task.sink not in levels
+            if all(task.loops == other.loops for other in found[last - 1].tasks)
         ]
         late = [task for task in tasks if task not in early]
         if not early or self._may_overwrite(early, late, known, levels):

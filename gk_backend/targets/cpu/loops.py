@@ -68,7 +68,7 @@ class LoopPrinter(Statements):
         enclosing = dict(self.results)  # an enclosing scope may be filling a table of the same value
         for number, phase in enumerate(phases):
             for task in phase.tasks:
-                if isinstance(task.sink, Value) and task.sink in phase.started:
+                if isinstance(task.sink, Value) and task.sink in phase.started and task not in tasks:
                     self.start(task.sink, task.loops)
             tables = {value: self.table(value, axes) for value, (first, axes) in kept.items() if first == number}
             self.keeping.update(tables)
