@@ -11,7 +11,7 @@ OLDEST ?= $(VENV)/oldest
 OLDEST_PINS := torch==2.11.0 triton==3.6.0
 OLDEST_TESTS := tests/test_triton_*.py tests/test_field_cases.py tests/test_cache.py tests/test_recompute.py
 
-.PHONY: demo test lint bench audit fuzz test-oldest
+.PHONY: demo test lint bench audit fuzz opinfo test-oldest
 
 demo: $(READY)
 	$(BIN)/python benchmarks/demo.py
@@ -31,6 +31,15 @@ bench: $(READY)
 fuzz: $(READY)
 	$(BIN)/python tests/fuzz.py --graphs 5000
 	$(BIN)/python tests/fuzz.py --graphs 1000 --target triton
+	$(BIN)/python tests/fuzz.py --graphs 300 --sanitize
+
+opinfo: $(READY)
+	$(BIN)/python tests/opinfo.py --generated 0.75
+	$(BIN)/python tests/opinfo.py --grad
+	for dtype in bfloat16 float16 float64 int64 bool; do $(BIN)/python tests/opinfo.py --dtype $$dtype || exit; done
+	$(BIN)/python tests/opinfo.py --target triton --dynamic --generated 0.75
+	$(BIN)/python tests/opinfo.py --target triton --dynamic --grad
+	$(BIN)/python tests/opinfo.py --target triton --dynamic --dtype bfloat16
 
 audit: $(READY)
 	$(BIN)/python benchmarks/launches.py

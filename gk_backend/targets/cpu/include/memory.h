@@ -5,6 +5,11 @@
 
 #include "vector.h"
 
+// AddressSanitizer cannot see into assembly, so it gets the plain loops.
+#if defined(GK_AVX2) && !defined(__SANITIZE_ADDRESS__)
+#define GK_MASKED_MOVES
+#endif
+
 namespace gk {
 
 template <class S, int N> using Loaded = Vec<Compute<S>, N>;
@@ -131,7 +136,7 @@ template <int N, class S> GK_INLINE Loaded<S, N> load(const S* p) {
 
 template <int N, class S> GK_INLINE Loaded<S, N> load(const S* p, i64 count) {
     using namespace detail;
-#ifdef GK_AVX2
+#ifdef GK_MASKED_MOVES
     if constexpr (has_masked_moves<S, N>) return decode<S>(read_masked<N>(p, predicate_of_first<S, N>(count)));
     else
 #endif
@@ -140,7 +145,7 @@ template <int N, class S> GK_INLINE Loaded<S, N> load(const S* p, i64 count) {
 
 template <int N, class S> GK_INLINE Loaded<S, N> load_where(const S* p, Vec<i32, N> mask) {
     using namespace detail;
-#ifdef GK_AVX2
+#ifdef GK_MASKED_MOVES
     if constexpr (has_masked_moves<S, N>) return decode<S>(read_masked<N>(p, predicate_of<S>(mask)));
     else
 #endif
@@ -151,7 +156,7 @@ template <int N, class S> GK_INLINE Loaded<S, N> load_where(const S* p, Vec<i32,
 template <int N, class S, class O> GK_INLINE Loaded<S, N> gather(const S* p, O offsets, Vec<i32, N> mask) {
     using namespace detail;
     static_assert(lanes<O> == N);
-#ifdef GK_AVX2
+#ifdef GK_MASKED_MOVES
     if constexpr (N >= 4 && sizeof(S) >= 4) {
         Vec<S, N> raw = {};
         auto predicate = predicate_of<S>(mask);
@@ -180,7 +185,7 @@ template <int N, class S, class V> GK_INLINE void store(S* p, V v) {
 template <int N, class S, class V> GK_INLINE void store(S* p, V v, i64 count) {
     using namespace detail;
     static_assert(lanes<V> == N);
-#ifdef GK_AVX2
+#ifdef GK_MASKED_MOVES
     if constexpr (has_masked_moves<S, N>) write_masked(p, encode<S>(v), predicate_of_first<S, N>(count));
     else
 #endif
