@@ -21,6 +21,8 @@ TASK_ELEMENTS = 4096
 ENOUGH_TASKS = 16
 #: Two cache lines of floats: the narrowest block of a contiguous axis.
 NARROWEST_BLOCK = 32
+#: Memory is read well in runs of this many elements, so they need no block of neighbours.
+LONG_RUN = 128
 TRANSPOSE_BLOCK = 64
 #: From this cost on, a value is worth a trip through a table.
 COSTLY = 16
@@ -46,6 +48,7 @@ def schedule(nest: Nest, kernel: Kernel) -> Schedule:
     bounding = {axis for ragged in nest.inner for axis in ragged.axes if axis is not ragged}
     first_loop = next((i for i, axis in enumerate(order) if axis not in nest.owner), len(order) - 1)
     inside = [axis for axis in order[first_loop:] if axis in nest.owner and axis not in bounding]
+    inside = [axis for axis in inside if _run_within(axis, order, nest, kernel) < LONG_RUN]
     transposed = _transposed_loads(nest, kernel, order)
     blocks: dict[Axis, int] = {}
     if transposed:
@@ -65,6 +68,12 @@ def schedule(nest: Nest, kernel: Kernel) -> Schedule:
     loops = sorted((axis for axis in order if axis not in outer), key=lambda axis: not axis.ragged)
     members = tuple(axis for axis in loops if loaded_in(axis.limits))
     return Schedule(outer, blocks, Sweeps(loops, True, _staged(nest, kernel, loops)), transposed, members)
+
+
+def _run_within(axis: Axis, order: list[Axis], nest: Nest, kernel: Kernel) -> int:
+    """The points of the inner axes that lie within one step of an owner axis, such as a channel's pixels."""
+    within = order[order.index(axis) + 1 :]
+    return kernel.hint(sizes.product(a.extent for a in within if a not in nest.owner and not a.ragged))
 
 
 def _blocked(axis: Axis, extent: int, room: int, other_tasks: int, reduces: bool) -> dict[Axis, int]:
