@@ -2,16 +2,20 @@
 
     y = reduce_sum(x, 0)   ->   y = reduce_sum(strips(x, 0, chunk), 0)
 
-The chunk depends on sizes alone, so the result is the same at any thread count.
+The chunk depends on sizes alone, so the result is the same at any thread count. A variance or a softmax centres
+each piece on its own mean or maximum, and the finaliser moves that centre, so x is read from memory once.
 """
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from gk_backend.base.context import Context
 from gk_backend.base.machine import Machine
 from gk_backend.ir.composer import Composer
+from gk_backend.ir.folding import fill_value, unbroadcast
 from gk_backend.ir.graph import LiteGraph, Node
-from gk_backend.ir.ops import combiner_of
+from gk_backend.ir.ops import combiner_of, replaced
 from gk_backend.symbolic import sizes
 
 #: A reduction of fewer elements is not worth a second launch.
@@ -29,33 +33,122 @@ def split_reductions(graph: LiteGraph, context: Context) -> LiteGraph:
     def rule(b: Composer, node: Node, inputs: list[Node]) -> Node | None:
         if not is_large(node):
             return None
-        result = _split(b, combiner_of(node), inputs[0], list(node.attrs["axes"]), context.machine(node.device))
-        if result is not None:
-            context.decide("split_reductions", node.name, "split", "its rows are too few or not contiguous")
-        return result and b.reshape(result, node.shape)
+        axes = list(node.attrs["axes"])
+        pieces = _pieces(b, inputs[0].shape, axes, context.machine(node.device))
+        if pieces is None:
+            return None
+        context.decide("split_reductions", node.name, "split", "its rows are too few or not contiguous")
+        if offset := _offset_from_statistic(node):
+            x, centre = (b.rebuilt[operand] for operand in (offset.inputs[0], unbroadcast(offset.inputs[1])))
+            partial = (_exponentials if node.inputs[0].op == "exp" else _squares)(b, pieces, x, centre)
+        else:
+            partial = pieces.reduced(combiner_of(node), inputs[0])
+        return b.reduce(combiner_of(node), partial, axes, keep_dims=True)
 
     return Composer().rebuild(graph, rule) if any(map(is_large, graph.ops)) else graph
 
 
-def _split(b: Composer, combiner: str, x: Node, axes: list[int], machine: Machine) -> Node | None:
-    def count(chosen: list[int]) -> int:
-        return b.hint(sizes.product(x.shape[axis] for axis in chosen))
+@dataclass(frozen=True)
+class _Rows:
+    """Pieces that are whole along some of the reduced axes."""
 
-    real = [axis for axis in range(x.rank) if x.shape[axis] != 1]
+    b: Composer
+    shape: sizes.Shape
+    axes: list[int]
+    machine: Machine
+
+    def reduced(self, combiner: str, x: Node) -> Node:
+        smaller = _pieces(self.b, self.shape, self.axes, self.machine)
+        return self.b.reduce(combiner, smaller.reduced(combiner, x) if smaller else x, self.axes, keep_dims=True)
+
+    def spread(self, partial: Node) -> Node:
+        return partial
+
+    def lengths(self) -> Node | sizes.Size:
+        return sizes.product(self.shape[axis] for axis in self.axes)
+
+
+@dataclass(frozen=True)
+class _Strips:
+    """Pieces of `chunk` elements along a run of axes, which is flattened into the first of them."""
+
+    b: Composer
+    shape: sizes.Shape
+    axes: list[int]
+    chunk: int
+
+    @property
+    def flat(self) -> sizes.Shape:
+        ones = tuple(1 if axis in self.axes else extent for axis, extent in enumerate(self.shape))
+        return replaced(ones, self.axes[0], sizes.product(self.shape[axis] for axis in self.axes))
+
+    def reduced(self, combiner: str, x: Node) -> Node:
+        return self.b.node(
+            "strips", [self.b.reshape(x, self.flat)], combiner=combiner, axis=self.axes[0], chunk=self.chunk
+        )
+
+    def spread(self, partial: Node) -> Node:
+        """Each strip's value at each of its elements."""
+        b, axis = self.b, self.axes[0]
+        before, after = partial.shape[: axis + 1], partial.shape[axis + 1 :]
+        repeated = b.broadcast_to(b.reshape(partial, (*before, 1, *after)), (*before, self.chunk, *after))
+        padded = b.reshape(repeated, replaced(partial.shape, axis, sizes.mul(before[-1], self.chunk)))
+        return b.reshape(b.narrow(padded, axis, 0, self.flat[axis]), self.shape)
+
+    def lengths(self) -> Node | sizes.Size:
+        b, length = self.b, self.flat[self.axes[0]]
+        starts = b.mul(b.iota(sizes.ceil_div(length, self.chunk)), self.chunk)
+        return b.along(b.minimum(b.sub(length, starts), self.chunk), self.axes[0], len(self.shape))
+
+
+def _pieces(b: Composer, shape: sizes.Shape, axes: list[int], machine: Machine) -> _Rows | _Strips | None:
+    def count(chosen: list[int]) -> int:
+        return b.hint(sizes.product(shape[axis] for axis in chosen))
+
+    real = [axis for axis, extent in enumerate(shape) if extent != 1]
     reduced, kept = [axis for axis in real if axis in axes], [axis for axis in real if axis not in axes]
-    pieces = 512 if machine.has_atomics else 64
+    wanted = 512 if machine.has_atomics else 64
     by_column = bool(kept) and real[-1] in kept and count(kept) > 4
-    if not reduced or (not by_column and count(kept) >= pieces // 4):
+    if not reduced or (not by_column and count(kept) >= wanted // 4):
         return None
-    run = [axis for axis in reduced if all(other < reduced[0] or other > axis for other in kept)]
     if not by_column and count(reduced[1:]) >= SHORT_ROW and count(reduced[:1]) > 1:
-        rows = b.reduce(combiner, x, reduced[1:], keep_dims=True)
-        rows = _split(b, combiner, x, reduced[1:], machine) or rows
-        return b.reduce(combiner, b.reshape(rows, [1 if a in reduced[1:] else n for a, n in enumerate(x.shape)]), axes)
+        return _Rows(b, shape, reduced[1:], machine)
+    run = [axis for axis in reduced if all(other < reduced[0] or other > axis for other in kept)]
     shortest, longest = COLUMN_CHUNKS if by_column else ROW_CHUNKS
-    chunk = min(max(1 << (count(run) // pieces).bit_length() >> 1, shortest), longest)
-    if count(run) < (16 if by_column else 2) * chunk:
+    chunk = min(max(1 << (count(run) // wanted).bit_length() >> 1, shortest), longest)
+    return _Strips(b, shape, run, chunk) if count(run) >= (16 if by_column else 2) * chunk else None
+
+
+def _offset_from_statistic(total: Node) -> Node | None:
+    """The difference in `sum(exp(x - max(x)))` or `sum((x - mean(x))**2)`, if a reduction is one of those."""
+    term = total.inputs[0]
+    if total.op != "reduce_sum" or term.op not in ("exp", "mul") or term.inputs[0] is not term.inputs[-1]:
         return None
-    length = sizes.product(x.shape[axis] for axis in run)
-    flat = b.reshape(x, [length if axis == run[0] else 1 if axis in run else n for axis, n in enumerate(x.shape)])
-    return b.reduce(combiner, b.node("strips", [flat], combiner=combiner, axis=run[0], chunk=chunk), axes)
+    offset = term.inputs[0]
+    if offset.op != "sub":
+        return None
+    statistic = unbroadcast(offset.inputs[1])
+    if term.op == "mul" and statistic.op == "div":
+        statistic = statistic.inputs[0]
+    elif term.op == "exp" and statistic.op == "select" and fill_value(statistic.inputs[1]) == 0:
+        statistic = statistic.inputs[2]  # 0 stands in for an infinite maximum
+    elif term.op == "mul":
+        return None
+    fits = statistic.op == ("reduce_max" if term.op == "exp" else "reduce_sum") and statistic.attrs == total.attrs
+    return offset if fits and statistic.inputs[0] is offset.inputs[0] else None
+
+
+def _exponentials(b: Composer, pieces: _Rows | _Strips, x: Node, centre: Node) -> Node:
+    top = pieces.reduced("max", x)
+    shift = b.select(b.equal(b.abs(top), float("inf")), 0, top)
+    return b.mul(pieces.reduced("sum", b.exp(b.sub(x, pieces.spread(shift)))), b.exp(b.sub(top, centre)))
+
+
+def _squares(b: Composer, pieces: _Rows | _Strips, x: Node, centre: Node) -> Node:
+    """Chan, Golub and LeVeque's formula. The sum of the offsets makes up for the rounding of each piece's mean."""
+    lengths = pieces.lengths()
+    lengths = b.cast(lengths, x.dtype) if isinstance(lengths, Node) else b.constant(lengths, x.dtype)
+    mean = b.div(pieces.reduced("sum", x), lengths)
+    offset, moved = b.sub(x, pieces.spread(mean)), b.sub(mean, centre)
+    slope = b.add(b.mul(pieces.reduced("sum", offset), 2), b.mul(lengths, moved))
+    return b.add(pieces.reduced("sum", b.mul(offset, offset)), b.mul(moved, slope))

@@ -237,6 +237,10 @@ def _separate(index: Index, divisor: Size) -> tuple[Index, Index]:
 def _divide(index: Index, divisor: Size, remainder: bool) -> Index:
     if divisor == 0:  # the loop around it is empty
         return ZERO
+    match index:
+        case Index(terms=((Axis(start=Index() as start, stop=stop), 1),), constant=0) if not remainder:
+            if stop == start + divisor and start % divisor == ZERO:  # a strip has one quotient
+                return start // divisor
     whole, rest = _separate(index, divisor)
     if rest.within(divisor):
         return rest if remainder else whole

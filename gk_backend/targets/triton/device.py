@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 
 @triton.jit
@@ -60,6 +61,33 @@ def check_index(index: tl.tensor, low: tl.tensor, size: tl.tensor, live: tl.tens
     valid = (index >= low) & (index < size)
     tl.device_assert(valid, message, mask=live)
     return valid
+
+
+@triton.jit
+def exponentials_step(top: tl.tensor, total: tl.tensor, x: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Equal infinities have no difference, so a row may start with -inf."""
+    ratio = tl.where(x == top, 1.0, libdevice.exp(-tl.abs(x - top)))
+    rises = live & (x > top)
+    return tl.where(rises, x, top), tl.where(rises, total * ratio + 1.0, tl.where(live, total + ratio, total))
+
+
+@triton.jit
+def exponentials_about(top: tl.tensor, total: tl.tensor, centre: tl.tensor) -> tl.tensor:
+    return tl.where(total == 0, 0.0, total * libdevice.exp(top - centre))
+
+
+@triton.jit
+def squares_step(
+    count: tl.tensor, mean: tl.tensor, total: tl.tensor, x: tl.tensor, live: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    offset = tl.where(live, x - mean, 0.0)
+    step = tl.div_rn(offset, count + 1.0)
+    return tl.where(live, count + 1.0, count), mean + step, total + offset * (offset - step)
+
+
+@triton.jit
+def squares_about(count: tl.tensor, mean: tl.tensor, total: tl.tensor, centre: tl.tensor) -> tl.tensor:
+    return total + count * (mean - centre) * (mean - centre)
 
 
 @triton.jit

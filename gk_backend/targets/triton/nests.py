@@ -9,10 +9,10 @@ import torch
 from gk_backend.base.errors import CompileError
 from gk_backend.ir import dtypes
 from gk_backend.kernel.sweeps import Sweeps, Task
-from gk_backend.kernel.values import Access, Buffer, Nest, Store, Value, loaded_in
+from gk_backend.kernel.values import Access, Buffer, Nest, Reduction, Store, Value, loaded_in
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Axis, Index
-from gk_backend.targets.triton import formulas
+from gk_backend.targets.triton import formulas, online
 from gk_backend.targets.triton.tiles import Tile, Tiles, grouped, joined
 from gk_backend.targets.triton.tiling import Tiling, run_axis, spanned
 
@@ -22,9 +22,10 @@ OUT_OF_RANGE = ": index out of range"
 
 class NestPrinter:
     def __init__(self, nest: Nest, tiling: Tiling, tiles: Tiles, buffers: Sequence[Buffer]) -> None:
-        self.nest, self.tiles, self.code, self.buffers = nest, tiles, tiles.code, buffers
+        self.tiles, self.code, self.buffers = tiles, tiles.code, buffers
         self.dimensions = dict(zip(tiles.order, tiling.dimensions, strict=True))
         looped = [axis for axis, dimension in self.dimensions.items() if dimension.role == "loop"]
+        self.nest = online.with_online_sums(nest, looped)
         outermost = {parent for axis in looped if axis.ragged for parent in axis.axes}
         self.sweeps = Sweeps(sorted(looped, key=lambda axis: axis not in outermost))
         self.accumulators: dict[Value, Tile] = {}
@@ -72,7 +73,8 @@ class NestPrinter:
                 self._accumulate(reduction)
             self._store_all([sink for sink in sinks if isinstance(sink, Store)])
             for reduction in phase.started:
-                self.known[reduction] = self._collapsed(reduction, self.accumulators.pop(reduction))
+                lanes, is_online = self.accumulators.pop(reduction), reduction.combiner in online.STATES
+                self.known[reduction] = lanes if is_online else self._collapsed(reduction.attr, lanes)
 
     def _compute(self, wanted: Iterable[Value]) -> None:
         missing: set[Value] = set()
@@ -109,7 +111,11 @@ class NestPrinter:
             case "running":
                 return self._running(value, args[0])
             case "reduce":
-                return self._collapsed(value, self._padded_with_identity(value))
+                return self._collapsed(value.attr, self._padded_with_identity(value))
+            case "about":
+                lanes = value.args[0].attr
+                moved = joined(f"gk.{lanes.combiner}_about({args[0].text}, {args[1].text})", *args)
+                return self._collapsed(Reduction("sum", lanes.axes), moved)
         return self._define(formulas.elementwise(value, [arg.text for arg in args]), *args)
 
     def _running(self, total: Value, term: Tile) -> Tile:
@@ -167,21 +173,30 @@ class NestPrinter:
 
     def _start(self, reduction: Value) -> None:
         """Each lane accumulates by itself, so that lanes meet only once, after the loop."""
-        axes = spanned(reduction, self.nest)
-        identity = formulas.literal(dtypes.identity(reduction.attr.combiner, reduction.dtype))
-        text = f"tl.full({self.tiles.shape(axes)}, {identity}, {formulas.type_name(reduction.dtype)})"
-        self.accumulators[reduction] = Tile(self.code.assign(reduction.attr.combiner, text), axes)
+        axes, combiner = spanned(reduction, self.nest), reduction.combiner
+        shape, dtype = self.tiles.shape(axes), formulas.type_name(reduction.dtype)
+        state = online.STATES.get(combiner) or {combiner: dtypes.identity(combiner, reduction.dtype)}
+        names = [
+            self.code.assign(stem, f"tl.full({shape}, {formulas.literal(x)}, {dtype})") for stem, x in state.items()
+        ]
+        self.accumulators[reduction] = Tile(", ".join(names), axes)
 
     def _accumulate(self, reduction: Value) -> None:
-        total, update = self.accumulators[reduction].text, self._padded_with_identity(reduction).text
-        self.code.line(f"{total} = {formulas.combined(reduction.attr.combiner, total, update)}")
+        state, combiner = self.accumulators[reduction].text, reduction.combiner
+        if combiner in online.STATES:
+            live = self.tiles.mask(self.tiles.conditions(frozenset(reduction.attr.axes)))
+            assert live, "a looped axis has a mask"
+            update = f"gk.{combiner}_step({state}, {self.known[reduction.args[0]].text}, {live.text})"
+        else:
+            update = formulas.combined(combiner, state, self._padded_with_identity(reduction).text)
+        self.code.line(f"{state} = {update}")
 
-    def _collapsed(self, reduction: Value, tile: Tile) -> Tile:
-        axes = frozenset(reduction.attr.axes)
+    def _collapsed(self, reduction: Reduction, tile: Tile) -> Tile:
+        axes = frozenset(reduction.axes)
         text, kept = self.tiles.spread(tile, axes).text, tile.axes - axes
         dims: list[int | None] = [dim for dim, axis in enumerate(self.tiles.order) if axis in axes]
         for dim in reversed(dims) if kept else [None]:
-            text = formulas.reduced(reduction.attr.combiner, text, dim)
+            text = formulas.reduced(reduction.combiner, text, dim)
         return Tile(self.code.assign("v", text), kept)
 
     def _store_all(self, stores: Sequence[Store]) -> None:
