@@ -1,15 +1,16 @@
-"""Two-dimensional pooling. A small window is one strided view of the padded input for each of its positions."""
+"""Pooling of images and volumes. A small window is one strided view of the padded input for each of its positions."""
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
-from itertools import product
-from typing import NamedTuple
+from itertools import chain, product
+from typing import Any, NamedTuple, TypeAlias
 
 from gk_backend.frontend.expanders.promotion import formula, operand
-from gk_backend.frontend.expanders.terms import Term, where
+from gk_backend.frontend.expanders.terms import Term, positions, where
 from gk_backend.frontend.registry import Expansion, Unsupported, expander
 from gk_backend.ir import dtypes
 from gk_backend.ir.graph import Node
@@ -17,7 +18,9 @@ from gk_backend.ir.ops import replaced
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Shape, Size
 
-_LARGEST_UNROLLED_WINDOW = 25
+_LARGEST_UNROLLED_WINDOW = 27
+
+Numbers: TypeAlias = "Sequence[int] | int"
 
 
 class _Slide(NamedTuple):
@@ -27,6 +30,7 @@ class _Slide(NamedTuple):
     width: int
     stride: int
     padding: int
+    dilation: int
     overhang: int  # how far the last window may reach beyond the padding
     windows: Size
 
@@ -34,77 +38,90 @@ class _Slide(NamedTuple):
         return Term(x.b, x.b.iota(self.windows)).along(self.axis, x.rank) * self.stride - self.padding
 
 
+def _pooled_axes(x: Term) -> range:
+    return range(x.rank - (3 if "3d" in x.b.origin.op else 2), x.rank)
+
+
 def _slides(
-    x: Term, window: Sequence[int], stride: Sequence[int], padding: Sequence[int] | int, ceil_mode: bool
+    x: Term, pooled: Shape, window: Numbers, stride: Numbers, padding: Numbers, dilation: Numbers, ceil_mode: bool
 ) -> list[_Slide]:
-    pairs = [_pair(window), _pair(stride or window), _pair(padding)]
-    if not all(isinstance(number, int) for pair in pairs for number in pair):
+    axes = _pooled_axes(x)
+    settings = [_for_each(axes, numbers) for numbers in (window, stride or window, padding, dilation)]
+    if not all(isinstance(number, int) for numbers in settings for number in numbers):
         raise Unsupported("the window is known only at run time")
-    if pairs[0][0] * pairs[0][1] > _LARGEST_UNROLLED_WINDOW:
+    if math.prod(settings[0]) > _LARGEST_UNROLLED_WINDOW:
         raise Unsupported(f"the window has more than {_LARGEST_UNROLLED_WINDOW} elements")
     return [
-        _Slide(axis, width, step, margin, step - 1 if ceil_mode else 0, x.b.result_shape()[axis])
-        for axis, width, step, margin in zip((x.rank - 2, x.rank - 1), *pairs, strict=True)
+        _Slide(axis, width, step, margin, gap, step - 1 if ceil_mode else 0, pooled[axis])
+        for axis, width, step, margin, gap in zip(axes, *settings, strict=True)
     ]
 
 
-def _pair(numbers: Sequence[int] | int) -> tuple[int, int]:
-    return (numbers[0], numbers[-1]) if isinstance(numbers, Sequence) else (numbers, numbers)
+def _for_each(axes: range, numbers: Numbers) -> list[int]:
+    listed = list(numbers) if isinstance(numbers, Sequence) else [numbers]
+    return listed * (len(axes) // len(listed))
+
+
+def _padded(x: Term, axis: int, before: int, after: int, fill: dtypes.Number) -> Term:
+    first, last = (x.b.constant(fill, x.dtype, replaced(x.shape, axis, width)) for width in (before, after))
+    return Term(x.b, x.b.concat([first, x.node, last], axis))
 
 
 def _taps(x: Term, slides: Sequence[_Slide], fill: dtypes.Number) -> Iterator[tuple[tuple[int, ...], Term]]:
     """Each position within the window, in row-major order, and what every window holds there."""
     for slide in slides:
-        before, after = (
-            x.b.constant(fill, x.dtype, replaced(x.shape, slide.axis, width))
-            for width in (slide.padding, slide.padding + slide.overhang)
-        )
-        x = Term(x.b, x.b.concat([before, x.node, after], slide.axis))
-    for offsets in product(*(range(slide.width) for slide in slides)):
+        x = _padded(x, slide.axis, slide.padding, slide.padding + slide.overhang, fill)
+    for offsets in product(*(range(0, slide.width * slide.dilation, slide.dilation) for slide in slides)):
         tap = x
         for slide, offset in zip(slides, offsets, strict=True):
             tap = tap.narrow(slide.axis, offset, slide.windows, slide.stride)
         yield offsets, tap
 
 
-@expander("max_pool2d_with_indices")
+@expander("max_pool2d_with_indices", "max_pool3d_with_indices")
 def max_pool(
     b: Expansion,
     image: Node,
-    window: Sequence[int],
-    stride: Sequence[int] = (),
-    padding: Sequence[int] | int = 0,
-    dilation: Sequence[int] | int = 1,
+    window: Numbers,
+    stride: Numbers = (),
+    padding: Numbers = 0,
+    dilation: Numbers = 1,
     ceil_mode: bool = False,
 ) -> tuple[Node, Node]:
     """The first of equal maxima wins, but the last NaN."""
-    if _pair(dilation) != (1, 1):
-        raise Unsupported("the window is dilated")
     x = operand(b, image, image.dtype)
-    slides, width, lowest = _slides(x, window, stride, padding, ceil_mode), x.shape[-1], dtypes.identity("max", x.dtype)
-    top, left = (slide.starts(x) for slide in slides)
-    best, position = x.like(lowest), top.maximum(0) * width + left.maximum(0)
-    for (down, right), tap in _taps(x, slides, lowest):
+    slides = _slides(x, b.result_shape(), window, stride, padding, dilation, ceil_mode)
+    if any(slide.dilation > 1 and slide.padding for slide in slides):
+        raise Unsupported("the window is both dilated and padded")
+    lowest, steps = dtypes.identity("max", x.dtype), sizes.dense_strides(x.shape[slides[0].axis :])
+
+    def flat(coordinates: Iterable[Term]) -> Term:
+        return reduce(operator.add, map(operator.mul, coordinates, steps))
+
+    starts = [slide.starts(x) for slide in slides]
+    best, position = x.like(lowest), flat(start.maximum(0) for start in starts)
+    for offsets, tap in _taps(x, slides, lowest):
         wins = (tap > best) | tap.is_nan()
-        best, position = where(wins, tap, best), where(wins, (top + down) * width + (left + right), position)
+        best, position = where(wins, tap, best), where(wins, flat(map(operator.add, starts, offsets)), position)
     return best.node, position.node
 
 
-@formula("avg_pool2d")
-def average_pool(
-    x: Term,
-    window: Sequence[int],
-    stride: Sequence[int] = (),
-    padding: Sequence[int] | int = 0,
-    ceil_mode: bool = False,
-    count_padding: bool = True,
-    divisor: int | None = None,
-) -> Term:
-    if not x.floating:
-        raise Unsupported("it averages integers")
-    slides = _slides(x, window, stride, padding, ceil_mode)
-    total = reduce(operator.add, (tap for _, tap in _taps(x, slides, 0)))
+@expander(
+    *("max_pool2d_with_indices_backward", "max_pool3d_with_indices_backward"),
+    *("adaptive_max_pool2d_backward", "adaptive_max_pool3d_backward"),
+)
+def max_pool_backward(b: Expansion, grad: Node, image: Node, *arguments: Any) -> Node:
+    """The last argument is where each window's maximum lies within its image."""
+    first = _pooled_axes(Term(b, image))[0]
+    zeros = b.constant(0, image.dtype, image.shape)
+    zeros, grad, winners = (
+        b.reshape(x, (*x.shape[:first], sizes.product(x.shape[first:]))) for x in (zeros, grad, arguments[-1])
+    )
+    total = b.scatter("sum", zeros, grad, [winners], (*range(first), None), "reject", "max_pool_backward")
+    return b.reshape(total, image.shape)
 
+
+def _area(x: Term, slides: Sequence[_Slide], count_padding: bool) -> Term:
     def covered(slide: _Slide) -> Term:
         margin = slide.padding if count_padding else 0
         if margin == slide.padding and not slide.overhang:
@@ -112,24 +129,78 @@ def average_pool(
         start = slide.starts(x)
         return x.like((start + slide.width).minimum(sizes.add(x.shape[slide.axis], margin)) - start.maximum(-margin))
 
-    return total / (divisor or covered(slides[0]) * covered(slides[1]))
+    return reduce(operator.mul, map(covered, slides))
 
 
-def _tiles(image: Shape, pooled: Shape) -> Shape:
-    """The image's shape, with its rows and its columns each split into (tile, position within the tile)."""
-    height, width = (sizes.exact_div(whole, count) for whole, count in zip(image[-2:], pooled[-2:], strict=True))
-    if height is None or width is None:
+@formula("avg_pool2d", "avg_pool3d")
+def average_pool(
+    x: Term,
+    window: Numbers,
+    stride: Numbers = (),
+    padding: Numbers = 0,
+    ceil_mode: bool = False,
+    count_padding: bool = True,
+    divisor: int | None = None,
+) -> Term:
+    if not x.floating:
+        raise Unsupported("it averages integers")
+    slides = _slides(x, x.b.result_shape(), window, stride, padding, 1, ceil_mode)
+    return reduce(operator.add, (tap for _, tap in _taps(x, slides, 0))) / (divisor or _area(x, slides, count_padding))
+
+
+@formula("avg_pool2d_backward", "avg_pool3d_backward")
+def average_pool_backward(
+    grad: Term,
+    x: Term,
+    window: Numbers,
+    stride: Numbers,
+    padding: Numbers,
+    ceil_mode: bool,
+    count_padding: bool,
+    divisor: int | None,
+) -> Term:
+    slides = _slides(x, grad.shape, window, stride, padding, 1, ceil_mode)
+    share = grad / (divisor or _area(x, slides, count_padding))
+    for slide in slides:
+        share = _over_windows(share, slide, x.shape[slide.axis])
+    return share
+
+
+def _over_windows(share: Term, slide: _Slide, length: Size) -> Term:
+    """For each of `length` positions, the sum over the windows that hold it. A position is (step, phase)."""
+    axis, overlap = slide.axis, -(-slide.width // slide.stride)
+    steps, padded = sizes.add(slide.windows, overlap), _padded(share, axis, overlap - 1, overlap, 0)
+    before, after = (*share.shape[:axis], steps), share.shape[axis + 1 :]
+    phase = positions(share.b, slide.stride, axis + 1, share.rank + 1)
+    parts = []
+    for back in range(overlap):
+        part = padded.narrow(axis, overlap - 1 - back, steps).reshape((*before, 1, *after))
+        reach = slide.width - back * slide.stride
+        parts.append(part if reach >= slide.stride else where(phase < reach, part, 0))
+    total = reduce(operator.add, parts).expand((*before, slide.stride, *after))
+    return total.reshape(replaced(share.shape, axis, sizes.mul(steps, slide.stride))).narrow(
+        axis, slide.padding, length
+    )
+
+
+def _tiles(x: Term, pooled: Shape) -> tuple[Shape, range]:
+    """The shape with each pooled axis split into (tile, position within the tile), and the axes of those positions."""
+    axes = _pooled_axes(x)
+    widths = [sizes.exact_div(x.shape[axis], pooled[axis]) for axis in axes]
+    if None in widths:
         raise Unsupported("the windows may differ in size")
-    return (*image[:-2], pooled[-2], height, pooled[-1], width)
+    shape = (*x.shape[: axes[0]], *chain.from_iterable(zip(pooled[axes[0] :], widths, strict=True)))
+    return shape, range(axes[0] + 1, len(shape), 2)
 
 
-@formula("_adaptive_avg_pool2d")
+@formula("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
 def adaptive_average_pool(x: Term, size: Sequence[Size]) -> Term:
-    return x.reshape(_tiles(x.shape, x.b.result_shape())).mean([x.rank - 1, x.rank + 1])
+    shape, within = _tiles(x, x.b.result_shape())
+    return x.reshape(shape).mean(within)
 
 
-@formula("_adaptive_avg_pool2d_backward")
+@formula("_adaptive_avg_pool2d_backward", "_adaptive_avg_pool3d_backward")
 def adaptive_average_pool_backward(grad: Term, x: Term) -> Term:
-    tiles = _tiles(x.shape, grad.shape)
-    share = grad.reshape((*tiles[:-3], 1, tiles[-2], 1)) / sizes.mul(tiles[-3], tiles[-1])
-    return share.expand(tiles).reshape(x.shape)
+    shape, within = _tiles(x, grad.shape)
+    share = grad.reshape([1 if axis in within else extent for axis, extent in enumerate(shape)])
+    return (share / x.reshape(shape).count(within)).expand(shape).reshape(x.shape)
