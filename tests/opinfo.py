@@ -5,31 +5,40 @@
     python tests/opinfo.py --every 10 --seed 3
 
 A sample counts only if `aot_eager` gets it right, so Dynamo's gaps are not charged to the backend.
-An operator is `generated` when none of its samples needs a library call, otherwise `library`.
+An operator is `generated` when none of its samples needs a library call, otherwise `library`. For native code the
+profiler must agree: it may see no ATen operator compute or copy. (Triton's interpreter makes copies of its own.)
 """
 
 import argparse
+import gc
+import os
 import random
 import sys
 import warnings
 from collections import Counter
 
 import torch
+from torch.profiler import ProfilerActivity, profile
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves
 
 import gk_backend
 from support import compile_strictly, copy_arguments, library_ops
 
+FREE = {
+    *("empty", "empty_strided", "empty_like", "new_empty", "new_empty_strided", "as_strided", "view", "_unsafe_view"),
+    *("alias", "detach", "expand", "permute", "select", "slice", "squeeze", "unsqueeze", "t", "transpose", "narrow"),
+    *("reshape", "_reshape_alias", "diagonal", "unfold", "split", "split_with_sizes", "unbind", "set_", "lift_fresh"),
+}
 TOLERANCE = {torch.float32: (1e-4, 1e-5), torch.float16: (4e-3, 2e-3), torch.bfloat16: (3e-2, 2e-2)}
 
 
 def judge(op, dtype=torch.float32, *, target="auto", dynamic=False, grad=False, samples=2, seed=0):
-    """Say whether an operator is "generated", "library" or "skipped", and raise if it disagrees with eager."""
+    """Raise if an operator disagrees with eager. Return what it leaves to PyTorch, or None if no sample counts."""
     supported = op.supported_backward_dtypes("cpu") if grad else op.supported_dtypes("cpu")
     differentiable = op.supports_autograd and (dtype.is_floating_point or dtype.is_complex)
     if dtype not in supported or (grad and not differentiable) or op.has_nondeterministic_output or "empty" in op.name:
-        return "skipped"
+        return None
 
     def fn(x, args, kwargs):
         return op.op(x, *args, **kwargs)
@@ -37,17 +46,27 @@ def judge(op, dtype=torch.float32, *, target="auto", dynamic=False, grad=False, 
     torch.manual_seed(seed)
     candidates = list(op.sample_inputs("cpu", dtype, requires_grad=grad))
     random.Random(seed).shuffle(candidates)
-    verdict = "skipped"
+    left = None
     for sample in candidates[:samples]:
+        compiled = compile_strictly(fn, target=target, dynamic=dynamic)
         try:
             with gk_backend.record() as report:
-                _compare(compile_strictly(fn, target=target, dynamic=dynamic), fn, sample, dtype)
+                _compare(compiled, fn, sample, dtype)
         except Exception:
             if _traceable(fn, sample, dtype, dynamic):
                 raise
             continue
-        verdict = "library" if verdict == "library" or library_ops(report) else "generated"
-    return verdict
+        left = (left or set()) | library_ops(report)
+        if not left and target == "auto" and not grad:
+            left = _profiled(compiled, sample) - FREE
+    return left
+
+
+def _profiled(compiled, sample):
+    operands = copy_arguments((sample.input, sample.args, sample.kwargs))
+    with profile(activities=[ProfilerActivity.CPU]) as trace:
+        compiled(*operands)
+    return {event.name.removeprefix("aten::") for event in trace.events() if event.name.startswith("aten::")}
 
 
 def _traceable(fn, sample, dtype, dynamic):
@@ -91,12 +110,16 @@ def main():
     options = parser.parse_args()
     settings = {key: getattr(options, key) for key in ("target", "dynamic", "grad", "samples", "seed")}
     warnings.simplefilter("ignore")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # keeps the profiler quiet
+    gc.freeze()  # or every collection walks the whole database
     counts = Counter()
     for op in op_db[options.seed % options.every :: options.every]:
-        if not options.only or op.name in options.only:
-            print(f"{op.full_name:48}", end="", flush=True)
+        if not options.only or {op.name, op.full_name} & set(options.only):
+            print(f"{op.full_name:47} ", end="", flush=True)
             try:
-                verdict, why = judge(op, getattr(torch, options.dtype), **settings), ""
+                left = judge(op, getattr(torch, options.dtype), **settings)
+                verdict = "skipped" if left is None else "library" if left else "generated"
+                why = " ".join(sorted(left or ()))
             except Exception as failure:
                 verdict, why = "FAILED", f"{type(failure).__name__}: {' '.join(str(failure).split())[:160]}"
             print(verdict, why, flush=True)

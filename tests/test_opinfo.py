@@ -27,11 +27,11 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 @pytest.mark.parametrize("name", GENERATED)
 def test_common_operators_are_generated_with_their_gradients(name):
-    assert judge(OPERATORS[name], grad=True, samples=1) == "generated"
+    assert judge(OPERATORS[name], grad=True, samples=1) == set()
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_a_sample_of_all_operators_agrees_with_eager(setting):
     names = random.Random(setting).sample(sorted(OPERATORS), 12)
     verdicts = {name: judge(OPERATORS[name], samples=1, **SETTINGS[setting]) for name in names}
-    assert set(verdicts.values()) != {"skipped"}
+    assert any(left is not None for left in verdicts.values())
