@@ -1,27 +1,34 @@
 """Random programs, held against eager. `python tests/fuzz.py --graphs 1000` runs many; the tests run a few.
 
 Inputs are small whole numbers, so sums are exact in any order. Ops with a jump, such as comparisons, are applied
-only to values that are still exact.
+only to values that are still exact. A program with symbolic sizes is called again with other sizes.
 """
 
 import argparse
 import contextlib
 import dataclasses
+import gc
+import itertools
 import math
 import os
 import random
+import shlex
+import subprocess
 import sys
 from unittest import mock
 
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_leaves
 
 from gk_backend.base import context
 from gk_backend.passes import scatter_strategy, split_reductions
-from support import check, copy_arguments
+from gk_backend.targets.cpu.toolchain import find_toolchain
+from support import assert_same, compile_strictly, copy_arguments
 
 EXTENTS = [1, 2, 2, 3, 3, 4, 4, 5, 6, 8, 12, 16, 17, 32, 40]
 DTYPES = [torch.float32] * 6 + [torch.float64, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.int8]
+DTYPES += [torch.uint8, torch.bool]
 LARGEST, MOST_ELEMENTS = 2000, 60_000
 
 
@@ -33,7 +40,7 @@ class Program:
         self.grad, self.dynamic, self.eager_to_plan = rng.random() < 0.3, rng.random() < 0.3, rng.random() < 0.6
         self.deterministic = rng.random() < 0.15
         self.generator = torch.Generator().manual_seed(rng.randrange(1 << 30))
-        self.dtype = torch.float32 if self.grad else rng.choice(DTYPES)
+        self.dtype = rng.choice(DTYPES[:7] if self.grad else DTYPES)
         self.tensor([self.extent() for _ in range(rng.randint(1, 4))])
         for _ in range(rng.randint(3, 16)):
             name = self.pick()
@@ -41,6 +48,7 @@ class Program:
                 self.add(name, rng.choice(MAKERS)(self, name, self.values[name]))
         made = [name for name in self.values if name.startswith("v")] or list(self.values)
         self.results = list(dict.fromkeys([made[-1], *rng.sample(made, min(len(made), rng.randint(0, 5)))]))
+        self.growth = {extent: rng.choice([0, 1, extent]) for extent in sorted({*EXTENTS, 150}) if extent > 1}
 
     def extent(self):
         return 0 if self.rng.random() < 0.01 else 150 if self.rng.random() < 0.05 else self.rng.choice(EXTENTS)
@@ -50,14 +58,17 @@ class Program:
         return names[-1] if self.rng.random() < 0.6 else self.rng.choice(names)
 
     def tensor(self, shape, dtype=None):
-        """A new input, perhaps permuted, gapped or at an offset."""
+        """A new input, perhaps permuted, gapped, expanded or at an offset."""
         while math.prod(shape) > MOST_ELEMENTS:
             shape = [(extent + 1) // 2 for extent in shape]
         order = self.rng.sample(range(len(shape)), len(shape)) if self.rng.random() < 0.25 else range(len(shape))
         gap = int(self.rng.random() < 0.15)
         whole = torch.randint(-3, 4, [shape[axis] + gap for axis in order], generator=self.generator)
         whole = whole.to(dtype or self.dtype)[(slice(gap, None),) * len(shape)]
-        return self.input("x", whole.permute([list(order).index(axis) for axis in range(len(shape))]))
+        whole = whole.permute([list(order).index(axis) for axis in range(len(shape))])
+        if shape and self.rng.random() < 0.07:
+            whole = whole[(slice(None),) * self.rng.randrange(len(shape)) + (slice(1),)].expand(shape)
+        return self.input("x", whole)
 
     def index(self, bound, shape, low=0):
         earlier = [n for n, t in self.values.items() if n[0] == "i" and list(t.shape) == list(shape) and t.numel()]
@@ -88,11 +99,11 @@ class Program:
         used = [name for name in self.values if name in compile(text, "<line>", "eval").co_names]
         exact = self.inexact.isdisjoint(used)
         writes = "_(" in text
-        if (needs_exact and not exact) or (writes and (self.grad or not exact)):
+        if (needs_exact and not exact) or (writes and (not exact or (self.grad and self.is_input(source)))):
             return
         scope = copy_arguments(self.values) if writes else self.values
         result = eval(text, {"torch": torch, "F": F, **scope})
-        if result.numel() > MOST_ELEMENTS or (result.numel() and not result.double().abs().max() <= LARGEST):
+        if result.numel() > MOST_ELEMENTS or not largest([result]) <= LARGEST:
             return
         if not (exact and keeps_exact) and result.dtype not in (torch.float32, torch.float64):
             return
@@ -100,6 +111,10 @@ class Program:
         self.values = {**scope, name: result}
         self.inexact.update([] if exact and keeps_exact else [name])
         self.lines.append(f"    {name} = {text}")
+
+    def is_input(self, name):
+        """Or a view of one."""
+        return any(self.values[name].untyped_storage() is self.values[n].untyped_storage() for n in self.inputs)
 
     @property
     def source(self):
@@ -112,20 +127,63 @@ class Program:
         settings = {key: value for key, value in vars(self).items() if isinstance(value, bool)}
         return "\n".join([f"# {settings}", *layouts, self.source])
 
-    def check(self, target):
+    def resized(self, tensor):
+        """An input for the second call. Equal extents stay equal and none shrinks, so most programs still run."""
+        for axis, extent in enumerate(tensor.shape):
+            if self.growth.get(extent):
+                tensor = torch.cat([tensor, tensor.flip(axis).narrow(axis, 0, self.growth[extent])], axis)
+        return tensor
+
+    def in_eager(self, inputs):
+        """What the program does, and the size of its largest value; None if it fails or outgrows exact arithmetic."""
+        try:
+            values = dict(zip(self.inputs, copy_arguments(inputs), strict=True))
+            exec("\n".join(line.strip() for line in self.lines), {"torch": torch, "F": F}, values)
+            scale = largest(values.values())
+            return (*observe(self.function(), inputs, self.grad), max(scale, 1)) if scale <= 4 * LARGEST else None
+        except (RuntimeError, IndexError, ValueError):
+            return None
+
+    def function(self):
         scope = {"torch": torch, "F": F}
         exec(self.source, scope)
-        args = [t.detach().requires_grad_(self.grad and t.is_floating_point()) for t in self.inputs.values()]
-        try:
-            with torch.set_grad_enabled(self.grad):
-                results = scope["program"](*copy_arguments(args))
-        except RuntimeError:
-            return
-        grad = self.grad and any(result.requires_grad for result in torch.utils._pytree.tree_leaves(results))
-        scale = max([1.0, *(t.double().abs().max().item() for t in self.values.values() if t.numel())])
-        tolerance = {"rtol": 1e-3, "atol": 2e-4 * scale * (1 + 20 * grad)} if self.inexact or grad else {"exact": True}
+        return scope["program"]
+
+    def check(self, target):
+        """Raise unless the compiled program behaves as eager. Return the number of calls that were compared."""
+        calls = [list(self.inputs.values())]
+        calls += [list(map(self.resized, calls[0]))] if self.dynamic else []
+        torch.compiler.reset()
+        compiled, compared = compile_strictly(self.function(), target=target, dynamic=self.dynamic), 0
         with plans_as_if_large(self.eager_to_plan), deterministic(self.deterministic):
-            check(scope["program"], *args, target=target, dynamic=self.dynamic, grad=grad, **tolerance)
+            for inputs in calls:
+                if expected := self.in_eager(inputs):
+                    want, want_gradients, scale = expected
+                    got, got_gradients = observe(compiled, inputs, self.grad)
+                    assert_same(
+                        got, want, **({"rtol": 1e-3, "atol": 2e-4 * scale} if self.inexact else {"exact": True})
+                    )
+                    torch.testing.assert_close(
+                        got_gradients, want_gradients, rtol=1e-3, atol=4e-3 * scale, equal_nan=True
+                    )
+                    compared += 1
+        return compared
+
+
+def largest(tensors):
+    magnitudes = [tensor.double().abs().max() for tensor in tensors if tensor.numel()]
+    return torch.stack(magnitudes).max().item() if magnitudes else 0
+
+
+def observe(fn, inputs, grad):
+    """The results with the inputs as the call leaves them, and the gradients."""
+    args = [x.requires_grad_(grad and x.is_floating_point()) for x in copy_arguments(inputs)]
+    with torch.set_grad_enabled(grad):
+        results = fn(*args)
+    outputs, leaves = ([x for x in tree_leaves(tree) if x.requires_grad] for tree in (results, args))
+    generator = torch.Generator().manual_seed(1)
+    seeds = [(torch.randint(-8, 9, output.shape, generator=generator) / 4).to(output) for output in outputs]
+    return (results, args), torch.autograd.grad(outputs, leaves, seeds, materialize_grads=True) if outputs else ()
 
 
 @contextlib.contextmanager
@@ -255,7 +313,8 @@ def scatter(p, name, x):
 
 def write(p, name, x):
     other, row = p.partner(x), p.rng.randrange(x.shape[0])
-    if torch._debug_has_internal_overlap(x) == 1:
+    shared = (value for value in p.values.values() if value.untyped_storage() is x.untyped_storage())
+    if any(torch._debug_has_internal_overlap(value) == 1 for value in (x, next(shared))):
         raise TypeError
     forms = [
         f"{name}.add_({other}.clone())",
@@ -288,22 +347,44 @@ MAKERS = [unary, unary, binary, binary, binary, view, view, view, join, reductio
 MAKERS += [gather, scatter, scatter, write, matmul, library, library, centred, centred, centred]
 
 
+def sanitized_environment():
+    """For a new process whose kernels stop it at the first bad address or undefined operation."""
+    compiler = find_toolchain().command[0]
+    # The C++ library must be there when AddressSanitizer starts, or the first exception aborts the process.
+    asks = ([compiler, f"-print-file-name=lib{name}.so"] for name in ("asan", "ubsan", "stdc++"))
+    flags = "-fsanitize=address,undefined -fno-sanitize-recover=all -g1"
+    return os.environ | {
+        "CXX": f"{os.environ.get('CXX') or shlex.quote(compiler)} {flags}",
+        "LD_PRELOAD": " ".join(subprocess.check_output(ask, text=True).strip() for ask in asks),
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0",
+    }
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--graphs", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=random.randrange(1 << 30), help="of the first graph")
     parser.add_argument("--target", default="auto")
+    parser.add_argument("--sanitize", action="store_true", help="run the C++ under GCC's AddressSanitizer and UBSan")
     options = parser.parse_args()
+    if options.sanitize:
+        if "libasan" not in os.environ.get("LD_PRELOAD", ""):
+            os.execve(sys.executable, sys.orig_argv, sanitized_environment())
+        del os.environ["LD_PRELOAD"]  # the compiler runs faster without it
     os.environ["GK_CHECK"] = "1"
-    failed = 0
-    for seed in range(options.seed, options.seed + options.graphs):
+    gc.freeze()
+    passed, failed, seeds = 0, 0, itertools.count(options.seed)
+    while passed + failed < options.graphs:
+        seed = next(seeds)
         program = Program(random.Random(seed))
+        if options.sanitize:
+            print(f"--seed {seed}", flush=True)  # a finding ends the process
         try:
-            program.check(options.target)
+            passed += bool(program.check(options.target))
         except Exception as failure:
             failed += 1
             print(f"FAILED --seed {seed}\n{program!r}\n{type(failure).__name__}: {str(failure)[:700]}\n", flush=True)
-    print(f"{options.graphs - failed} passed, {failed} failed")
+    print(f"{passed} passed, {failed} failed")
     return int(bool(failed))
 
 
