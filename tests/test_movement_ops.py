@@ -191,3 +191,20 @@ def test_an_index_out_of_range_raises(target, fn, label, bad):
     for index in bad:
         with pytest.raises((IndexError, RuntimeError), match=f"{label}.*{index}.*4"):
             compiled(whole(4, 3), torch.tensor([1, index, 2]))
+
+
+@both_kinds_of_size
+def test_rearranged_images(target, dynamic):
+    def fn(x):
+        shuffled = F.pixel_shuffle(x, 2), F.pixel_unshuffle(x, 3), F.channel_shuffle(x, 2), x.rot90(3, (2, 3))
+        return *shuffled, F.unfold(x, (2, 3), dilation=(2, 1), padding=(1, 2), stride=(1, 2))
+
+    check_generated(fn, whole(2, 8, 6, 9), target=target, dynamic=dynamic)
+
+
+@both_kinds_of_size
+def test_blocks_and_diagonals(target, dynamic):
+    def fn(x, y):
+        return torch.block_diag(x, y, x[0, 0]), x.diag_embed(-1, 0, 2), torch._chunk_cat([x, y], 0, 2)
+
+    check_generated(fn, whole(3, 4), whole(5), target=target, dynamic=dynamic)

@@ -160,14 +160,14 @@ def power(b: Expansion, x: Node, exponent: Any) -> Node:
         if short or dtype != torch.float64:
             factor = base if short else base.to(torch.float64)
             # Inverting first keeps every partial product between 1 and the result, so none overflows early.
-            return _repeated_product(factor if exponent > 0 else 1 / factor, count).to(base.dtype).node
+            return repeated_product(factor if exponent > 0 else 1 / factor, count).to(base.dtype).node
     return base.map("pow", operand(b, checked(exponent, dtype), dtype)).node
 
 
-def _repeated_product(x: Term, count: int) -> Term:
+def repeated_product(x: Term, count: int) -> Term:
     if count == 1:
         return x
-    root = _repeated_product(x, count // 2)
+    root = repeated_product(x, count // 2)
     return root * root * x if count % 2 else root * root
 
 
@@ -302,3 +302,34 @@ def heaviside(x: Term, at_zero: Term) -> Term:
 @formula("sinc")
 def sinc(x: Term) -> Term:
     return where(x.eq(0), 1, (x * math.pi).map("sin") / (x * math.pi))
+
+
+@formula("angle")
+def angle(x: Term) -> Term:
+    return where(x.is_nan(), x, where(x < 0, x.like(math.pi), 0))
+
+
+@formula("nextafter", promotes=True)
+def nextafter(x: Term, toward: Term) -> Term:
+    if x.dtype != x.b.result_dtype() or not x.floating:
+        raise Unsupported("kernels step only through float32 and float64")
+    return x.map("nextafter", toward)
+
+
+@expander("ldexp.Tensor")
+def ldexp(b: Expansion, x: Node, exponent: Node) -> Node:
+    if x.dtype not in dtypes.FLOATS or exponent.dtype != x.dtype:
+        raise Unsupported("eager's rounding of the power depends on the two dtypes")
+    return mul(b, x, b.cast(b.map("exp2", b.widen(exponent)), x.dtype))
+
+
+@formula("frexp.Tensor")
+def frexp(x: Term) -> tuple[Term, Term]:
+    limits, whole = torch.finfo(x.dtype), torch.int32 if x.dtype == torch.float32 else torch.int64
+    digits, bias = round(-math.log2(limits.eps)), round(-math.log2(limits.tiny))
+    subnormal = x.abs() < limits.tiny
+    bits = Term(x.b, x.b.node("bitcast", [where(subnormal, x / limits.eps, x).abs().node], dtype=whole))
+    fraction = Term(x.b, x.b.node("bitcast", [(bits & (1 << digits) - 1 | bias << digits).node], dtype=x.dtype))
+    exponent = bits.map("shift_right", digits) - where(subnormal, bits.like(bias + digits), bias)
+    ordinary = x.ne(0) & (x.abs() < math.inf)
+    return where(ordinary, fraction.map("copysign", x), x), where(ordinary, exponent, 0)

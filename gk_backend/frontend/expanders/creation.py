@@ -61,16 +61,29 @@ def arange(b: Expansion, start: Value, end: Value, step: Value = 1, **options: A
     return (steps if exact == torch.int64 and start == 0 else steps + term(b, start, exact)).node
 
 
-@expander("linspace.default")
-def linspace(b: Expansion, start: Value, end: Value, count: Size, **options: Any) -> Node:
+def _evenly_spaced(b: Expansion, start: Value, end: Value, count: Size, dtype: torch.dtype) -> Term:
     """Each half is measured from its own end, so that both ends are exact."""
-    _require_ordinary_memory(options)
     if b.result_dtype() not in (torch.float32, torch.float64):
         raise Unsupported("eager's rounding of the step depends on the device")
-    first, last, position = (term(b, value, b.result_dtype()) for value in (start, end, b.iota(count)))
-    step = (last - first) / sizes.maximum(sizes.sub(count, 1), 1)
+    first, last = (term(b, value, b.result_dtype()) for value in (start, end))
+    position = term(b, b.iota(count), dtype)
+    step = (last - first).to(dtype) / sizes.maximum(sizes.sub(count, 1), 1)
     early = Term(b, b.iota(count)) < sizes.maximum(sizes.floor_div(count, 2), 1)
-    return step.map("fma", where(early, position, position - sizes.sub(count, 1)), where(early, first, last)).node
+    origin = where(early, first, last).to(dtype)
+    return step.map("fma", where(early, position, position - sizes.sub(count, 1)), origin)
+
+
+@expander("linspace")
+def linspace(b: Expansion, start: Value, end: Value, count: Size, **options: Any) -> Node:
+    _require_ordinary_memory(options)
+    return _evenly_spaced(b, start, end, count, b.result_dtype()).node
+
+
+@expander("logspace")
+def logspace(b: Expansion, start: Value, end: Value, count: Size, base: Value = 10.0, **options: Any) -> Node:
+    _require_ordinary_memory(options)
+    dtype = torch.float64 if b.device.type == "cpu" else b.result_dtype()
+    return term(b, base, dtype).map("pow", _evenly_spaced(b, start, end, count, dtype)).node
 
 
 def _above_diagonal(b: Expansion) -> Term:

@@ -33,6 +33,27 @@ def stack(b: Expansion, tensors: Sequence[Node], dim: int = 0) -> Node:
     return cat(b, [b.reshape(part, (*part.shape[:axis], 1, *part.shape[axis:])) for part in tensors], axis)
 
 
+@expander("block_diag")
+def block_diag(b: Expansion, tensors: Sequence[Node]) -> Node:
+    dtype, width, rows = b.result_dtype(), b.result_shape()[1], []
+    start: Size = 0
+    for tensor in tensors:
+        block = b.reshape(tensor, (1,) * (2 - tensor.rank) + tensor.shape)
+        rows.append(_updated(b, b.constant(0, dtype, (block.shape[0], width)), block, 1, start))
+        start = sizes.add(start, block.shape[1])
+    return cat(b, rows)
+
+
+@expander("_chunk_cat.default")
+def chunk_cat(b: Expansion, tensors: Sequence[Node], dim: int, chunks: int) -> Node:
+    axis, parts = axis_of(dim, tensors[0].rank), []
+    for x in tensors:
+        length = sizes.ceil_div(x.shape[axis], chunks)
+        padded = _updated(b, b.constant(0, x.dtype, replaced(x.shape, axis, sizes.mul(length, chunks))), x, axis, 0)
+        parts.append(b.reshape(padded, (*x.shape[:axis], chunks, sizes.product((length, *x.shape[axis + 1 :])))))
+    return cat(b, parts, -1)
+
+
 def _padded_axes(x: Node, pad: Sequence[Size]) -> list[tuple[int, Size, Size]]:
     """(axis, before, after); PyTorch lists the amounts from the last axis backwards."""
     amounts = enumerate(zip(pad[::2], pad[1::2], strict=True))
@@ -136,3 +157,8 @@ def select_backward(b: Expansion, grad: Node, input_sizes: Sequence[Size], dim: 
 @expander("diagonal_backward")
 def diagonal_backward(b: Expansion, grad: Node, input_sizes: Sequence[Size], offset: int, dim1: int, dim2: int) -> Node:
     return diagonal_scatter(b, b.constant(0, grad.dtype, input_sizes), grad, offset, dim1, dim2)
+
+
+@expander("diag_embed")
+def diag_embed(b: Expansion, x: Node, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Node:
+    return diagonal_backward(b, x, b.result_shape(), offset, dim1, dim2)

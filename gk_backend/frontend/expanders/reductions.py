@@ -13,6 +13,7 @@ from gk_backend.frontend.expanders.promotion import formula, is_number, operand,
 from gk_backend.frontend.expanders.terms import Scalar, Term, positions, where
 from gk_backend.frontend.registry import Expansion, Unsupported, expander
 from gk_backend.ir.graph import Node
+from gk_backend.symbolic import sizes
 
 Dims: TypeAlias = "int | Sequence[int] | None"
 
@@ -99,6 +100,14 @@ def count_nonzero(b: Expansion, x: Node, dims: Dims = None) -> Node:
     return _reduction("sum")(b, b.cast(x, torch.bool), dims)
 
 
+@expander("trace")
+def trace(b: Expansion, x: Node) -> Node:
+    if x.dtype == torch.bool:
+        raise Unsupported("eager may refuse booleans")
+    steps = b.iota(sizes.minimum(*x.shape))
+    return _reduction("sum")(b, b.take(x, [steps, steps], [None, None], steps.shape, "reject", "trace"))
+
+
 @formula("var_mean.correction")
 def var_mean(
     x: Term, dims: Dims = None, *, correction: Scalar | None = None, keepdim: bool = False
@@ -176,18 +185,3 @@ def softmax_backward(grad: Term, y: Term, dim: int, input_dtype: torch.dtype) ->
 @formula("_log_softmax_backward_data")
 def log_softmax_backward(grad: Term, y: Term, dim: int, input_dtype: torch.dtype) -> Term:
     return grad - y.exp() * grad.sum(axes_of(y, dim))
-
-
-#: One GPU program walks each row of a running sum, so a few long rows are better left to the library.
-LONG_SCAN, FEW_SCANS = 1 << 13, 128
-
-
-@expander("cumsum.default")
-def cumsum(b: Expansion, x: Node, dim: int, dtype: Any = None) -> Node:
-    if b.result_dtype() == torch.bool:
-        raise Unsupported("a running sum of booleans has no expansion")
-    values = b.reshape(b.cast(x, b.result_dtype()), x.shape or (1,))
-    length = b.hint(values.shape[dim])
-    if b.device.type != "cpu" and length > LONG_SCAN and b.hint(x.numel) < FEW_SCANS * length:
-        raise Unsupported("its rows are too few and too long to fill a GPU")
-    return b.reshape(b.running_sum(values, dim % values.rank), x.shape)

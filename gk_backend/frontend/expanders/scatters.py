@@ -120,6 +120,14 @@ def index_put(
     return subscripts(b, x, indices, "index_put").write("sum" if accumulate else "replace", x, values)
 
 
+@expander("put.default")
+def put(b: Expansion, x: Node, index: Node, source: Node, accumulate: bool = False) -> Node:
+    if source.dtype != x.dtype or index.dtype != torch.int64 or b.canonical(index.numel) != b.canonical(source.numel):
+        raise Unsupported("eager may refuse its operands")
+    row, index, source = (b.reshape(node, [node.numel]) for node in (x, index, source))
+    return b.reshape(subscripts(b, row, [index], "put").write("sum" if accumulate else "replace", row, source), x.shape)
+
+
 @expander("_unsafe_masked_index_put_accumulate")
 def masked_index_put(b: Expansion, x: Node, mask: Node, indices: Sequence[Node | None], values: Node) -> Node:
     if 0 in x.shape:

@@ -160,6 +160,13 @@ def flip(b: Expansion, x: Node, dims: Sequence[int]) -> Node:
     return x
 
 
+@expander("rot90")
+def rot90(b: Expansion, x: Node, turns: int = 1, dims: Sequence[int] = (0, 1)) -> Node:
+    for _ in range(turns % 4):
+        x = transpose(b, flip(b, x, dims[1:]), *dims)
+    return x
+
+
 @expander("repeat")
 def repeat(b: Expansion, x: Node, repeats: Sequence[Size]) -> Node:
     extents = (1,) * (len(repeats) - x.rank) + x.shape
