@@ -228,3 +228,23 @@ def test_products_are_right_in_either_library(rows, monkeypatch):
     monkeypatch.setattr(matmul, "LARGE", 1)
     x, weight, bias = (torch.randint(-3, 4, shape).float() for shape in ((rows, 24), (300, 24), (300,)))
     check(lambda x, w, b: (F.linear(x, w, b), x[:, ::2] @ w.t()[::2]), x, weight, bias, grad=True, exact=True)
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_the_updates_of_an_optimiser_share_a_launch(foreach, target):
+    def stepped(compiler):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(*(torch.nn.Linear(24, 24) for _ in range(4)))
+        optimiser = torch.optim.AdamW(model.parameters(), foreach=foreach)
+        step = compiler(optimiser.step)
+        for _ in range(2):
+            model(torch.randn(5, 24)).square().sum().backward()
+            step()
+        return list(model.parameters())
+
+    want = stepped(lambda step: step)
+    with gk_backend.record() as report:
+        got = stepped(lambda step: compile_strictly(step, target=target, fullgraph=False))
+    torch.testing.assert_close(got, want)
+    assert not library_ops(report)
+    assert max(graph.launches for graph in report.graphs) <= (2 if foreach else 9)

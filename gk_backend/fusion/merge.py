@@ -37,6 +37,7 @@ class _Merging:
     def __init__(self, graph: LiteGraph, groups: dict[Node, Group], context: Context) -> None:
         self.graph, self.groups, self.context = graph, groups, context
         self.results = set(graph.results)
+        self.written = {value for _, value in graph.writes}
         self.buffers = {buffer_of(node) for node in groups if node.op == "scatter"}
         self.readers: dict[Node, list[Node]] = {}
         for node, group in groups.items():
@@ -101,6 +102,10 @@ class _Merging:
                 return f"{node.name} is complete only when all its updates are"
             if node in self.buffers:
                 return f"{node.name} must be complete before the scatter into it starts"
+            if node in self.written and any(
+                self.graph.hint(n.numel) > self.graph.hint(node.numel) for n in second.nodes
+            ):
+                return f"{node.name} could then not be written in place, since its old value would be broadcast"
         if any(self._is_plain_copy(node) for node in first.nodes + second.nodes):
             return "one is a copy that may not be needed"
         for ours, theirs in ((first, second), (second, first)):

@@ -1,4 +1,4 @@
-"""Let independent kernels share a launch: a fill rides in an earlier one, and on a GPU small neighbours do too."""
+"""Let independent kernels share a launch: a fill rides in an earlier one, and so do small neighbours."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ def pack(program: Program, context: Context) -> Program:
     for step in program.steps:
         if isinstance(step, (View, Reuse)):
             storage[step.value.name] = storage.get(step.base, step.base)
+    updates = {value for value in program.writes.values() if value in storage}  # of inputs, in place
     steps: list[Step | list[Launch]] = []
     bundle: list[Launch] = []  # the last launch, while only allocations and views have followed it
 
@@ -40,7 +41,9 @@ def pack(program: Program, context: Context) -> Program:
         new = [values[name] for name in launch.writes if name not in storage and name not in launch.reads]
         nbytes = sum(sizes.hint(value.numel, program.hints) * value.dtype.itemsize for value in new)
         small = nbytes <= SMALL_LAUNCHES * machine.launch_seconds * machine.bytes_per_second
-        return is_fill(launch.unit.parts[0].graph) or (small and machine.target == "triton")
+        # A CPU saves little on a launch, and would build a kernel again for each of its neighbours.
+        alike = machine.target == "triton" or kernel.sources[-1:] == bundle[-1].unit.kernel.sources[-1:]
+        return is_fill(launch.unit.parts[0].graph) or (small and alike) or updates.issuperset(launch.writes)
 
     for step in program.steps:
         if isinstance(step, Launch) and joins(step):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 from gk_backend.kernel.values import Check, Kernel, Nest
@@ -15,6 +16,7 @@ from gk_backend.targets.cpu.segments import HUB_PIECES, HubPrinter, SegmentPrint
 
 #: Segments that a thread takes at a time.
 SEGMENT_GRAIN = 64
+_WORD = re.compile(r"\w+")
 
 
 @dataclass(frozen=True)
@@ -28,18 +30,26 @@ class Entry:
 
 
 def print_kernel(kernel: Kernel, vector_bytes: int) -> tuple[str, Entry]:
-    declared = [f"{'' if b.written else 'const '}{STORAGE[b.dtype]}* {b.name}" for b in kernel.buffers]
-    declared += [*(f"i64 {symbol}" for symbol in kernel.sizes), "i64 threads", "char* scratch", "Failure* failure"]
-    passed = ", ".join([*(buffer.name for buffer in kernel.buffers), *map(str, kernel.sizes), "threads"])
+    declared = {b.name: f"{'' if b.written else 'const '}{STORAGE[b.dtype]}* {b.name}" for b in kernel.buffers}
+    declared |= {name: f"i64 {name}" for name in (*map(str, kernel.sizes), "threads")}
+    context = ["char* scratch", "Failure* failure"]
     checks: list[Check] = []
-    functions: list[str] = []
+    functions: dict[str, tuple[str, str]] = {}  # a name and a text, by the text with its parameters numbered
     calls: list[str] = []
 
-    def define(name: str, printer: LoopPrinter, *more: str) -> None:
+    def defined(name: str, printer: LoopPrinter, *more: str) -> str:
+        """The start of a call. Nests that differ only in their operands, as an optimiser's do, share a function."""
         with printer.block("for (i64 task = begin; task < end; ++task)"):
             printer.task()
-        parameters = ", ".join([*declared, "i64 begin", "i64 end", *more])
-        functions.append("\n".join([f"static void {name}({parameters}) {{", *printer.lines, "}"]))
+        body = "\n".join(printer.lines)
+        words = set(_WORD.findall(body))
+        used = {word: f"${number}" for number, word in enumerate(word for word in declared if word in words)}
+        rest = (
+            f"({', '.join([*map(declared.__getitem__, used), *context, 'i64 begin', 'i64 end', *more])}) {{\n{body}\n}}"
+        )
+        key = _WORD.sub(lambda word: used.get(word[0], word[0]), rest)
+        name, _ = functions.setdefault(key, (name, f"static void {name}{rest}"))
+        return f"{name}({''.join(f'{word}, ' for word in used)}"
 
     thread_scratch: Size = 0
     hub_scratch: Size = 0
@@ -47,23 +57,24 @@ def print_kernel(kernel: Kernel, vector_bytes: int) -> tuple[str, Entry]:
         plan = schedule(nest, kernel)
         name, tasks = f"{kernel.name}_nest{number}", size_text(sizes.product(plan.counts()))
         printer = SegmentPrinter(nest, kernel, plan, vector_bytes, checks)
-        define(name, printer)
+        call = defined(name, printer)
         thread_scratch = sizes.add(thread_scratch, printer.scratch_bytes)
         grain = f"most(1, least({SEGMENT_GRAIN}, {tasks} / (16 * threads)))" if plan.members else "0"
         calls += [
             f"    parallel({tasks}, {grain}, {_work(nest)}, threads, [&](i64 begin, i64 end, i64 thread) {{",
-            f"        {name}({passed}, scratch + thread * {size_text(printer.scratch_bytes)}, failure, begin, end);",
+            f"        {call}scratch + thread * {size_text(printer.scratch_bytes)}, failure, begin, end);",
             "    });",
         ]
         if printer.may_have_hubs():
             hubs = HubPrinter(nest, kernel, plan, vector_bytes, checks)
-            define(f"{name}_hubs", hubs, "i64 pitch")
+            call = defined(f"{name}_hubs", hubs, "i64 pitch")
             hub_scratch = sizes.add(hub_scratch, sizes.mul(hubs.scratch_bytes, HUB_PIECES + 1))
-            calls.append(f"    {name}_hubs({passed}, scratch, failure, 0, {tasks}, {size_text(hubs.scratch_bytes)});")
+            calls.append(f"    {call}scratch, failure, 0, {tasks}, {size_text(hubs.scratch_bytes)});")
     includes = [f'#include "{header}.h"' for header in ("maths", "memory", "parallel")]
     preamble = "\n".join([*(f"// {line}" for line in kernel.sources), *includes, "using namespace gk;"])
-    entry = "\n".join([f'extern "C" void {kernel.name}({", ".join(declared)}) {{', *calls, "}\n"])
-    return "\n\n".join([preamble, *functions, entry]), Entry(kernel, thread_scratch, hub_scratch, tuple(checks))
+    entry = "\n".join([f'extern "C" void {kernel.name}({", ".join([*declared.values(), *context])}) {{', *calls, "}\n"])
+    text = "\n\n".join([preamble, *(text for _, text in functions.values()), entry])
+    return text, Entry(kernel, thread_scratch, hub_scratch, tuple(checks))
 
 
 def _work(nest: Nest) -> str:
