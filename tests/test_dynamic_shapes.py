@@ -105,3 +105,13 @@ def test_peak_bytes_is_the_measured_peak(dynamic):
     compiled(*args)
     assert not graph.library_calls
     assert graph.peak_bytes == pytest.approx(peak_bytes(lambda: compiled(*args), "cpu"), rel=0.1)
+
+
+def test_chunks_that_an_op_proves_equal_fuse(target):
+    def cell(gates, state):
+        i, f, g, o = gates.chunk(4, dim=1)
+        state = f.sigmoid() * state + i.sigmoid() * g.tanh()
+        return o.sigmoid() * state.tanh(), state
+
+    report = check(cell, torch.randn(5, 48), torch.randn(5, 12), target=target, dynamic=True, grad=True)
+    assert report.graphs[0].launches == 1

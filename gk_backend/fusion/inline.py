@@ -26,8 +26,10 @@ def in_memory(node: Node) -> bool:
 
 def _works(node: Node) -> bool:
     """Widening is part of every load, and a position comes in any width."""
-    free_cast = node.op == "cast" and (node.inputs[0].op == "iota" or node.dtype == dtypes.wide(node.inputs[0].dtype))
-    return kind(node) not in ("view", "leaf") and not free_cast
+    if node.op != "cast":
+        return kind(node) not in ("view", "leaf")
+    source = node.inputs[0].inputs[0] if node.inputs[0].op == "reshape" else node.inputs[0]
+    return source.op != "iota" and node.dtype != dtypes.wide(source.dtype)
 
 
 @dataclass(frozen=True)

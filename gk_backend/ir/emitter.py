@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import sympy
@@ -51,12 +52,13 @@ class Emitter:
         self._own: set[Node] = set()
         self._defined: dict[sympy.Symbol, int] = {}  # the order in which sizes become known at run time
         self._solved: dict[sympy.Symbol, Size] = {}
+        self._simpler: dict[Size, Size] = {}  # for equalities that cannot be solved, such as that of equal chunks
         self.equalities: list[tuple[Size, Size]] = []
 
     def node(self, op: str, inputs: Sequence[Node] = (), name: str | None = None, **attrs: Any) -> Node:
         """Add one op of the op table, or return an existing node that has the same value."""
         inputs = tuple(inputs)
-        if self._solved:
+        if self._solved or self._simpler:
             attrs = sizes.map_sizes(attrs, self.canonical)
         shared = op != "parameter" and not attrs.get("effect") and not attrs.get("private")
         key = (op, inputs, frozen(attrs), self.device)
@@ -95,7 +97,8 @@ class Emitter:
 
     def canonical(self, size: Size) -> Size:
         """A size in terms of the symbols that no op has proven equal to earlier ones."""
-        return sizes.substitute(size, self._solved)
+        solved = sizes.substitute(size, self._solved)
+        return self._simpler.get(solved, solved)
 
     def is_defined(self, tree: Any) -> bool:
         """Whether an input or an earlier op gives a value to every symbol in nested sizes."""
@@ -117,6 +120,9 @@ class Emitter:
         if value is not None:
             self._solved = {symbol: sizes.substitute(old, {latest: value}) for symbol, old in self._solved.items()}
             self._solved[latest] = value
+        elif sizes.symbols(a) == sizes.symbols(b):
+            short, long = sorted((a, b), key=lambda size: (len(str(size)), str(size)))
+            self._simpler = {old: short if new == long else new for old, new in self._simpler.items()} | {long: short}
         if (a, b) not in self.equalities:
             self.equalities.append((a, b))
 
@@ -143,12 +149,17 @@ class Emitter:
             dict(self.hints),
             list(self.equalities),
         )
-        solved = self._solved.keys()
-        if solved and any(solved & sizes.symbols_in([n.shape, n.attrs]) for n in (*graph.inputs, *graph.ops)):
+        if (self._solved or self._simpler) and any(map(self._is_stale, (*graph.inputs, *graph.ops))):
             builder = type(self)(self.name)
-            builder._solved = dict(self._solved)
+            builder._solved, builder._simpler = dict(self._solved), dict(self._simpler)
             return builder.rebuild(graph)
-        return replace(graph, equalities=[(self.canonical(a), self.canonical(b)) for a, b in graph.equalities])
+        solved = partial(sizes.substitute, replacements=self._solved)
+        return replace(graph, equalities=[(solved(a), solved(b)) for a, b in graph.equalities])
+
+    def _is_stale(self, node: Node) -> bool:
+        found: list[Size] = []
+        sizes.map_sizes([node.shape, node.attrs], found.append)
+        return any(self.canonical(size) != size for size in found)
 
     def copy(self, node: Node, inputs: Sequence[Node]) -> Node:
         """The same op on other operands."""
