@@ -42,7 +42,7 @@ opinfo: $(READY)
 	$(BIN)/python tests/opinfo.py --target triton --dynamic --dtype bfloat16
 
 audit: $(READY)
-	$(BIN)/python benchmarks/launches.py
+	$(BIN)/python benchmarks/launches.py --run
 	$(BIN)/python benchmarks/audit.py $(ARGS)
 
 test-oldest: $(OLDEST)/.ready

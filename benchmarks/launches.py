@@ -20,6 +20,7 @@ from gk_backend.ir.graph import Node
 from gk_backend.program.steps import Call, Copy, Launch, names_used
 from gk_backend.symbolic import sizes
 from planning import chosen, planned
+from rehearsal import rehearsed
 
 GROUPS, SCALE, BUDGET = ["segment", "dense"], 16, 52
 
@@ -46,21 +47,34 @@ def traffic(graph: GraphReport) -> int:
     return sum(stored(values[name]) for name in names)
 
 
+def outline(graphs: list[GraphReport]) -> list[tuple]:
+    """What two plans must share to count as the same: launches, library calls, scatter strategies and splits."""
+    stages = ("segment_atomic_add", "split_reductions")
+    return [
+        (graph.launches, len(graph.library_calls), sorted(d.verdict for d in graph.decisions if d.stage in stages))
+        for graph in graphs
+    ]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("only", nargs="*", help="names of workloads or groups")
-    only = parser.parse_args().only
-    rows = []
+    parser.add_argument("--run", action="store_true", help="also run each plan small, and check it against eager")
+    options = parser.parse_args()
+    only, rows, failed = options.only, [], False
     for name, work in chosen(only or GROUPS).items():
         graphs = planned(work, SCALE)
+        if options.run and (small := outline(rehearsed(work, SCALE))) != outline(graphs):
+            print(f"{name} is planned as {outline(graphs)}, but ran as {small}")
+            failed = True
         calls = sum(len(graph.library_calls) for graph in graphs)
         rows.append([name, calls + sum(graph.launches for graph in graphs), calls, sum(map(traffic, graphs)) / 1e6])
     totals = [sum(column) for column in list(zip(*rows, strict=True))[1:]]
     print(tabulate([*rows, ["total", *totals]], ["workload", "launches", "of them library", "MB"], floatfmt=".1f"))
     if not only and totals[0] > BUDGET:
         print(f"That is over the budget of {BUDGET} launches.")
-        return 1
-    return 0
+        failed = True
+    return int(failed)
 
 
 if __name__ == "__main__":
