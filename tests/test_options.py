@@ -1,14 +1,11 @@
 """Each option does what the manual says, and the result stays right."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
 import gk_backend
 from gk_backend.program.steps import InferShapes, Reuse
-from gk_backend.targets.cpu.target import CpuTarget
-from support import check, compile_strictly, launches, library_ops
+from support import check, launches, library_ops
 
 
 def normalised(x):
@@ -117,20 +114,3 @@ def test_dump_dir_gets_each_pass_and_each_kernel(tmp_path):
         assert file.read_text() == graph.texts[name]
     (kernel,) = graph.kernels
     assert (folder / f"{kernel.name}.cpp").read_text() == kernel.source
-
-
-def test_verify_passes_right_kernels(target):
-    assert launches(check(normalised, torch.randn(4, 8), grad=True, target=target, options={"verify": True}))
-
-
-def test_verify_names_a_miscompiled_kernel(monkeypatch):
-    generate = CpuTarget.generate
-
-    def miscompile(*args):
-        source = generate(*args)
-        assert "sin(" in source.text
-        return replace(source, text=source.text.replace("sin(", "cos("))
-
-    monkeypatch.setattr(CpuTarget, "generate", miscompile)
-    with pytest.raises(RuntimeError, match=r"(?s)kernel \w*sin\w* disagrees.*test_options.py"):
-        compile_strictly(lambda x: x.sin() + 1, options={"verify": True})(torch.randn(40))

@@ -13,6 +13,10 @@ class CompileError(RuntimeError):
     """The compiler could not do its own job; without `strict` this becomes a warning and a fallback."""
 
 
+class VerificationError(RuntimeError):
+    """With `verify`, a generated kernel gave a wrong result."""
+
+
 class GraphKernelWarning(UserWarning):
     """The program runs correctly, but more slowly than it could."""
 

@@ -12,6 +12,7 @@ from gk_backend.base.options import Options
 from gk_backend.ir.interpreter import interpret
 from gk_backend.program.steps import Unit
 from gk_backend.runtime.target import Run, Source, Target, Variant
+from gk_backend.runtime.verify import Check
 
 #: Launches are prepared once for each of this many recent sets of sizes.
 REMEMBERED_SIZES = 256
@@ -46,7 +47,7 @@ class KernelRunner:
             build([(self, key)])
         run = self.variants[key](sizes)
         if self.options.verify:
-            return partial(run_verified, self.unit, sizes, run)
+            return partial(Check(self.unit, self.target, sizes).launch, run, self.options.dump_dir)
         return run
 
 
@@ -75,26 +76,6 @@ def reference(unit: Unit, sizes: tuple[int, ...], tensors: Sequence[torch.Tensor
 
 
 def run_unfused(unit: Unit, sizes: tuple[int, ...], *tensors: torch.Tensor) -> None:
-    with torch.no_grad():
+    with torch.no_grad(), torch.autocast(unit.kernel.device.type, enabled=False):
         for slot, result in reference(unit, sizes, tensors).items():
             tensors[slot].detach().copy_(result)
-
-
-def run_verified(unit: Unit, sizes: tuple[int, ...], run: Run, *tensors: torch.Tensor) -> None:
-    with torch.no_grad():
-        expected = reference(unit, sizes, tensors)
-        run(*tensors)
-        for slot, want in expected.items():
-            # Sums may be reordered, so errors are judged against the largest value.
-            eps = (
-                max(4 * torch.finfo(want.dtype).eps, 1e-4 * (want.dtype != torch.float64), 1e-10)
-                if want.is_floating_point()
-                else 0
-            )
-            scale = want.double().nan_to_num(0, 0, 0).abs().max().item() if want.numel() else 0
-            where = "".join(f"\n  {line}" for line in unit.kernel.sources)
-            prefix = f"the kernel {unit.kernel.name} disagrees with its reference. It computes:{where}\n"
-            try:
-                torch.testing.assert_close(tensors[slot], want, rtol=eps, atol=eps * scale, equal_nan=True)
-            except AssertionError as difference:
-                raise RuntimeError(f"{prefix}{difference}") from None
