@@ -11,11 +11,13 @@ from torch import fx
 
 from gk_backend.base.options import Options
 from gk_backend.compat import aot, operators
+from gk_backend.compat.partitioner import default_partition
 from gk_backend.frontend.decompositions import decompositions
 from gk_backend.frontend.recompute import partition
 from gk_backend.pipeline import progress
 from gk_backend.pipeline.cache_key import cache_key
-from gk_backend.pipeline.driver import compile_fx
+from gk_backend.pipeline.driver import compile_fx, is_too_large
+from gk_backend.runtime import cache
 
 
 def graphkernel(
@@ -25,7 +27,13 @@ def graphkernel(
     key = cache_key(parsed, {value.device for value in inputs if isinstance(value, torch.Tensor)})
     compile_graph = partial(compile_fx, options=parsed)
     with progress.showing("tracing"):
-        return aot.trace(module, inputs, compile_graph, partition, decompositions(parsed.disables), cache_key=key)
+        kept_in = None if key is None else (cache, key)
+        return aot.trace(module, inputs, compile_graph, _partition, decompositions(parsed.disables), kept_in)
+
+
+def _partition(joint: fx.GraphModule, inputs: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """A graph too large for a minimum cut saves what eager saves."""
+    return (default_partition if is_too_large(joint) else partition)(joint, inputs, **kwargs)
 
 
 def parse_options(given: Mapping[str, Any] | None) -> Options:
@@ -46,4 +54,4 @@ def plan_only(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -
     """Take forward and backward through the pipeline for its listeners' sake, and build nothing."""
     plan_graph = partial(compile_fx, options=options, build=False)
     with progress.showing("tracing"):
-        aot.trace(module, inputs, plan_graph, partition, decompositions(options.disables), backward_now=True)
+        aot.trace(module, inputs, plan_graph, _partition, decompositions(options.disables), backward_now=True)

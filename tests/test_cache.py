@@ -5,7 +5,6 @@ import os
 import shutil
 import stat
 import sys
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -40,25 +39,20 @@ def returning(number):
 def test_default_folder_is_private(tmp_path, monkeypatch):
     monkeypatch.delenv("GK_CACHE_DIR")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert cache.cache_dir() == tmp_path / "graphkernel"
+    assert cache.store(["key"], b"content").parent == tmp_path / "graphkernel"
     assert stat.S_IMODE(cache.cache_dir().stat().st_mode) == 0o700
 
 
-@pytest.mark.parametrize("problem", ["cannot be created", "other users"])
+@pytest.mark.parametrize("problem", ["File exists", "other users"])
 def test_unfit_folder_warns_once_and_is_not_used(folder, problem):
     if problem == "other users":
-        cache.store(["planted"], b"code")
+        cache.store(["key"], b"planted")
         folder.chmod(0o777)
     else:
         folder.write_text("a file is in the way")
-    with pytest.warns(GraphKernelWarning, match=problem):
-        assert cache.lookup("planted") is None
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        path = cache.store(["key"], b"content")
-        assert cache.lookup("key") == path
-    assert path.parent != folder
-    assert stat.S_IMODE(path.parent.stat().st_mode) == 0o700
+    with pytest.warns(GraphKernelWarning, match=problem) as caught:
+        assert [cache.lookup("key"), cache.store(["key"], b"first"), cache.store(["key"], b"second")] == [None] * 3
+    assert len(caught) == 1
 
 
 @pytest.mark.parametrize("pattern", ["*-key", "*-content"])

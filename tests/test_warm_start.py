@@ -3,6 +3,7 @@
 import logging
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import gk_backend
 from gk_backend.base.machine import H100
@@ -57,7 +59,8 @@ assert "torch._inductor.lowering" not in sys.modules, "Inductor is slow to impor
 """
 
 
-def test_a_second_process_skips_the_pipeline_and_rebuilds_missing_kernels(tmp_path):
+def test_a_second_process_skips_the_pipeline_and_rebuilds_missing_kernels(tmp_path, monkeypatch):
+    monkeypatch.setenv("GK_CACHE_DIR", str(tmp_path / "first"))
     train_anew(dynamic=False)
     train_anew(dynamic=True)
     x = torch.randn(5)
@@ -67,15 +70,20 @@ def test_a_second_process_skips_the_pipeline_and_rebuilds_missing_kernels(tmp_pa
     compiled.load()
     (tmp_path / "graph").write_bytes(pickle.dumps((compiled, x, want)))
     arguments = [tmp_path / "graph", str(torch.get_num_threads()), torch.compiler.config.cache_key_tag]
+    moved = shutil.copytree(os.environ["GK_CACHE_DIR"], tmp_path / "moved")
+    for path in list(moved.glob("*-content")):
+        if not path.read_bytes().startswith(pickle.PROTO):
+            path.unlink()
+    kept = set(moved.iterdir())
     done = subprocess.run(
         [sys.executable, "-c", SECOND_PROCESS, *arguments],
-        env={**os.environ, "GK_CACHE_DIR": str(tmp_path / "moved")},
+        env={**os.environ, "GK_CACHE_DIR": str(moved)},
         cwd=Path(__file__).parent,
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    assert any((tmp_path / "moved").iterdir())
+    assert set(moved.iterdir()) > kept
 
 
 def test_a_warm_dynamic_graph_serves_other_sizes(planned, target):
@@ -132,10 +140,58 @@ def test_a_graph_that_cannot_be_pickled_is_silently_not_cached(planned, monkeypa
     warning.assert_not_called()
 
 
-def test_a_damaged_entry_is_compiled_again(planned, monkeypatch, tmp_path):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    train_anew()
-    (entry,) = tmp_path.glob("aotautograd/*/*")
-    entry.write_bytes(entry.read_bytes()[:1000])
-    train_anew()
-    assert planned.call_count == 4
+def test_entries_that_differ_in_their_guards_on_sizes_are_kept_apart(planned):
+    def fn(x):
+        return x[:8].sin() + 1
+
+    for rows in (5, 20, 6, 30):
+        torch.compiler.reset()
+        x = torch.randn(rows)
+        torch.testing.assert_close(compile_strictly(fn, dynamic=True)(x), fn(x))
+    assert planned.call_count <= 2
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize(
+    ("fn", "is_shared"),
+    [
+        (lambda x, rate: x.sin() * rate + rate, True),
+        (lambda x, rate: F.leaky_relu(x, rate), False),
+        (lambda x, rate: F.leaky_relu(x * rate, rate), False),
+        (lambda x, rate: torch.add(x * rate, x, alpha=rate), False),
+        (lambda x, rate: (x * rate).clamp(max=rate * 2), False),
+        (lambda x, rate: x * rate if rate > 0.4 else x / rate, False),
+    ],
+    ids=["an operand", "a constant", "both", "alpha", "derived", "a branch"],
+)
+def test_a_python_float_is_shared_only_if_no_value_is_assumed(planned, fn, is_shared, grad):
+    x = torch.randn(50, requires_grad=grad)
+    for rates in ([0.5], [0.25, 0.5], [0.75]):
+        torch.compiler.reset()
+        compiled = compile_strictly(fn, dynamic=True)
+        for rate in rates:
+            got, want = compiled(x, rate), fn(x, rate)
+            torch.testing.assert_close(got, want)
+            if grad:
+                torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (got, want)))
+    assert not is_shared or planned.call_count == 1 + grad
+
+
+def test_an_edited_library_op_is_traced_again():
+    x = torch.randn(3, requires_grad=True)
+    for factor in (2, 3):
+        torch.compiler.reset()
+        with torch.library._scoped_library("gk_edited", "FRAGMENT") as library:
+            library.define("scale(Tensor x) -> Tensor")
+            library.impl("scale", lambda x, factor=factor: x * factor, "CompositeImplicitAutograd")
+            torch.testing.assert_close(compile_strictly(lambda x: torch.ops.gk_edited.scale(x))(x), x * factor)
+
+
+def test_a_graph_with_subgraphs_is_right_on_a_second_start():
+    def fn(x):
+        return torch.cond(x.sum() > 0, lambda x: x.sin() * torch.tensor([1.0, 2.0]), lambda x: x.cos(), (x * 2,))
+
+    for sign in (1, -1, 1):
+        torch.compiler.reset()
+        x = sign * torch.rand(4, 2)
+        torch.testing.assert_close(compile_strictly(fn, dynamic=True)(x), fn(x))

@@ -15,6 +15,7 @@ from torch._guards import TracingContext
 from torch.utils._python_dispatch import _disable_current_modes
 
 from gk_backend.compat import aot_cache
+from gk_backend.compat.store import Store
 
 #: Takes the inputs as one list, and empties it so that each can be freed at its last use.
 Boxed = Callable[[list[Any]], Sequence[Any]]
@@ -26,16 +27,16 @@ def trace(
     compile_graph: Callable[[fx.GraphModule, str], Boxed],
     partition: Callable[..., Any],
     decompositions: Mapping[Any, Any],
-    cache_key: str | None = None,
+    cache: tuple[Store, str] | None = None,
     backward_now: bool = False,
 ) -> Callable[..., Any]:
     """Hand `compile_graph` each ATen graph of a Dynamo graph, with its kind.
 
-    With `cache_key`, results are pickled into AOTAutograd's cache, and a hit calls none of the functions given.
+    `cache` is a store for the results, and the backend's part of their key. A hit calls none of the functions given.
     The backward graph waits for the first backward pass, unless `backward_now` or the cache needs it at once.
     """
-    if aot_cache.would_go_stale(module):
-        cache_key = None
+    if aot_cache.calls_foreign_code(module):
+        cache = None
 
     def compile_boxed(graph: fx.GraphModule, _: Sequence[Any], kind: str) -> Boxed:
         tracing = TracingContext.try_get()
@@ -48,12 +49,15 @@ def trace(
 
     def compiler(kind: str) -> Callable[..., Any]:
         plain = partial(compile_boxed, kind=kind)
-        return plain if cache_key is None else aot_cache.cacheable(plain)
+        return plain if cache is None else aot_cache.cacheable(plain)
 
     with ExitStack() as settings:
-        if cache_key is not None:
-            settings.enter_context(aot_cache.keyed_by(cache_key))
-        if cache_key is not None or backward_now:
+        if config.backward_pass_autocast == "same_as_forward":
+            # Backward belongs outside autocast. Traced inside, it would narrow what forward kept in full precision.
+            settings.enter_context(config.patch(backward_pass_autocast="off"))
+        if cache is not None:
+            settings.enter_context(aot_cache.kept_in(*cache))
+        if cache is not None or backward_now:
             settings.enter_context(config.patch(force_non_lazy_backward_lowering=True))
         return aot_autograd(
             fw_compiler=compiler("forward"),

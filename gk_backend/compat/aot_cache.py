@@ -10,25 +10,37 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch import fx
 from torch._functorch import config
 from torch._functorch._aot_autograd import autograd_cache
 from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
+from torch._guards import TracingContext
 from torch._inductor import codecache
 from torch._inductor.output_code import OutputCode
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._sympy.symbol import SymT, symbol_is_type
+
+from gk_backend.compat.store import Store
+
+#: Entries under one key, which differ in their guards on sizes.
+MOST_ENTRIES = 8
+_PYTORCH_NAMESPACES = ("aten", "prims", "_c10d_functional", "_c10d_functional_autograd")
 
 
 class _Entry(OutputCode):
     """A boxed callable. One that refuses to be pickled is left out of the cache, silently."""
 
-    def __init__(self, compiled: Any) -> None:
-        self.compiled, self.pickled, self._boxed_call = compiled, b"", True
+    def __init__(self, compiled: Any, reusable: bool) -> None:
+        self.compiled, self.reusable, self.pickled, self._boxed_call = compiled, reusable, b"", True
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
         return self.compiled(inputs)
 
     def prepare_for_serialization(self) -> None:
         """Called on a copy."""
+        if not self.reusable or _guards_a_float():
+            raise autograd_cache.BypassAOTAutogradCache("the graph depends on something that its key lacks")
         try:
             with _disable_current_modes():  # constants are real tensors
                 self.compiled, self.pickled = None, pickle.dumps(self.compiled)
@@ -43,26 +55,63 @@ class _Entry(OutputCode):
         pass
 
 
-def would_go_stale(module: torch.fx.GraphModule) -> bool:
-    """An entry lacks the guard on a symbolic float that tracing made a constant, so a hit would keep its old value."""
-    values = (node.meta.get("example_value") for node in module.graph.nodes)
-    return any(isinstance(value, torch.SymFloat) for value in values)
+def calls_foreign_code(module: fx.GraphModule) -> bool:
+    """The key has only the name of a library's op, not its formulas. A Triton kernel is a number of this process."""
+    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
+    return any(_is_foreign(node.target) for graph in graphs for node in graph.nodes)
+
+
+def _is_foreign(target: Any) -> bool:
+    if isinstance(target, HigherOrderOperator):
+        return target.name().startswith("triton")
+    return isinstance(target, (OpOverload, OpOverloadPacket)) and str(target).split(".")[0] not in _PYTORCH_NAMESPACES
+
+
+def _guards_a_float() -> bool:
+    """An entry keeps only its guards on sizes. If tracing looked at a float's value, a hit would assume that value."""
+    fake_mode = TracingContext.get().fake_mode
+    guards = fake_mode.shape_env.guards if fake_mode and fake_mode.shape_env else ()
+    return any(symbol_is_type(symbol, SymT.FLOAT) for guard in guards for symbol in guard.expr.free_symbols)
 
 
 def cacheable(compiler: Callable[..., Any]) -> Callable[..., Any]:
-    return SerializableAOTDispatchCompiler(_Entry, lambda graph, inputs: _Entry(compiler(graph, inputs)))
+    def compile_entry(graph: fx.GraphModule, inputs: Sequence[Any]) -> _Entry:
+        return _Entry(compiler(graph, inputs), reusable=not calls_foreign_code(graph))
+
+    return SerializableAOTDispatchCompiler(_Entry, compile_entry)
 
 
 @contextmanager
-def keyed_by(key: str) -> Iterator[None]:
+def kept_in(store: Store, key: str) -> Iterator[None]:
     """AOTAutograd's own key covers the graph, its inputs and PyTorch's settings, but nothing of the backend."""
     tag = torch.compiler.config.cache_key_tag + key
     with (
         config.patch(bundled_autograd_cache=True),
         torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
         patch.object(autograd_cache, "autograd_cache_key", partial(_quick_key, autograd_cache.autograd_cache_key)),
+        patch.object(autograd_cache.AOTAutogradCache, "find_guarded_entry", staticmethod(partial(_find, store))),
+        patch.object(autograd_cache.AOTAutogradCache, "_write_to_local_cache", staticmethod(partial(_add, store))),
     ):
         yield
+
+
+def _entries(store: Store, key: str) -> list[bytes]:
+    content = store.read(key)
+    return pickle.loads(content) if content else []
+
+
+def _add(store: Store, key: str, content: bytes) -> None:
+    store.write(key, pickle.dumps([content, *_entries(store, key)][:MOST_ENTRIES]))
+
+
+def _find(
+    store: Store, key: str, local: bool, remote: Any, holds: Callable[[str, Any], bool], hints: Any
+) -> tuple[Any, bytes | None, dict[str, str]]:
+    for content in _entries(store, key) if local else ():
+        entry = pickle.loads(content)
+        if not entry.guards_expr or holds(entry.guards_expr, hints):
+            return entry, content, {"cache_status_detailed": "hit"}
+    return None, None, {"cache_status_detailed": "full_miss"}
 
 
 def _quick_key(full_key: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

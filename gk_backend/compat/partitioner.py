@@ -9,13 +9,14 @@ import torch
 from torch import fx
 from torch._functorch import config
 from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
-from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
 from gk_backend.compat import operators, symbols
 
 __all__ = [
+    "default_partition",
     "defines_a_size",
     "forbid_recomputing",
     "force_recomputing",

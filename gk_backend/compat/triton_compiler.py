@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import hashlib
 import linecache
+import pickle
+import tempfile
 import threading
+import zlib
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, compiler
+
+from gk_backend.compat.store import Store
 
 #: Held to interpret and to compile: the interpreter rewires `triton.language` for the whole process while it runs.
 LANGUAGE_LOCK = threading.RLock()
@@ -41,6 +49,34 @@ class _Source(ASTSource):
             return super().make_ir(*args, **kwargs)
 
 
+class _CacheEntry:
+    """Triton's cache manager for one kernel. Its files are one item of a store, unpacked while Triton needs them."""
+
+    def __init__(self, store: Store, folder: str, key: str) -> None:
+        self.store, self.folder, self.key = store, folder, key
+
+    def get_file(self, filename: str) -> str:
+        return str(Path(self.folder, filename))
+
+    def put(self, data: Any, filename: str, binary: bool = True) -> str:
+        Path(self.folder, filename).write_bytes(data if isinstance(data, bytes) else str(data).encode())
+        return self.get_file(filename)
+
+    def get_group(self, filename: str) -> dict[str, str]:
+        packed = self.store.read(self.key)
+        files = pickle.loads(zlib.decompress(packed)) if packed else {}
+        return {name: self.put(data, name) for name, data in files.items()}
+
+    def put_group(self, filename: str, group: Mapping[str, str]) -> None:
+        files = {name: Path(path).read_bytes() for name, path in group.items()}
+        self.store.write(self.key, zlib.compress(pickle.dumps(files), level=1))
+
+
+# Set only while one of our kernels compiles: the program's own keep Triton's cache, on any thread.
+_cache_manager: ContextVar[Callable[[str], Any]] = ContextVar("cache_manager", default=compiler.get_cache_manager)
+compiler.get_cache_manager = lambda key: _cache_manager.get()(key)
+
+
 def define(text: str, name: str) -> Any:
     """The `@triton.jit` function of this name in a module's text."""
     filename = f"<graphkernel {name} {hashlib.sha256(text.encode()).hexdigest()[:12]}>"
@@ -58,13 +94,19 @@ def compile_function(
     divisors: Mapping[str, int],
     warps: int,
     gpu: GPUTarget,
+    store: Store | None = None,
 ) -> Any:
     """Needs no device. `divisors` are promises about integers, and about pointers in bytes."""
     names = function.arg_names
     signature = {name: types.get(name, "constexpr") for name in names}
     promises = {(names.index(name),): [["tt.divisibility", divisor]] for name, divisor in divisors.items()}
     source = _Source(function, signature, dict(constants), promises)
-    return triton.compile(source, target=gpu, options={**_OPTIONS, "num_warps": warps})
+    with tempfile.TemporaryDirectory(prefix="graphkernel-") as folder:
+        token = _cache_manager.set(partial(_CacheEntry, store, folder) if store else _cache_manager.get())
+        try:
+            return triton.compile(source, target=gpu, options={**_OPTIONS, "num_warps": warps})
+        finally:
+            _cache_manager.reset(token)
 
 
 def current_gpu() -> GPUTarget:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import hashlib
+import sys
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
+import sympy
 import torch
 
 from gk_backend.base.errors import CompileError
@@ -22,13 +24,14 @@ PACKAGE = Path(__file__).parent.parent
 def cache_key(options: Options, devices: Iterable[torch.device]) -> str | None:
     """None while someone watches the compiler: a hit would show them nothing, or another program's source lines.
 
-    Only Programs are stored under this key. Their kernels are found by their text, in a cache of their own.
+    Only Programs are stored under this key. Their kernels are found by their text, under keys of their own.
     """
     if trace.listeners or options.dump_dir is not None or options.verify:
         return None
     machines = [machine_for(device, options.target) for device in sorted({torch.device("cpu"), *devices}, key=str)]
     settings = (options, torch.get_num_threads(), torch.are_deterministic_algorithms_enabled(), self_checks())
-    return digest(_source_hash(PACKAGE), repr(settings), repr([(each, _can_build(each)) for each in machines]))
+    versions = _source_hash(PACKAGE), sys.version, sympy.__version__  # pickles hold code and SymPy's objects
+    return digest(*versions, repr(settings), repr([(each, _can_build(each)) for each in machines]))
 
 
 def _can_build(machine: Machine) -> bool:

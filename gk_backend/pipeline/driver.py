@@ -23,6 +23,8 @@ from gk_backend.pipeline.tuning import tuned
 from gk_backend.program.steps import Program
 from gk_backend.targets.registry import target_for
 
+#: Planning a graph with more ATen ops than this would take many minutes.
+MOST_OPS = 50_000
 #: Makes the graph to compile. What it expands depends on the options.
 GraphSource = Callable[[Context], LiteGraph]
 
@@ -31,6 +33,8 @@ def compile_fx(module: fx.GraphModule, kind: str, options: Options, build: bool 
     """Without `strict`, an ATen graph that cannot even be turned into library calls runs as it is."""
     source = partial(import_graph, module, kind)
     try:
+        if is_too_large(module):
+            raise CompileError(f"It has more than {MOST_OPS} ops. Compile its repeated blocks instead of the whole.")
         compiled = compile_program(source, kind, options, build)
         run = tuned(compiled, source) if build and options.mode.startswith("max-autotune") else compiled
         return replayed(run, compiled.program, kind) if options.mode in ("reduce-overhead", "max-autotune") else run
@@ -39,6 +43,10 @@ def compile_fx(module: fx.GraphModule, kind: str, options: Options, build: bool 
     fallback = AsTraced(module)
     trace.Trace(kind, keeps_text=False, failure=failure, traced_ops=fallback.ops).publish(None)
     return fallback
+
+
+def is_too_large(module: fx.GraphModule) -> bool:
+    return sum(step.op == "call_function" for step in module.graph.nodes) > MOST_OPS
 
 
 def compile_program(source: GraphSource, kind: str, options: Options, build: bool = True) -> CompiledGraph:

@@ -59,9 +59,10 @@ class TunedGraph:
         return (self.winner or self._choose(inputs))(inputs)
 
     def _choose(self, inputs: list[Any]) -> CompiledGraph:
-        stored = cache.lookup(self.key)
-        name, reason = (stored.read_text(), "it won an earlier timing") if stored else self._race(inputs)
-        cache.store([self.key], name.encode())
+        stored = cache.read(self.key)
+        name, reason = (stored.decode(), "it won an earlier timing") if stored else self._race(inputs)
+        if not stored:
+            cache.write(self.key, name.encode())
         default, *_ = self.candidates.values()
         default.program.decisions.append(Decision("autotune", default.program.name, name, reason))
         self.winner = self.candidates[name]

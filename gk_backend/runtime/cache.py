@@ -1,4 +1,4 @@
-"""The disk cache of built code.
+"""The disk cache of planned graphs and built code.
 
 A content file is named by the hash of its bytes, so damage is always seen. A key file holds such a name, and
 many keys may share one content. Files appear by atomic rename and never change, so processes need no lock.
@@ -6,7 +6,6 @@ many keys may share one content. Files appear by atomic rename and never change,
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import os
 import stat
@@ -30,71 +29,86 @@ def digest(*parts: str) -> str:
 
 
 def cache_dir() -> Path:
-    """`$GK_CACHE_DIR`, else a folder in the user's cache directory; a temporary one if that is unfit."""
-    folder = Path(os.environ.get("GK_CACHE_DIR") or platformdirs.user_cache_path("graphkernel")).expanduser().absolute()
-    problem = _prepare(folder)
-    return folder if problem is None else _stand_in_for(folder, problem)
+    """`$GK_CACHE_DIR`, else a folder in the user's cache directory."""
+    chosen = os.environ.get("GK_CACHE_DIR") or platformdirs.user_cache_path("graphkernel")
+    return Path(os.path.realpath(os.path.expanduser(chosen)))
 
 
 def lookup(key: str) -> Path | None:
     """The file stored under a key, if it is there and whole."""
+    found = _find(key)
+    return found[0] if found else None
+
+
+def read(key: str) -> bytes | None:
+    found = _find(key)
+    return found[1] if found else None
+
+
+def write(key: str, content: bytes) -> None:
+    store([key], content)
+
+
+def store(keys: Iterable[str], content: bytes) -> Path | None:
+    """Keep `content` under each of the keys, and give the file that holds it. If that cannot be done, warn."""
+    folder, name = cache_dir(), _hash(content)
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _require_private(folder)
+        _evict_oldest(folder, MAX_BYTES - len(content))
+        _write_atomically(folder / (name + _CONTENT), content)
+        for key in keys:
+            _write_atomically(folder / (key + _KEY), name.encode())
+    except OSError as error:
+        warn_once(
+            f"cache {folder}",
+            f"the cache folder {folder} cannot be used ({error.strerror or error}), so what is compiled now will not "
+            "outlive this process. Set GK_CACHE_DIR to a folder of your own, with mode 700 and free space.",
+        )
+        return None
+    return folder / (name + _CONTENT)
+
+
+def _find(key: str) -> tuple[Path, bytes] | None:
     folder = cache_dir()
     pointer = folder / (key + _KEY)
     with suppress(OSError, ValueError):
+        _require_private(pointer)
         name = pointer.read_text("ascii")
         path = folder / (name + _CONTENT)
-        if _hash(path.read_bytes()) == name:
-            os.utime(pointer)
-            os.utime(path)
-            return path
+        _require_private(path)
+        if _hash(content := path.read_bytes()) == name:
+            with suppress(OSError):  # a read-only cache still serves
+                os.utime(pointer)
+                os.utime(path)
+            return path, content
     return None
-
-
-def store(keys: Iterable[str], content: bytes) -> Path:
-    """Keep `content` under each of the keys, and give the file that holds it."""
-    folder, name = cache_dir(), _hash(content)
-    _evict_oldest(folder, MAX_BYTES - len(content))
-    _write_atomically(folder / (name + _CONTENT), content)
-    for key in keys:
-        _write_atomically(folder / (key + _KEY), name.encode())
-    return folder / (name + _CONTENT)
 
 
 def _hash(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 
 
-def _prepare(folder: Path) -> str | None:
-    """Create the folder, or say why code should not be kept in it."""
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        status = folder.stat()
-    except OSError as error:
-        return f"cannot be created ({error.strerror})"
-    if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-        return "can be written by other users"
-    return None if os.access(folder, os.W_OK | os.X_OK) else "is not writable"
-
-
-def _stand_in_for(folder: Path, problem: str) -> Path:
-    warn_once(
-        f"cache {folder}",
-        f"the cache folder {folder} {problem}, so compiled kernels will not outlive this process. "
-        "Set GK_CACHE_DIR to a folder of your own with mode 700.",
-    )
-    return Path(_temporary_folder(os.getpid()).name)
-
-
-@functools.cache
-def _temporary_folder(process_id: int) -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix=f"graphkernel-{process_id}-", ignore_cleanup_errors=True)
+def _require_private(path: Path) -> None:
+    """Whoever can write a file of the cache, or replace its folder, can run code in this process."""
+    for each in (path,) if path.is_dir() else (path, path.parent):
+        status = each.stat()
+        if status.st_uid not in (0, os.geteuid()) or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+            raise PermissionError("other users can write to it")
+    for parent in path.parents:
+        if parent.stat().st_mode & (stat.S_IWOTH | stat.S_ISVTX) == stat.S_IWOTH:
+            raise PermissionError(f"other users can write to {parent}")
 
 
 def _write_atomically(path: Path, content: bytes) -> None:
     descriptor, partial = tempfile.mkstemp(suffix=_PARTIAL, dir=path.parent)
-    with open(descriptor, "wb") as file:
-        file.write(content)
-    os.replace(partial, path)
+    try:
+        with open(descriptor, "wb") as file:
+            os.fchmod(descriptor, 0o644)  # the folder's mode decides who reads
+            file.write(content)
+        os.replace(partial, path)
+    finally:
+        Path(partial).unlink(missing_ok=True)
 
 
 def _evict_oldest(folder: Path, budget: int) -> None:

@@ -24,7 +24,9 @@ from gk_backend.base.errors import CompileError
 from gk_backend.runtime import cache
 
 INCLUDE_DIR = Path(__file__).parent / "include"
+#: A compiler gets this long, and as long again for each `_BYTES_PER_TIMEOUT` of source.
 TIMEOUT_SECONDS = 120.0
+_BYTES_PER_TIMEOUT = 200_000
 
 _HOW_TO_INSTALL = (
     "Install g++ or clang++ (`apt install g++`, `dnf install gcc-c++`, `xcode-select --install`), or set CXX to one."
@@ -45,6 +47,14 @@ _AVX2 = {"__AVX2__", "__FMA__", "__F16C__"}
 _AVX512 = _AVX2 | {"__AVX512F__", "__AVX512VL__", "__AVX512BW__", "__AVX512DQ__"}
 
 Built = ctypes.CDLL | CompileError
+
+
+class _Timeout(CompileError):
+    pass
+
+
+#: The commands that did not even finish an empty source. Nobody waits for them again.
+_hanging: dict[tuple[str, ...], CompileError] = {}
 
 
 @dataclass(frozen=True)
@@ -71,7 +81,7 @@ class Toolchain:
             raise CompileError(f"{compiler[0]} is neither GCC nor Clang. {_HOW_TO_INSTALL}")
         command = (*compiler, *_FLAGS, *(() if "__clang__" in defined else _GCC_FLAGS))
         libraries = _libraries()
-        headers = [path.read_text() for path in sorted(INCLUDE_DIR.glob("*.h"))]
+        headers = [path.read_text("utf-8") for path in sorted(INCLUDE_DIR.glob("*.h"))]
         return Toolchain(
             command,
             libraries,
@@ -103,43 +113,66 @@ class Toolchain:
         try:
             return [self._build_unit(sources)] * len(sources)
         except CompileError as error:
-            if len(sources) == 1:
-                return [error]
+            if not self._works() or len(sources) == 1:
+                return [error] * len(sources)
         middle = len(sources) // 2
         return self._build_batch(sources[:middle]) + self._build_batch(sources[middle:])
 
+    def _works(self) -> bool:
+        try:
+            self._build_unit([])
+        except CompileError as error:
+            if isinstance(error, _Timeout):
+                _hanging[self.command] = error
+            return False
+        return True
+
     def _build_unit(self, sources: list[str]) -> ctypes.CDLL:
+        if self.command in _hanging:
+            raise CompileError(str(_hanging[self.command]))
         try:
             with tempfile.TemporaryDirectory(prefix="graphkernel-") as folder:
                 output = Path(folder, "kernels.so")
                 # With -iquote, our memory.h does not hide the system's.
                 inputs = ("-iquote", str(INCLUDE_DIR), "-x", "c++", "-", "-x", "none", *self.libraries)
                 _run([*self.command, *inputs, "-o", str(output)], "\n#line 1\n".join(sources), folder)
-                return ctypes.CDLL(str(cache.store(map(self._key, sources), output.read_bytes())))
+                if sources and (stored := cache.store(map(self._key, sources), output.read_bytes())):
+                    with suppress(OSError):  # either folder may be on a file system that runs no code
+                        return ctypes.CDLL(str(stored))
+                return ctypes.CDLL(str(output))
         except OSError as error:
-            raise CompileError(f"a built kernel could not be stored and loaded: {error}") from error
+            raise CompileError(f"a kernel could not be written and loaded: {error}") from error
 
 
 def find_toolchain() -> Toolchain:
     """The compiler that `$CXX` names, else the first one on the path."""
-    return _find_toolchain(os.environ.get("CXX", "").strip(), os.environ.get("PATH"))
+    found = _find_toolchain(os.environ.get("CXX", "").strip(), os.environ.get("PATH"))
+    if isinstance(found, str):
+        raise CompileError(found)
+    return found
 
 
 @functools.cache
-def _find_toolchain(cxx: str, path: str | None) -> Toolchain:
-    if cxx:
-        return Toolchain.probe(shlex.split(cxx))
-    for name in ("g++", "clang++", "c++"):
-        if compiler := shutil.which(name, path=path):
-            return Toolchain.probe([compiler])
-    raise CompileError(f"CPU kernels need a C++ compiler, and none was found. {_HOW_TO_INSTALL}")
+def _find_toolchain(cxx: str, path: str | None) -> Toolchain | str:
+    """Or why there is none, so that a compiler that hangs is asked only once."""
+    names = [cxx] if cxx else ["g++", "clang++", "c++"]
+    compiler = next(filter(None, (shutil.which(name, path=path) for name in names)), None)
+    if not (compiler or cxx):
+        return f"CPU kernels need a C++ compiler, and none was found. {_HOW_TO_INSTALL}"
+    try:
+        return Toolchain.probe([compiler] if compiler else shlex.split(cxx))
+    except CompileError as error:
+        return str(error)
+    except ValueError as error:
+        return f"CXX={cxx} is not a command: {error}. {_HOW_TO_INSTALL}"
 
 
 def _libraries() -> tuple[str, ...]:
     """What to link with. Naming torch's own OpenMP runtime keeps the process to one pool of threads."""
     if sys.platform != "linux":
         return ("-undefined", "dynamic_lookup")
-    mapped = (Path(line.split(maxsplit=5)[-1]) for line in Path("/proc/self/maps").read_text().splitlines())
+    lines = Path("/proc/self/maps").read_bytes().splitlines()
+    mapped = (Path(os.fsdecode(line.split(maxsplit=5)[-1])) for line in lines)
     runtimes = sorted({path for path in mapped if path.name.startswith(("libgomp", "libiomp", "libomp"))})
     bundled = [path for path in runtimes if str(path).startswith(str(Path(torch.__file__).resolve().parent))]
     openmp = str((bundled or runtimes)[0]) if runtimes else "-lgomp"
@@ -159,7 +192,7 @@ def _share_out(sources: list[str], workers: int) -> list[list[str]]:
 
 
 def _run(command: Sequence[str], source: str, folder: str | None = None) -> str:
-    pipe = subprocess.PIPE
+    pipe, seconds = subprocess.PIPE, TIMEOUT_SECONDS * (1 + len(source) // _BYTES_PER_TIMEOUT)
     try:
         process = subprocess.Popen(
             command, stdin=pipe, stdout=pipe, stderr=pipe, cwd=folder, errors="replace", start_new_session=True
@@ -168,12 +201,13 @@ def _run(command: Sequence[str], source: str, folder: str | None = None) -> str:
         raise CompileError(f"the C++ compiler {command[0]} could not be started: {error.strerror}") from error
     with process:
         try:
-            output, diagnostics = process.communicate(source, TIMEOUT_SECONDS)
+            output, diagnostics = process.communicate(source, seconds)
         except subprocess.TimeoutExpired:
-            raise CompileError(f"{command[0]} did not finish within {TIMEOUT_SECONDS:g} s") from None
+            raise _Timeout(f"{command[0]} did not finish within {seconds:g} s") from None
         finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)  # the driver's children do the work
+            if process.returncode is None:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)  # the driver's children do the work
     if process.returncode:
         raise CompileError(f"{command[0]} failed with status {process.returncode}:\n{diagnostics[:4000]}")
     return output
