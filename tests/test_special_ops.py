@@ -54,3 +54,12 @@ def test_ops_on_the_parts_of_a_float(dtype, target):
 
     x = torch.cat([EDGES.to(dtype), torch.tensor([torch.finfo(dtype).tiny / 8, 0.75], dtype=dtype)])
     assert library_ops(check(fn, x, torch.arange(-3, 15).to(dtype), target=target, exact=True)) == set()
+
+
+def test_oscillating_bessel_functions(target):
+    def fn(x):
+        return special.bessel_j0(x), special.bessel_j1(x), special.bessel_y0(x), special.bessel_y1(x)
+
+    x = torch.cat([EDGES[EDGES.abs() != 1e30], 8 * torch.randn(2000), torch.rand(200) ** 8])
+    want = [result.float() for result in fn(x.double())]
+    torch.testing.assert_close(list(compile_strictly(fn, target=target)(x)), want, rtol=1e-6, atol=1e-6, equal_nan=True)

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
+import sympy
 import torch
 
 from gk_backend.frontend.expanders.arithmetic import clamped
@@ -35,16 +38,43 @@ def modified_i(order: int, x: Term) -> Term:
     return x.abs().exp() * scaled_i(order, x)
 
 
+def _shifted(reference: Reference) -> Reference:
+    return lambda v: reference(v + 1)
+
+
+def _near_pole(order: int, reference: Reference, partner: Reference, share: float, pole: float, x: Term) -> Term:
+    """For x up to 1, a function whose logarithmic part is `share * log(x) * partner(x)`."""
+    regular = _even(lambda v: (reference(v) - share * v.log() * partner(v)) * v**order, x)
+    singular = _even(lambda v: share * partner(v) / v**order, x) * x.log()
+    return where(x.eq(0), pole, regular / x + singular * x if order else regular + singular)
+
+
 def modified_k(order: int, scaled: bool, x: Term) -> Term:
-    sign = 1 if order else -1
-    regular = _even(lambda v: (_K[order](v) - sign * v.log() * _I[order](v)) * v**order, x)
-    singular = _even(lambda v: sign * _I[order](v) / v**order, x) * x.log()
-    near = where(x.eq(0), math.inf, regular / x + singular * x if order else regular + singular)
-    far = on_half_line(lambda v: _SCALED_K[order](v + 1) * (v + 1).sqrt(), x - 1, 3) / x.sqrt()
+    near = _near_pole(order, _K[order], _I[order], 1 if order else -1, math.inf, x)
+    far = on_half_line(_shifted(lambda v: _SCALED_K[order](v) * v.sqrt()), x - 1, 3) / x.sqrt()
     return where(x < 1, near * x.exp(), far) if scaled else where(x < 1, near, far * (-x).exp())
 
 
+def _exact(function: Callable[..., Any], order: int) -> Reference:
+    """Eager's J and Y are no more accurate in float64 than in float32."""
+    return lambda v: v.new_tensor([float(function(order, point)) for point in v.tolist()])
+
+
+def oscillating(order: int, second_kind: bool, x: Term) -> Term:
+    """J or Y. Far out, both are a cosine and a sine, with the same two slowly changing amplitudes."""
+    j, y, size = _exact(sympy.besselj, order), _exact(sympy.bessely, order), x.abs()
+    p = on_half_line(_shifted(lambda v: (j(v) * v.cos() + y(v) * v.sin()) * v.sqrt()), size - 1, 3)
+    q = on_half_line(_shifted(lambda v: (j(v) * v.sin() - y(v) * v.cos()) * v.sqrt()), size - 1, 3)
+    cos, sin = size.map("cos") / size.sqrt(), size.map("sin") / size.sqrt()
+    if second_kind:
+        return where(x < 1, _near_pole(order, y, j, 2 / math.pi, -math.inf, x), p * sin - q * cos)
+    near, far = _even(lambda v: j(v) / v**order, x), p * cos + q * sin
+    return where(size < 1, near * x, where(x < 0, -far, far)) if order else where(size < 1, near, far)
+
+
 for _order in (0, 1):
+    formula(f"special_bessel_j{_order}")(partial(oscillating, _order, False))
+    formula(f"special_bessel_y{_order}")(partial(oscillating, _order, True))
     formula("special_i1" if _order else "i0", f"special_modified_bessel_i{_order}")(partial(modified_i, _order))
     formula(f"special_i{_order}e")(partial(scaled_i, _order))
     formula(f"special_modified_bessel_k{_order}")(partial(modified_k, _order, False))
