@@ -1,9 +1,18 @@
-"""A quick, seeded share of the fuzzer; `make fuzz` runs it for longer."""
+"""A quick, seeded share of the fuzzer, and proof that it can fail; `make fuzz` runs it for longer."""
 
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from fuzz import Program
+from fuzz import DTYPES, Program, sanitized_environment
+from gk_backend.ir import dtypes, folding
+from gk_backend.ir.composer import Composer
 
 
 def test_random_programs_match_eager(target):
@@ -13,3 +22,63 @@ def test_random_programs_match_eager(target):
         program.check(target)
 
     matches()
+
+
+def test_the_programs_reach_every_kind_of_input_and_op():
+    programs = [Program(random.Random(seed)) for seed in range(300)]
+    inputs = [x for program in programs for x in program.inputs.values()]
+    assert {x.dtype for x in inputs} == set(DTYPES)
+    assert {0, 1} <= {extent for x in inputs for extent in x.shape}
+    assert any(x.storage_offset() for x in inputs) and any(0 in x.stride() and x.numel() for x in inputs)
+    for flag in ("grad", "dynamic"):
+        runnable = [p for p in programs if getattr(p, flag) and p.in_eager(list(map(p.resized, p.inputs.values())))]
+        text = "".join(program.source for program in runnable)
+        assert all(op in text for op in (" * ", ".permute(", ".sum(", ".gather(", ".scatter_add(", ".copy_("))
+
+
+_identity, _store = dtypes.identity, Composer.store
+PLANTED = {
+    "a flip is dropped": (folding, "_takes_all", lambda node: True),
+    "a maximum starts from 0": (
+        dtypes,
+        "identity",
+        lambda how, dtype: _identity("sum" if how == "max" else how, dtype),
+    ),
+    "results are contiguous": (
+        Composer,
+        "store",
+        lambda b, x, strides=None, private=False: _store(b, x, None, private),
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", PLANTED)
+def test_a_planted_miscompile_is_caught(fault, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(AssertionError, match="not equal|not close|strides differ"):
+        patch.setattr(*PLANTED[fault])
+        for seed in range(60):
+            Program(random.Random(seed)).check("auto")
+    with torch.compiler.config.patch(cache_key_tag="sound"):
+        assert Program(random.Random(seed)).check("auto")
+
+
+#: The tail of a loop reads one lane too many. Every result is still right.
+OVERRUN = """
+import re, sys, fuzz
+from gk_backend.targets.cpu.toolchain import Toolchain
+build = Toolchain.build
+overrun = lambda source: re.sub(r"(load<\\d+>\\(in[^,;]*, [^;]*)\\);", r"\\1 + 1);", source)
+Toolchain.build = lambda self, sources: build(self, list(map(overrun, sources)))
+sys.exit(fuzz.main())
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the sanitizers are preloaded")
+def test_the_sanitizers_catch_a_planted_overrun():
+    environment = sanitized_environment()
+    if not all(Path(library).is_absolute() for library in environment["LD_PRELOAD"].split()):
+        pytest.skip("the compiler comes without GCC's sanitizers")
+    command = [sys.executable, "-c", OVERRUN, "--sanitize", "--graphs", "20", "--seed", "0"]
+    run = subprocess.run(command, env=environment, cwd=Path(__file__).parent, capture_output=True, text=True)
+    assert run.returncode and "AddressSanitizer: heap-buffer-overflow" in run.stderr, run.stdout + run.stderr
+    assert "FAILED" not in run.stdout
