@@ -20,7 +20,7 @@ from collections import Counter
 import torch
 from torch.profiler import ProfilerActivity, profile
 from torch.testing._internal.common_methods_invocations import op_db
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import gk_backend
 from support import compile_strictly, copy_arguments, library_ops
@@ -32,8 +32,19 @@ FREE = {
 }
 TOLERANCE = {torch.float32: (1e-4, 1e-5), torch.float16: (4e-3, 2e-3), torch.bfloat16: (3e-2, 2e-2)}
 
+#: Where eager's own error exceeds the tolerance, so that float64 decides. test_opinfo.py shows it for each.
+EAGER_IS_LESS_ACCURATE = {
+    # The gradient of a row of one element is 0, and eager returns its rounding error over the root of eps.
+    ("native_layer_norm", torch.float32, True),
+    ("nn.functional.layer_norm", torch.float32, True),
+    # Eager rounds the statistics before it uses them.
+    ("nn.functional.instance_norm", torch.bfloat16, False),
+    # Eager rounds after every update.
+    ("_unsafe_masked_index_put_accumulate", torch.bfloat16, False),
+}
 
-def judge(op, dtype=torch.float32, *, target="auto", dynamic=False, grad=False, samples=2, seed=0):
+
+def judge(op, dtype=torch.float32, *, target="auto", dynamic=False, grad=False, samples=2, seed=0, excuse=True):
     """Raise if an operator disagrees with eager. Return what it leaves to PyTorch, or None if no sample counts."""
     supported = op.supported_backward_dtypes("cpu") if grad else op.supported_dtypes("cpu")
     differentiable = op.supports_autograd and (dtype.is_floating_point or dtype.is_complex)
@@ -46,12 +57,12 @@ def judge(op, dtype=torch.float32, *, target="auto", dynamic=False, grad=False, 
     torch.manual_seed(seed)
     candidates = list(op.sample_inputs("cpu", dtype, requires_grad=grad))
     random.Random(seed).shuffle(candidates)
-    left = None
+    refereed, left = excuse and (op.full_name, dtype, grad) in EAGER_IS_LESS_ACCURATE, None
     for sample in candidates[:samples]:
         compiled = compile_strictly(fn, target=target, dynamic=dynamic)
         try:
             with gk_backend.record() as report:
-                _compare(compiled, fn, sample, dtype)
+                _compare(compiled, fn, sample, dtype, refereed)
         except Exception:
             if _traceable(fn, sample, dtype, dynamic):
                 raise
@@ -77,15 +88,24 @@ def _traceable(fn, sample, dtype, dynamic):
     return True
 
 
-def _compare(compiled, fn, sample, dtype):
+def _compare(compiled, fn, sample, dtype, refereed=False):
     torch.compiler.reset()
     rtol, atol = TOLERANCE.get(dtype, (None, None))
-    torch.testing.assert_close(_observe(compiled, sample), _observe(fn, sample), rtol=rtol, atol=atol, equal_nan=True)
+    operands = sample.input, sample.args, sample.kwargs
+    if refereed:
+        want = _converted(_observe(fn, _converted(operands, dtype, torch.float64)), torch.float64, dtype)
+    else:
+        want = _observe(fn, operands)
+    torch.testing.assert_close(_observe(compiled, operands), want, rtol=rtol, atol=atol, equal_nan=True)
 
 
-def _observe(fn, sample):
+def _converted(tree, old, new):
+    return tree_map_only(torch.Tensor, lambda x: x.to(new) if x.dtype == old else x, tree)
+
+
+def _observe(fn, operands):
     """The results, and the gradients of the operands that require them."""
-    operands = copy_arguments((sample.input, sample.args, sample.kwargs))
+    operands = copy_arguments(operands)
     results = fn(*operands)
     outputs, leaves = (
         [leaf for leaf in tree_leaves(tree) if torch.is_tensor(leaf) and leaf.requires_grad]

@@ -298,3 +298,9 @@ def test_pooling(dynamic):
     x = torch.randint(4, (2, 3, 7, 8)).float()
     x[0, 0], x[1, 1, 2, 2:4] = -INF, NAN
     generated(fn, x, dynamic=dynamic)
+
+
+def test_a_statistic_that_both_a_row_and_the_whole_need(target):
+    generated(
+        lambda x, y: F.cross_entropy(x, y, reduction="sum"), torch.randn(2, 3), torch.tensor([0, 2]), target=target
+    )

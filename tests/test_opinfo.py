@@ -5,7 +5,8 @@ import random
 import pytest
 import torch
 
-from opinfo import judge, op_db
+import op_table
+from opinfo import EAGER_IS_LESS_ACCURATE, judge, op_db
 
 OPERATORS = {op.full_name: op for op in op_db}
 SETTINGS = {
@@ -35,3 +36,18 @@ def test_a_sample_of_all_operators_agrees_with_eager(setting):
     names = random.Random(setting).sample(sorted(OPERATORS), 12)
     verdicts = {name: judge(OPERATORS[name], samples=1, **SETTINGS[setting]) for name in names}
     assert any(left is not None for left in verdicts.values())
+
+
+@pytest.mark.parametrize(("name", "dtype", "grad"), sorted(EAGER_IS_LESS_ACCURATE, key=str), ids=str)
+def test_where_we_disagree_with_eager_we_agree_with_float64(name, dtype, grad):
+    assert judge(OPERATORS[name], dtype, grad=grad) is not None
+    try:
+        judge(OPERATORS[name], dtype, grad=grad, excuse=False)
+    except AssertionError as failure:
+        assert "not close" in str(failure)
+    else:
+        pytest.skip("this build of eager is accurate enough")
+
+
+def test_the_table_of_ops_is_current():
+    assert op_table.PAGE.read_text() == op_table.page(), "run `python tests/op_table.py`"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import reduce
+from functools import reduce, wraps
 from typing import Any
 
 import sympy
@@ -97,6 +97,7 @@ def formula(*names: str, promotes: bool = False) -> Callable[[Function], Functio
 
     def register(function: Function) -> Function:
         @expander(*names)
+        @wraps(function)
         def expand(b: Expansion, *args: Any, **kwargs: Any) -> Any:
             dtype = next((result[1] for result in b.expected if result), torch.float32)
 
