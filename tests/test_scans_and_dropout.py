@@ -1,5 +1,7 @@
 """Running sums, and dropout's random numbers."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -54,3 +56,13 @@ def test_dropout_follows_the_seed(target):
     assert torch.equal(draws[0], draws[1])
     assert not torch.equal(draws[0], draws[2])
     assert not torch.equal(*draws[0])
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_running_extremes_prefer_nan_and_then_the_last(target, dynamic):
+    def fn(x, signs):
+        return *x.cummax(1), *x.cummin(0), *signs.long().cummin(1), signs.cumprod(1), x[:, :5].cumprod(0)
+
+    x = torch.randint(-40, 3, (3, 5000)).float()
+    x[0, 4500], x[0, 4700], x[1, :3] = math.nan, math.nan, -math.inf
+    assert not library_ops(check(fn, x, torch.randn(3, 5000).sign(), target=target, dynamic=dynamic, exact=True))

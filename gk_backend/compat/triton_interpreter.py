@@ -160,8 +160,10 @@ def _reduce(block: Any, axis: int | None, combine: Any, keep_dims: bool = False)
     return _tensor(data, block.dtype) if keep_dims else _tensor(data.squeeze(along), block.dtype, data.ndim == 1)
 
 
-def _scan(blocks: Sequence[Any], axis: int, combine: Any) -> tuple[Any, ...]:
+def _scan(blocks: Any, axis: int, combine: Any) -> Any:
     """By doubling distances, with one call of `combine` for each."""
+    if not isinstance(blocks, (tuple, list)):
+        return _scan((blocks,), axis, lambda a, b: (combine(a, b),))[0]
     length, distance = blocks[0].handle.data.shape[axis], 1
     position = np.arange(length).reshape(-1, *[1] * (len(blocks[0].shape) - axis - 1))
     while distance < length:

@@ -150,10 +150,11 @@ class Composer(Emitter):
             return {"sum": "max", "prod": "min"}.get(combiner, combiner), self.cast(x, torch.int32)
         return combiner, self.widen(x)
 
-    def running_sum(self, x: Node, axis: int) -> Node:
+    def running(self, combiner: str, x: Node, axis: int) -> Node:
         """In x's dtype. As in eager, a CPU accumulates floats in float64."""
-        precise = x.dtype in dtypes.FLOATS and self.device.type == "cpu"
-        return self.node("scan", [self.cast(x, torch.float64) if precise else self.widen(x)], axis=axis, dtype=x.dtype)
+        precise = x.dtype in dtypes.FLOATS and self.device.type == "cpu" and combiner in ("sum", "prod")
+        wide = self.cast(x, torch.float64) if precise else self.widen(x)
+        return self.node("scan", [wide], combiner=combiner, axis=axis, dtype=x.dtype)
 
     def combine(self, combiner: str, a: Value, b: Value) -> Node:
         return self.map(COMBINERS[combiner], a, b)

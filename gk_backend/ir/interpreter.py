@@ -106,6 +106,11 @@ def _strips(node: Node, x: Tensor, combiner: str, axis: int, chunk: int) -> Tens
     return _by_row(x.movedim(axis, 0), rows, -(-x.shape[axis] // chunk), combiner).movedim(0, axis)
 
 
+def _scan(node: Node, x: torch.Tensor, combiner: str, axis: int, dtype: torch.dtype) -> torch.Tensor:
+    totals = getattr(x.contiguous(), f"cum{combiner}")(axis)
+    return (totals.values if combiner in ("max", "min") else totals).to(dtype)
+
+
 def _segment(node: Node, values: Tensor, offsets: Tensor, *plan: Tensor, combiner: str, label: str, **_: Any) -> Tensor:
     offsets = _checked(offsets, len(values) + 1, "reject", label)
     lengths = offsets.diff().clamp(min=0)
@@ -186,7 +191,7 @@ _REFERENCES: dict[str, Callable[..., Any]] = {
     "transpose": lambda node, x, perm: x.permute(perm),
     "slice": _slice,
     "concat": lambda node, *parts, axis: torch.cat([part.to(node.device) for part in parts], axis),
-    "scan": lambda node, x, axis, dtype: x.contiguous().cumsum(axis, dtype=x.dtype).to(dtype),
+    "scan": _scan,
     "strips": _strips,
     "segment": _segment,
     "take": _take,

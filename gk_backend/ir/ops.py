@@ -8,7 +8,7 @@
 | `plan` | index | `(offsets, order)`: the positions in `index`, grouped by their value |
 | `segment` | values, offsets, [order, index] | row `n` combines rows `order[offsets[n]:offsets[n + 1]]` |
 | `strips` | x | combines each run of `chunk` positions along `axis` |
-| `scan` | x | the running sum along `axis`, as `dtype`, in a contiguous buffer |
+| `scan` | x | the running sum, prod, max or min along `axis`, as `dtype`, in a contiguous buffer |
 | `store` | x | x in a buffer of its own, with the given strides |
 | `as_strided` | x | another reading of x's memory |
 | `extern` | any | a library call |
@@ -196,7 +196,7 @@ def _segment(equate: Equate, values: Node, offsets: Node, *plan: Node, combiner:
 
 
 @_rule("scan", "scan")
-def _scan(equate: Equate, x: Node, axis: int, dtype: torch.dtype) -> Type:
+def _scan(equate: Equate, x: Node, combiner: str, axis: int, dtype: torch.dtype) -> Type:
     _accumulates(x)
     return Type(x.shape, dtype, sizes.dense_strides(x.shape))
 

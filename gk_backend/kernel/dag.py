@@ -128,8 +128,10 @@ class Rewriter:
         attr = value.attr
         if value.op == "load":
             attr = self._access(attr)
-        elif value.op in ("index", "negative", "running"):
+        elif value.op in ("index", "negative"):
             attr = self.index(attr)
+        elif value.op == "running":
+            attr = replace(attr, address=self.index(attr.address))
         elif value.op == "checked":
             attr = replace(attr, extent=self.resize(attr.extent))
         elif value.op == "reduce":

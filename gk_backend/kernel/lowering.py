@@ -16,7 +16,7 @@ from gk_backend.ir.graph import Node
 from gk_backend.ir.ops import combiner_of, kind, replaced
 from gk_backend.ir.views import source_coordinates
 from gk_backend.kernel.dag import Dag, Rewriter, size_index
-from gk_backend.kernel.values import Access, Check, Nest, Reduction, Store, Value
+from gk_backend.kernel.values import Access, Check, Nest, Reduction, Scan, Store, Value
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import ZERO, Axis, Coordinates, Index, Loaded
 from gk_backend.symbolic.sizes import Size
@@ -68,7 +68,7 @@ class Lowering:
             walked = self.dag.axis(node.shape[axis], ZERO, size_index(node.shape[axis]))  # ragged, so never split
             at = replaced(at, axis, Index.of(walked))
             term, access = self.value(node.inputs[0], at), locate(at)
-            total = self.dag.value("running", term.dtype, [term], access.address)
+            total = self.dag.value("running", term.dtype, [term], Scan(node.attrs["combiner"], access.address))
             return [Store(access, _unrounded(self._cast(total, node.dtype), node.dtype), (walked,))]
         if node.op != "scatter":
             return [Store(locate(at), _unrounded(self._compute(node, at, None), node.dtype), axes)]

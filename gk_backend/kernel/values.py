@@ -55,6 +55,12 @@ class Reduction:
     axes: tuple[Axis, ...]
 
 
+@dataclass(frozen=True)
+class Scan:
+    combiner: str
+    address: Index  # of its result, which gives it its axes
+
+
 @dataclass(eq=False, repr=False)
 class Value:
     number: int  # operands have lower numbers
@@ -71,7 +77,7 @@ class Value:
 
     @property
     def combiner(self) -> str:
-        return "sum" if self.op == "running" else self.attr.combiner
+        return self.attr.combiner
 
     def __repr__(self) -> str:
         return f"v{self.number}"
@@ -183,7 +189,7 @@ def limits_of(axes: Iterable[Axis]) -> list[Index]:
 def indices_of(op: str, attr: Any) -> list[Index]:
     if op == "reduce":
         return limits_of(attr.axes)
-    return [attr.address] if op == "load" else [attr] if op in ("index", "negative", "running") else []
+    return [attr.address] if op in ("load", "running") else [attr] if op in ("index", "negative") else []
 
 
 def loaded_in(indices: Iterable[Index]) -> list[Value]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
 
 from gk_backend.frontend.expanders.promotion import results, term
-from gk_backend.frontend.expanders.terms import Term
+from gk_backend.frontend.expanders.terms import Term, positions, where
 from gk_backend.frontend.registry import Expansion, Unsupported, expander
 from gk_backend.ir.graph import Node
 
@@ -22,9 +23,22 @@ def running(combiner: str, x: Term, dim: int) -> Term:
     length = b.hint(x.shape[dim])
     if b.device.type != "cpu" and length > LONG_SCAN and b.hint(x.node.numel) < FEW_SCANS * length:
         raise Unsupported("its rows are too few and too long to fill a GPU")
-    return Term(b, b.running_sum(x.node, dim % x.rank))
+    return Term(b, b.running(combiner, x.node, dim % x.rank))
 
 
-@expander("cumsum.default")
-def cumsum(b: Expansion, x: Node, dim: int, dtype: Any = None) -> Node:
-    return results(b, running("sum", term(b, x, b.result_dtype()), dim))
+def cumulative(combiner: str, b: Expansion, x: Node, dim: int, dtype: Any = None) -> Node:
+    return results(b, running(combiner, term(b, x, b.result_dtype()), dim))
+
+
+def cumulative_extreme(combiner: str, b: Expansion, x: Node, dim: int) -> tuple[Node, Node]:
+    """The last of equal extremes wins, and NaN is more extreme than any number."""
+    values = Term(b, x).reshape(x.shape or (1,))
+    extreme, position = running(combiner, values, dim), positions(b, values.shape[dim], dim % values.rank, values.rank)
+    wins = values.eq(extreme) | values.is_nan()
+    return results(b, (extreme, running("max", where(wins, position, 0).to(torch.int64), dim)))
+
+
+for _combiner in ("sum", "prod"):
+    expander(f"cum{_combiner}.default")(partial(cumulative, _combiner))
+for _combiner in ("max", "min"):
+    expander(f"cum{_combiner}.default")(partial(cumulative_extreme, _combiner))

@@ -126,6 +126,12 @@ def reduced(combiner: str, block: str, dim: int | None) -> str:
     return f"tl.reduce({block}, {dim}, {_REDUCERS[combiner]}{'' if dim is None else ', keep_dims=True'})"
 
 
+def scanned(combiner: str, block: str, dim: int) -> str:
+    if combiner == "sum":
+        return f"tl.cumsum({block}, {dim})"
+    return f"tl.associative_scan({block}, {dim}, {_REDUCERS[combiner]})"
+
+
 def atomic(combiner: str, dtype: torch.dtype, pointer: str, value: str, mask: str) -> str:
     if combiner != "sum" and dtype in dtypes.FLOATS:
         return f"gk.atomic_float_{combiner}({pointer}, {value}, {mask})"

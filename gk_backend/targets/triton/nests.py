@@ -55,8 +55,9 @@ class NestPrinter:
                 program = self.code.assign("program", f"{program} // {counts[axis]}")
         for total in (value for value in self.nest.values if value.op == "running"):
             rows = frozenset(axis for axis in total.axes if not axis.ragged)
-            zeros = f"tl.full({self.tiles.shape(rows)}, 0, {formulas.type_name(total.dtype)})"
-            self.accumulators[total] = Tile(self.code.assign("carry", zeros), rows)
+            identity = formulas.literal(dtypes.identity(total.combiner, total.dtype))
+            start = f"tl.full({self.tiles.shape(rows)}, {identity}, {formulas.type_name(total.dtype)})"
+            self.accumulators[total] = Tile(self.code.assign("carry", start), rows)
         self._run(self.sweeps.stores(self.nest.stores, ()))
 
     def _run(self, tasks: Sequence[Task]) -> None:
@@ -122,9 +123,10 @@ class NestPrinter:
         """Padded lanes come last, so they spoil only a carry that nothing reads."""
         carry, term = self.accumulators[total], self.tiles.named("v", self.tiles.spread(term, total.axes))
         dim = next(dim for dim, axis in enumerate(self.tiles.order) if axis.ragged)
-        result = self._define(f"{carry.text} + tl.cumsum({term.text}, {dim})", term)
-        added = formulas.reduced("sum", term.text, dim if carry.axes else None)
-        self.code.line(f"{carry.text} = {carry.text} + {added}")
+        within = formulas.scanned(total.combiner, term.text, dim)
+        result = self._define(formulas.combined(total.combiner, carry.text, within), term)
+        whole = formulas.reduced(total.combiner, term.text, dim if carry.axes else None)
+        self.code.line(f"{carry.text} = {formulas.combined(total.combiner, carry.text, whole)}")
         return result
 
     def _define(self, text: str, *parts: Tile | None) -> Tile:
