@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
-from itertools import chain, product
+from itertools import product
 from typing import Any, NamedTuple, TypeAlias
 
 from gk_backend.frontend.expanders.promotion import formula, operand
@@ -37,15 +37,19 @@ class _Slide(NamedTuple):
     def starts(self, x: Term) -> Term:
         return Term(x.b, x.b.iota(self.windows)).along(self.axis, x.rank) * self.stride - self.padding
 
+    def first_inside(self, x: Term) -> Term:
+        start = self.starts(x)
+        return start.maximum((start + self.padding * self.dilation).map("fmod", self.dilation))
 
-def _pooled_axes(x: Term) -> range:
+
+def pooled_axes(x: Term) -> range:
     return range(x.rank - (3 if "3d" in x.b.origin.op else 2), x.rank)
 
 
 def _slides(
     x: Term, pooled: Shape, window: Numbers, stride: Numbers, padding: Numbers, dilation: Numbers, ceil_mode: bool
 ) -> list[_Slide]:
-    axes = _pooled_axes(x)
+    axes = pooled_axes(x)
     settings = [_for_each(axes, numbers) for numbers in (window, stride or window, padding, dilation)]
     if not all(isinstance(number, int) for numbers in settings for number in numbers):
         raise Unsupported("the window is known only at run time")
@@ -91,15 +95,13 @@ def max_pool(
     """The first of equal maxima wins, but the last NaN."""
     x = operand(b, image, image.dtype)
     slides = _slides(x, b.result_shape(), window, stride, padding, dilation, ceil_mode)
-    if any(slide.dilation > 1 and slide.padding for slide in slides):
-        raise Unsupported("the window is both dilated and padded")
     lowest, steps = dtypes.identity("max", x.dtype), sizes.dense_strides(x.shape[slides[0].axis :])
 
     def flat(coordinates: Iterable[Term]) -> Term:
         return reduce(operator.add, map(operator.mul, coordinates, steps))
 
     starts = [slide.starts(x) for slide in slides]
-    best, position = x.like(lowest), flat(start.maximum(0) for start in starts)
+    best, position = x.like(lowest), flat(slide.first_inside(x) for slide in slides)
     for offsets, tap in _taps(x, slides, lowest):
         wins = (tap > best) | tap.is_nan()
         best, position = where(wins, tap, best), where(wins, flat(map(operator.add, starts, offsets)), position)
@@ -112,7 +114,7 @@ def max_pool(
 )
 def max_pool_backward(b: Expansion, grad: Node, image: Node, *arguments: Any) -> Node:
     """The last argument is where each window's maximum lies within its image."""
-    first = _pooled_axes(Term(b, image))[0]
+    first = pooled_axes(Term(b, image))[0]
     zeros = b.constant(0, image.dtype, image.shape)
     zeros, grad, winners = (
         b.reshape(x, (*x.shape[:first], sizes.product(x.shape[first:]))) for x in (zeros, grad, arguments[-1])
@@ -181,26 +183,3 @@ def _over_windows(share: Term, slide: _Slide, length: Size) -> Term:
     return total.reshape(replaced(share.shape, axis, sizes.mul(steps, slide.stride))).narrow(
         axis, slide.padding, length
     )
-
-
-def _tiles(x: Term, pooled: Shape) -> tuple[Shape, range]:
-    """The shape with each pooled axis split into (tile, position within the tile), and the axes of those positions."""
-    axes = _pooled_axes(x)
-    widths = [sizes.exact_div(x.shape[axis], pooled[axis]) for axis in axes]
-    if None in widths:
-        raise Unsupported("the windows may differ in size")
-    shape = (*x.shape[: axes[0]], *chain.from_iterable(zip(pooled[axes[0] :], widths, strict=True)))
-    return shape, range(axes[0] + 1, len(shape), 2)
-
-
-@formula("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
-def adaptive_average_pool(x: Term, size: Sequence[Size]) -> Term:
-    shape, within = _tiles(x, x.b.result_shape())
-    return x.reshape(shape).mean(within)
-
-
-@formula("_adaptive_avg_pool2d_backward", "_adaptive_avg_pool3d_backward")
-def adaptive_average_pool_backward(grad: Term, x: Term) -> Term:
-    shape, within = _tiles(x, grad.shape)
-    share = grad.reshape([1 if axis in within else extent for axis, extent in enumerate(shape)])
-    return (share / x.reshape(shape).count(within)).expand(shape).reshape(x.shape)
