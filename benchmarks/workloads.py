@@ -359,6 +359,56 @@ def lstm_cell_small(s):
     return fn, (s.randn(8, 1024), s.randn(8, 256))
 
 
+# ---- dense_more: other programs of that kind ----
+
+
+@workload("dense_more", train=True)
+def batch_norm_pool_train(s):
+    def fn(x, weight, bias):
+        return F.max_pool2d(F.batch_norm(x, None, None, weight, bias, training=True).relu(), 3, 2, 1)
+
+    return fn, (s.randn(s.n(16), 64, 64, 64, grad=True), s.randn(64, grad=True), s.randn(64, grad=True))
+
+
+@workload("dense_more", train=True)
+def average_pool_train(s):
+    return (lambda x: F.avg_pool2d(F.silu(x), 2)), (s.randn(s.n(16), 64, 64, 64, grad=True),)
+
+
+@workload("dense_more", train=True)
+def upsample_cat_train(s):
+    def fn(coarse, fine):
+        return torch.cat([F.interpolate(coarse, scale_factor=2.0), fine], 1).relu()
+
+    return fn, (s.randn(s.n(8), 64, 32, 32, grad=True), s.randn(s.n(8), 64, 64, 64, grad=True))
+
+
+@workload("dense_more")
+def bilinear_add(s):
+    def fn(coarse, fine):
+        return F.interpolate(coarse, scale_factor=2.0, mode="bilinear") + fine
+
+    return fn, (s.randn(s.n(16), 64, 32, 32), s.randn(s.n(16), 64, 64, 64))
+
+
+@workload("dense_more", train=True)
+def group_norm_silu_train(s):
+    def fn(x, weight, bias):
+        return F.silu(F.group_norm(x, 32, weight, bias))
+
+    return fn, (s.randn(s.n(8), 128, 64, 64, grad=True), s.randn(128, grad=True), s.randn(128, grad=True))
+
+
+@workload("dense_more")
+def long_log_softmax(s):
+    return (lambda x: (x / 0.7).log_softmax(-1)), (s.randn(4, s.n(1_000_000)),)
+
+
+@workload("dense_more")
+def sample_greedily(s):
+    return (lambda x, table: table[x.argmax(-1)]), (s.randn(s.n(128), 50_257), s.randn(50_257, 8))
+
+
 # ---- model: other people's code, unchanged, with random weights ----
 
 
