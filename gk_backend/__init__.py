@@ -1,6 +1,6 @@
 """A torch.compile backend: `torch.compile(model, backend="graphkernel")`."""
 
-from gk_backend.base.errors import CompileError, GraphError, GraphKernelWarning
+from gk_backend.base.errors import CompileError, GraphError, GraphKernelWarning, VerificationError
 from gk_backend.inspector.explaining import explain
 from gk_backend.inspector.recording import record
 from gk_backend.ir.builder import GraphBuilder
@@ -14,6 +14,7 @@ __all__ = [
     "GraphError",
     "GraphKernelWarning",
     "LiteGraph",
+    "VerificationError",
     "compile_graph",
     "constant_index",
     "explain",

@@ -40,6 +40,7 @@ def interpret(graph: LiteGraph, inputs: Sequence[Any], known: Mapping[sympy.Symb
     outputs = [value_of(node) for node in graph.outputs]
     for parameter, value in [(parameter, value_of(node).clone()) for parameter, node in graph.writes]:
         values[parameter].copy_(value)
+    values.clear()  # `value_of` refers to itself, so the tensors would wait for the garbage collector
     return outputs
 
 

@@ -54,6 +54,12 @@ def _demand(condition: object, complaint: str) -> None:
         raise UnsafeProgram(complaint)
 
 
+def _demand_intact(name: str, tensor: _Tensor) -> None:
+    holds = tensor.storage.holds
+    _demand(holds is not None, f"{name} is read before it is written")
+    _demand(holds == tensor.means, f"{name} is still needed, but {holds} has overwritten it")
+
+
 class _Replay:
     def __init__(self, program: Program) -> None:
         self.program = program
@@ -92,8 +98,10 @@ class _Replay:
             _demand(holds == self.tensors[value].means, f"the input {name} holds {holds} instead of {value}")
         for name in self.program.outputs:
             # An input that the program changes is returned with its new value, and so are its views.
-            if self.find(name).means not in self.program.writes:
-                self.read(name)
+            tensor = self.find(name)
+            for each in (tensor, *tensor.borrows):
+                if each.means not in self.program.writes:
+                    _demand_intact(name, each)
 
     def find(self, name: str) -> _Tensor:
         _demand(name in self.tensors, f"{name} is used before it is defined")
@@ -103,9 +111,7 @@ class _Replay:
     def read(self, name: str) -> _Tensor:
         tensor = self.find(name)
         for each in (tensor, *tensor.borrows):
-            holds = each.storage.holds
-            _demand(holds is not None, f"{name} is read before it is written")
-            _demand(holds == each.means, f"{name} is still needed, but {holds} has overwritten it")
+            _demand_intact(name, each)
         return tensor
 
     def write(self, tensor: _Tensor, value: str) -> None:

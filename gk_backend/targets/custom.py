@@ -96,7 +96,7 @@ def _triton(kernel: CustomKernel, device: torch.device, size_count: int) -> Laun
             if device.type != "cpu" or self_checks():
                 gpu = triton_compiler.SM_90 if device.type == "cpu" else gpu_of(device)
                 signature, warps = dict(zip(leading, types, strict=True)), kernel.settings.get("num_warps", 4)
-                compiled = triton_compiler.compile_function(function, signature, constants, {}, warps, gpu)
+                compiled = triton_compiler.compile_function(function, signature, constants, {}, warps, gpu, cache)
     except Exception as error:
         raise CompileError(f"the custom kernel {kernel.name} failed to build: {error!r}") from error
 

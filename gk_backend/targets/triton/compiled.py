@@ -12,6 +12,7 @@ import torch
 
 from gk_backend.base.errors import CompileError
 from gk_backend.compat import triton_compiler
+from gk_backend.runtime import cache
 from gk_backend.runtime.target import Run, Source
 from gk_backend.targets.triton.printer import Launch
 
@@ -29,7 +30,7 @@ def machine_code(source: Source, gpu: Any = triton_compiler.SM_90, misaligned: C
     try:
         function = triton_compiler.define(source.text, launch.name)
         return triton_compiler.compile_function(
-            function, dict(launch.types), launch.constants, divisors, launch.warps, gpu
+            function, dict(launch.types), launch.constants, divisors, launch.warps, gpu, cache
         )
     except Exception as error:
         raise CompileError(f"Triton could not compile {launch.name}: {error}") from error
