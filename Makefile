@@ -9,7 +9,8 @@ PINS := torch==2.14.1 torchvision==0.29.1 transformers==5.27.1 torch-geometric==
 # The oldest supported versions, and the tests that need no model library.
 OLDEST ?= $(VENV)/oldest
 OLDEST_PINS := torch==2.11.0 triton==3.6.0
-OLDEST_TESTS := tests/test_triton_*.py tests/test_field_cases.py tests/test_cache.py tests/test_recompute.py
+OLDEST_TESTS := tests/test_triton_*.py tests/test_field_cases.py tests/test_cache.py tests/test_recompute.py \
+	tests/test_warm_start.py tests/test_faults.py tests/test_verify.py
 
 .PHONY: demo test lint bench audit fuzz opinfo test-oldest
 
