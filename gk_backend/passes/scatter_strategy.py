@@ -94,6 +94,9 @@ def _on_cpu(scatter: Scatter, hint: Callable[[Size], int], threads: int, cache_b
         return Choice("serial", "most rows get no update")
     if any(scatter.attrs["axes"][axis] is not None and scatter.base.shape[axis] != 1 for axis in scatter.row_axes):
         return Choice("serial", "each element has its own index, and threads can share out the other axes")
+    last = max((axis for axis, extent in enumerate(scatter.base.shape) if extent != 1), default=0)
+    if last not in scatter.carried and width >= WIDE_ROW:
+        return Choice("serial", "the last axis is indexed, and threads can share out the others")
     in_cache = 2 * rows * width * scatter.base.dtype.itemsize <= cache_bytes
     copies = min(threads, edges // max(1, 2 * rows))
     if width >= WIDE_ROW and not (in_cache and edges >= 16 * threads * rows):
