@@ -34,7 +34,7 @@ STEP_LIMIT_S = 120
 GPU_SCALE, INTERPRETER_SCALE, INTERPRETER_CHECK_SCALE = 16, 0.001, 0.01
 INTERPRETER_RACES = "gcn", "bias_gelu"
 # In order of importance, since the budget may end before the list does.
-GROUP_ROUNDS = ("segment", "dense"), ("segment_more",), ("model", "graph")
+GROUP_ROUNDS = ("segment", "dense"), ("segment_more", "dense_more"), ("model", "graph")
 MODEL_PACKAGES = "transformers", "torchvision", "torch_geometric"
 
 Steps = dict[str, Callable[[], dict]]

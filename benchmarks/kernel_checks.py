@@ -251,6 +251,26 @@ def softmax_with_gradient(s):
     return (lambda x: (x.softmax(1), x.log_softmax(1))), [(s.randn(s.n(1001), 333, grad=True),)]
 
 
+@check(torch.float32, torch.bfloat16)
+def online_softmax(s):
+    x = s.randn(s.n(300), 40_003)
+    x[0, :30_000] = -torch.inf
+    return (lambda x: (x.softmax(1), x.logsumexp(1), x[0].logsumexp(0))), [(x,)]
+
+
+@check(exact=True)
+def scans(s):
+    return (lambda x: (x.cumsum(1), x.cumsum(0), *x.cummax(1))), [(_whole(s, s.n(1001), 3001),)]
+
+
+@check()
+def pooling_with_gradient(s):
+    def fn(x):
+        return F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 3, 2, 1), F.adaptive_avg_pool2d(x, 5)
+
+    return fn, [(s.randn(s.n(64), 3, 33, 34, grad=True),)]
+
+
 @check()
 def wide_cross_entropy(s):
     rows = s.n(200)
