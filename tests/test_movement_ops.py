@@ -208,3 +208,13 @@ def test_blocks_and_diagonals(target, dynamic):
         return torch.block_diag(x, y, x[0, 0]), x.diag_embed(-1, 0, 2), torch._chunk_cat([x, y], 0, 2)
 
     check_generated(fn, whole(3, 4), whole(5), target=target, dynamic=dynamic)
+
+
+def test_cropping_more_than_a_mask_selected_raises():
+    def fn(x, mask):
+        return F.pad(x[mask], (-3, 2)) + 1
+
+    x, compiled = whole(5), compile_strictly(fn)
+    assert_same(compiled(x, torch.arange(5) < 4), fn(x, torch.arange(5) < 4))
+    with pytest.raises(RuntimeError, match="non-negative|assertion"):
+        compiled(x, torch.arange(5) < 2)

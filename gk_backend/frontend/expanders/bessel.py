@@ -29,8 +29,8 @@ def _even(reference: Reference, x: Term) -> Term:
 def scaled_i(order: int, x: Term) -> Term:
     """I(x) / exp(|x|)"""
     envelope = 1 / (x.abs() + 1).sqrt()
-    if order:
-        envelope = envelope * clamped(x, -1e30, 1e30) / (clamped(x.abs(), high=1e30) + 1)
+    if order:  # adding 0 makes -0.0 positive, as in eager
+        envelope = envelope * (clamped(x, -1e30, 1e30) + 0) / (clamped(x.abs(), high=1e30) + 1)
     return envelope * on_half_line(lambda v: _SCALED_I[order](v) * (v + 1).sqrt() * (1 + order / v), x.abs(), 6)
 
 

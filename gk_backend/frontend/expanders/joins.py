@@ -70,8 +70,9 @@ def constant_pad(b: Expansion, x: Node, pad: Sequence[Size], value: Value = 0) -
     for axis, before, after in _padded_axes(x, pad):
         front, back = _positive_part(b, before), _positive_part(b, after)
         length = sizes.sub(b.result_shape()[axis], sizes.add(front, back))
-        if sizes.known_le(length, -1):
-            raise Unsupported("it crops more than there is")
+        unchecked = (front, back) != (before, after) and b.traced(length) is None and not b.proves_le(0, length)
+        if unchecked or sizes.known_le(length, -1):
+            raise Unsupported("it may crop more than there is")
         borders = [b.broadcast_to(fill, replaced(x.shape, axis, width)) for width in (front, back)]
         x = b.concat([borders[0], b.narrow(x, axis, sizes.sub(front, before), length), borders[1]], axis)
     return x
