@@ -12,7 +12,7 @@ OLDEST_PINS := torch==2.11.0 triton==3.6.0
 OLDEST_TESTS := tests/test_triton_*.py tests/test_field_cases.py tests/test_cache.py tests/test_recompute.py \
 	tests/test_warm_start.py tests/test_faults.py tests/test_verify.py
 
-.PHONY: demo test lint bench audit fuzz opinfo test-oldest
+.PHONY: demo test lint bench audit fuzz opinfo notebooks test-oldest
 
 demo: $(READY)
 	$(BIN)/python benchmarks/demo.py
@@ -41,6 +41,9 @@ opinfo: $(READY)
 	$(BIN)/python tests/opinfo.py --target triton --dynamic --generated 0.75
 	$(BIN)/python tests/opinfo.py --target triton --dynamic --grad
 	$(BIN)/python tests/opinfo.py --target triton --dynamic --dtype bfloat16
+
+notebooks: $(READY)
+	$(BIN)/python notebooks/execute.py
 
 audit: $(READY)
 	$(BIN)/python benchmarks/launches.py --run

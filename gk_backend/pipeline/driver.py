@@ -72,7 +72,8 @@ def _excuse(error: Exception, options: Options) -> str:
 def _compile(
     source: GraphSource, kind: str, options: Options, build: bool, failure: str | None = None
 ) -> CompiledGraph:
-    watch = trace.Trace(kind, keeps_text=bool(trace.listeners) or options.dump_dir is not None, failure=failure)
+    keeps_text = bool(trace.listeners) or options.dump_dir is not None
+    watch = trace.Trace(kind, keeps_text, failure, source=source)
     context = Context(options)
     with progress.showing(f"planning the {kind} graph"):
         program: Program = replace(plan(source(context), context, watch.observe), guarded=kind != "backward")

@@ -35,7 +35,7 @@ def held_bytes(program: Program) -> list[int]:
     references: Counter[str] = Counter()
     nbytes: dict[str, int] = {}
     held, history = 0, []
-    for step in program.steps:
+    for step in with_views(program).steps:
         match step:
             case Alloc(value) | Call(value) if not value.attrs.get("aliases") or "reason" in value.attrs:
                 storage[value.name], references[value.name] = value.name, 1
@@ -50,6 +50,20 @@ def held_bytes(program: Program) -> list[int]:
                     held -= 0 if references[freed] else nbytes[freed]
         history.append(held)
     return history
+
+
+def with_views(program: Program) -> Program:
+    """With each library call that only takes a view as a View, which keeps its base alive."""
+    steps: list[Step] = []
+    views: set[str] = set()
+    for step in program.steps:
+        if isinstance(step, Call) and step.operands and "reason" not in step.value.attrs:
+            is_item = step.value.op == "tuple_get_item"
+            if step.operands[0] in views if is_item else step.value.attrs.get("aliases"):
+                views.add(step.value.name)
+                step = View(step.value, step.operands[0], 0)
+        steps.append(step)
+    return replace(program, steps=steps)
 
 
 def _size_in_bytes(value: Node, program: Program) -> int:
