@@ -39,6 +39,12 @@ _ERRATIC = {"fmod", "bitcast", "random_bits", "shift_left", "shift_right", "bit_
 _WAVY = {"sin", "cos", "tan", "lgamma"}
 #: These jump where the operand at this position is 0.
 _JUMPS_AT_ZERO = {"div": 1, "trunc_div": 1, "copysign": 1, "pow": 0, "atan2": 0}
+#: Where the reference is no guide: the sign and bits of a NaN are not kept, and PyTorch's fmod may overflow.
+_UNSPECIFIED: dict[str, Callable[..., Tensor]] = {
+    "copysign": lambda size, sign: sign.isnan(),
+    "bitcast": torch.isnan,
+    "fmod": lambda a, b: (a / b).isinf() & a.isfinite() & (b != 0),
+}
 
 
 @dataclass(frozen=True)
@@ -88,10 +94,9 @@ def _apply(node: Node, known: Mapping[sympy.Symbol, int], *operands: Tensor, **a
 
 def _range(node: Node, apply: Apply, operands: list[Range]) -> Range:
     value = apply(*(x.value for x in operands))
-    combines = kind(node) in ("reduce", "scan", "scatter")
-    combiner = ("sum" if node.op == "scan" else combiner_of(node)) if combines else None
+    combiner = combiner_of(node) if kind(node) in ("reduce", "scan", "scatter") else None
     rounds = value.is_floating_point() and (node.op in _ROUNDED or combiner in ("sum", "prod"))
-    if not rounds and all(x.is_exact for x in operands):
+    if not rounds and node.op not in _UNSPECIFIED and all(x.is_exact for x in operands):
         return Range.of(value)
     if kind(node) == "map":
         return _mapped(node, apply, operands, value)
@@ -155,6 +160,8 @@ def _mapped(node: Node, apply: Apply, operands: list[Range], value: Tensor) -> R
         free = reduce(torch.logical_or, (x.in_doubt for x in operands))
     elif node.op in _JUMPS_AT_ZERO and not (x := operands[_JUMPS_AT_ZERO[node.op]]).is_exact:
         free = free | ((x.low <= 0) & (x.high >= 0))
+    if node.op in _UNSPECIFIED:
+        free = free | _UNSPECIFIED[node.op](*(x.value for x in operands))
     low, high = reduce(torch.minimum, samples), reduce(torch.maximum, samples)
     free = free | (low.isnan() & ~reduce(torch.logical_and, map(torch.isnan, samples)))
     if node.op in _ROUNDED and value.is_floating_point():
@@ -166,6 +173,8 @@ def _mapped(node: Node, apply: Apply, operands: list[Range], value: Tensor) -> R
             width = first.high - first.low
             slack, free = slack + width * width, free | (width > 1) | ((low < -1) & (high > 1))
         low, high = low - slack.nan_to_num(0, 0), high + slack.nan_to_num(0, 0)
+        # PyTorch's sinh and cosh overflow early.
+        low, high = low.where(low != torch.inf, info.max / 4), high.where(high != -torch.inf, info.min / 4)
     return _settled(value, low, high, free)
 
 
