@@ -1,6 +1,7 @@
 """The CUDA launch path: what reaches a stand-in driver and, where there is a GPU, what the kernels compute."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -17,18 +18,16 @@ from gk_backend.base.errors import CompileError
 from gk_backend.targets.triton.compiled import machine_code
 from triton_kernels import ROWS, WIDTH, run, source_of
 
-STAND_IN = Path(__file__).with_name("triton_stand_in")
+STAND_IN = Path(__file__).with_name("triton_stand_in.py")
 X, Y = 0x7F0000001000, 0x7F0000002000
 
 
 @pytest.fixture(scope="module")
-def seen(tmp_path_factory):
+def seen():
     if not shutil.which("gcc"):
         pytest.skip("needs a C compiler")
-    folder = tmp_path_factory.mktemp("libcuda")
-    flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]
-    subprocess.run(["gcc", *flags, STAND_IN.with_suffix(".c"), "-o", folder / "libcuda.so.1"], check=True)
-    done = subprocess.run([sys.executable, STAND_IN.with_suffix(".py"), folder], capture_output=True, text=True)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run([sys.executable, STAND_IN], capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 

@@ -1,22 +1,17 @@
 """Launches CUDA kernels through Triton's real launcher into a stand-in driver, and prints what arrived as JSON.
 
-It replaces the driver for good, so it runs as a process of its own: `triton_stand_in.py FOLDER_WITH_LIBCUDA`.
+It replaces the driver for good, so it runs as a process of its own.
 """
 
 import ctypes
 import json
-import os
-import sys
 import threading
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
-import triton
-from triton.backends.nvidia.driver import CudaDriver
 
 import triton_kernels as kernels
-from gk_backend.compat import triton_compiler
+from stand_in_driver import StandIn
 from triton_kernels import ROWS, WIDTH, source_of
 
 C_TYPES = {"i32": ctypes.c_int32, "i64": ctypes.c_int64, "fp32": ctypes.c_float, "fp64": ctypes.c_double}
@@ -45,32 +40,9 @@ class DeviceTensor:
         return self.device
 
 
-class StandIn(threading.local):
-    """Two devices. As in PyTorch, each thread has its own current device and streams."""
-
-    device, stream = 0, 0x500
-
-    def install(self, folder):
-        os.environ["TRITON_LIBCUDA_PATH"] = folder
-        library = ctypes.CDLL(os.path.join(folder, "libcuda.so.1"), ctypes.RTLD_GLOBAL)
-        driver = CudaDriver()
-        driver.get_current_device = torch.cuda.current_device = lambda: self.device
-        driver.get_device_capability = lambda device: (9, 0)
-        triton.runtime.driver.set_active(driver)
-        torch.cuda.device = self.switched_to
-        triton_compiler.device_queries = lambda: (lambda: self.device, lambda device: self.stream + device)
-        return library
-
-    @contextmanager
-    def switched_to(self, device):
-        before, self.device = self.device, device if isinstance(device, int) else device.index
-        yield
-        self.device = before
-
-
-def main(folder):
+def main():
     cuda, arrivals, argument_types = StandIn(), [], []
-    library = cuda.install(folder)
+    library = cuda.install()
 
     @ctypes.CFUNCTYPE(None, ctypes.POINTER(LaunchConfig), ctypes.c_size_t, ctypes.POINTER(ctypes.c_void_p))
     def on_launch(config, function, arguments):
@@ -122,4 +94,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main()

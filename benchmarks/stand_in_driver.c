@@ -13,7 +13,7 @@ int pointer_queries;
 static uintptr_t functions_loaded;
 
 int cuLaunchKernelEx(const LaunchConfig *config, uintptr_t function, void **arguments, void **extra) {
-  report_launch(config, function, arguments);
+  if (report_launch) report_launch(config, function, arguments);
   return 0;
 }
 
