@@ -18,6 +18,7 @@ import warnings
 from collections import Counter
 
 import torch
+from torch._dynamo.exc import BackendCompilerFailed
 from torch.profiler import ProfilerActivity, profile
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -73,6 +74,31 @@ def judge(op, dtype=torch.float32, *, target="auto", dynamic=False, grad=False, 
     return left
 
 
+def judge_errors(op, *, target="auto", dynamic=False, **_):
+    """Raise if an operator returns a value from inputs that eager and `aot_eager` refuse, or fails to compile them."""
+
+    def fn(x, args, kwargs):
+        return op.op(x, *args, **kwargs)
+
+    def error(run, sample):
+        torch.compiler.reset()
+        try:
+            run(*copy_arguments((sample.input, sample.args, sample.kwargs)))
+        except Exception as refusal:
+            return refusal
+        return None
+
+    cases, accepted = list(op.error_inputs("cpu")) if op.error_inputs_func else [], []
+    for case in cases:
+        ours = error(compile_strictly(fn, target=target, dynamic=dynamic), case.sample_input)
+        if ours is None or isinstance(ours, BackendCompilerFailed):
+            theirs = error(torch.compile(fn, backend="aot_eager", dynamic=dynamic, fullgraph=True), case.sample_input)
+            if theirs and not isinstance(theirs, BackendCompilerFailed):
+                accepted.append(str(theirs).partition("\n")[0])
+    assert not accepted, accepted
+    return set() if cases else None
+
+
 def _profiled(compiled, sample):
     operands = copy_arguments((sample.input, sample.args, sample.kwargs))
     with profile(activities=[ProfilerActivity.CPU]) as trace:
@@ -123,6 +149,7 @@ def main():
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--dynamic", action="store_true")
     parser.add_argument("--grad", action="store_true", help="compare gradients too")
+    parser.add_argument("--errors", action="store_true", help="try the inputs that eager refuses instead")
     parser.add_argument("--samples", type=int, default=2)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--every", type=int, default=1, help="take every Nth operator")
@@ -137,11 +164,11 @@ def main():
         if not options.only or {op.name, op.full_name} & set(options.only):
             print(f"{op.full_name:47} ", end="", flush=True)
             try:
-                left = judge(op, getattr(torch, options.dtype), **settings)
+                left = (judge_errors if options.errors else judge)(op, dtype=getattr(torch, options.dtype), **settings)
                 verdict = "skipped" if left is None else "library" if left else "generated"
                 why = " ".join(sorted(left or ()))
             except Exception as failure:
-                verdict, why = "FAILED", f"{type(failure).__name__}: {' '.join(str(failure).split())[:160]}"
+                verdict, why = "FAILED", f"{type(failure).__name__}: {' '.join(str(failure).split())[:600]}"
             print(verdict, why, flush=True)
             counts[verdict] += 1
     print(", ".join(f"{count} {verdict}" for verdict, count in sorted(counts.items())))

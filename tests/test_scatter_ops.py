@@ -245,3 +245,26 @@ def test_bad_bags_raise(target):
     for ids, starts in [([0, -1, 2], [0, 2]), ([0, 1, 4], [0, 2]), ([0, 1, 2], [1, 2]), ([0, 1, 2], [0, 4])]:
         with pytest.raises((IndexError, RuntimeError), match="embedding_bag"):
             compiled(whole(4, 3), torch.tensor(ids), torch.tensor(starts))
+
+
+ROWS, SOURCE = torch.tensor([0, 2]), torch.ones(2, 2)
+REFUSED = {
+    "a source of lower rank": lambda x: x.index_add(0, ROWS, SOURCE[0]),
+    "a source with one column": lambda x: x.index_add(0, ROWS, SOURCE[:, :1]),
+    "a source with one row": lambda x: x.index_reduce(0, ROWS, SOURCE[:1], "amax"),
+    "a source of another dtype": lambda x: x.index_put((ROWS,), SOURCE.double()),
+    "a mask of one element": lambda x: x.index_put((ROWS[:1] == 0,), SOURCE[0, 0]),
+    "a short index": lambda x: x.index_put((ROWS.short(),), SOURCE),
+    "an index of rank 2": lambda x: x.index_select(0, ROWS[None]),
+    "a fill that overflows": lambda x: x.half().index_fill(0, ROWS, 1e9),
+    "boundaries of rank 2": lambda x: torch.bucketize(SOURCE, x[:2]),
+}
+
+
+@pytest.mark.parametrize("fault", REFUSED)
+def test_what_only_eager_checks_raises_eagers_error(fault):
+    with pytest.raises((RuntimeError, IndexError)) as eager:
+        REFUSED[fault](torch.ones(3, 2))
+    with pytest.raises(eager.type) as compiled:
+        compile_strictly(REFUSED[fault])(torch.ones(3, 2))
+    assert str(compiled.value) == str(eager.value)

@@ -29,6 +29,12 @@ class Unsupported(Exception):
     """Raised by an expander to make this call a library call; the message is the reason that the user reads."""
 
 
+def require_valid(condition: object) -> None:
+    """For a rule of eager's that tracing does not check. The library call then raises eager's own error."""
+    if not condition:
+        raise Unsupported("eager may refuse its arguments")
+
+
 class AlwaysOneError(Exception):
     """An op broadcasts a symbolic size, so Dynamo guards that it is 1."""
 

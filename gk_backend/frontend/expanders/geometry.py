@@ -9,15 +9,14 @@ import torch
 from gk_backend.frontend.expanders.promotion import formula, is_number
 from gk_backend.frontend.expanders.reductions import Dims, vector_norm
 from gk_backend.frontend.expanders.terms import Scalar, Term, where
-from gk_backend.frontend.registry import Unsupported
+from gk_backend.frontend.registry import Unsupported, require_valid
 from gk_backend.ir import dtypes
 from gk_backend.symbolic import sizes
 
 
 @formula("dot", "vdot")
 def dot(x: Term, y: Term) -> Term:
-    if x.b.result_dtype() == torch.bool:
-        raise Unsupported("eager has no product of booleans")
+    require_valid(x.b.result_dtype() != torch.bool)
     return (x * y).sum([0])
 
 
@@ -53,8 +52,7 @@ def dist(x: Term, y: Term, order: Any = 2) -> Term:
 
 @formula("renorm")
 def renorm(x: Term, order: Any, dim: int, limit: Any) -> Term:
-    if not (is_number(order) and is_number(limit) and order > 0 and limit >= 0 and x.rank > 1):
-        raise Unsupported("eager may refuse its arguments")
+    require_valid(is_number(order) and is_number(limit) and order > 0 and limit >= 0 and x.rank > 1)
     length = norm(x, order, [axis for axis in range(x.rank) if axis != dim % x.rank])
     return x * where(length > limit, limit / (length + 1e-7), 1).rounded(x.b.result_dtype())
 

@@ -11,7 +11,7 @@ import torch
 from gk_backend.frontend.expanders.arithmetic import clamped
 from gk_backend.frontend.expanders.promotion import formula, is_number, operand, results, term
 from gk_backend.frontend.expanders.terms import Scalar, Term, positions, where
-from gk_backend.frontend.registry import Expansion, Unsupported, expander
+from gk_backend.frontend.registry import Expansion, Unsupported, expander, require_valid
 from gk_backend.ir.graph import Node
 from gk_backend.symbolic import sizes
 
@@ -102,8 +102,7 @@ def count_nonzero(b: Expansion, x: Node, dims: Dims = None) -> Node:
 
 @expander("trace")
 def trace(b: Expansion, x: Node) -> Node:
-    if x.dtype == torch.bool:
-        raise Unsupported("eager may refuse booleans")
+    require_valid(x.dtype != torch.bool)
     steps = b.iota(sizes.minimum(*x.shape))
     return _reduction("sum")(b, b.take(x, [steps, steps], [None, None], steps.shape, "reject", "trace"))
 

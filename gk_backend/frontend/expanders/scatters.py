@@ -7,13 +7,14 @@ from collections.abc import Sequence
 import torch
 
 from gk_backend.frontend.expanders.gathers import MASKS, Selection, at_least_1d, clamped, elements, slices, subscripts
+from gk_backend.frontend.expanders.promotion import checked
 from gk_backend.frontend.expanders.views import converted
-from gk_backend.frontend.registry import Expansion, Unsupported, expander
+from gk_backend.frontend.registry import Expansion, Unsupported, expander, require_valid
 from gk_backend.ir import dtypes
 from gk_backend.ir.composer import Value
 from gk_backend.ir.folding import fill_value
 from gk_backend.ir.graph import Node
-from gk_backend.symbolic.sizes import Size
+from gk_backend.symbolic.sizes import Shape, Size
 
 #: The combiner behind each name that PyTorch has for a reduction.
 COMBINER_OF = {
@@ -49,30 +50,46 @@ def _quotient(b: Expansion, total: Node, count: Node) -> Node:
     return b.cast(b.sub(truncated, b.cast(b.less(wide, b.mul(truncated, count)), wide.dtype)), total.dtype)
 
 
+def _require_unbroadcast(given: Shape, wanted: Shape) -> None:
+    require_valid([extent == 1 for extent in given] == [extent == 1 for extent in wanted])
+
+
+def _slices_for(b: Expansion, x: Node, dim: int, index: Node, source: Node, label: str) -> Selection:
+    where = slices(b, x, dim, index, label)
+    require_valid(source.dtype == x.dtype)
+    _require_unbroadcast(source.shape or (1,), where.shape)
+    return where
+
+
 @expander("index_add.default")
 def index_add(b: Expansion, x: Node, dim: int, index: Node, source: Node, alpha: Value = 1) -> Node:
+    where = _slices_for(b, x, dim, index, source, "index_add")
     if x.dtype == torch.bool:
         source = source if alpha == 1 else b.bit_and(source, converted(b, alpha, torch.bool))
     elif alpha != 1:
         source = b.mul(source, converted(b, alpha, x.dtype))
-    return slices(b, x, dim, index, "index_add").write("sum", x, source)
+    return where.write("sum", x, source)
 
 
 @expander("index_reduce.default")
 def index_reduce(
     b: Expansion, x: Node, dim: int, index: Node, source: Node, reduce: str, include_self: bool = True
 ) -> Node:
-    return _reduced(b, slices(b, x, dim, index, "index_reduce"), reduce, x, source, include_self)
+    require_valid(reduce in ("prod", "mean", "amax", "amin"))
+    return _reduced(b, _slices_for(b, x, dim, index, source, "index_reduce"), reduce, x, source, include_self)
 
 
 @expander("index_copy.default")
 def index_copy(b: Expansion, x: Node, dim: int, index: Node, source: Node) -> Node:
-    return slices(b, x, dim, index, "index_copy").write("replace", x, source)
+    require_valid(index.dtype == torch.int64)
+    return _slices_for(b, x, dim, index, source, "index_copy").write("replace", x, source)
 
 
 @expander("index_fill.int_Scalar", "index_fill.int_Tensor")
 def index_fill(b: Expansion, x: Node, dim: int, index: Node, value: Value) -> Node:
-    return slices(b, x, dim, index, "index_fill", "wrap").write("replace", x, converted(b, value, x.dtype))
+    require_valid(index.dtype == torch.int64)
+    fill = converted(b, checked(value, x.dtype), x.dtype)
+    return slices(b, x, dim, index, "index_fill", "wrap").write("replace", x, fill)
 
 
 def _scatter_elements(
@@ -80,7 +97,7 @@ def _scatter_elements(
 ) -> Node:
     if 0 in index.shape:  # an empty index may have any rank and dtype
         return x
-    where, values = elements(b, x, dim, index, label), converted(b, src, x.dtype)
+    where, values = elements(b, x, dim, index, label), converted(b, checked(src, x.dtype), x.dtype)
     for axis in range(values.rank):  # the source may be larger than the index
         values = b.narrow(values, axis, 0, where.shape[axis])
     return where.write("replace", x, values) if reduce is None else _reduced(b, where, reduce, x, values, include_self)
@@ -107,12 +124,14 @@ def scatter_reduce(
 def index_put(
     b: Expansion, x: Node, indices: Sequence[Node | None], values: Node, accumulate: bool = False, unsafe: bool = False
 ) -> Node:
+    require_valid(values.dtype == x.dtype or values.numel == 1)
     values = b.cast(values, x.dtype)
     while values.shape[:1] == (1,):
         values = b.reshape(values, values.shape[1:])
     (axis, first), *others = [(axis, index) for axis, index in enumerate(indices) if index is not None]
     trailing = x.rank - axis - first.rank
     if first.dtype in MASKS and not others and values.rank <= trailing:
+        _require_unbroadcast(first.shape, x.shape[axis : axis + first.rank])
         mask = b.reshape(b.cast(first, torch.bool), first.shape + (1,) * trailing)
         if accumulate:
             values = b.bit_or(x, values) if x.dtype == torch.bool else b.add(x, values)
@@ -122,8 +141,8 @@ def index_put(
 
 @expander("put.default")
 def put(b: Expansion, x: Node, index: Node, source: Node, accumulate: bool = False) -> Node:
-    if source.dtype != x.dtype or index.dtype != torch.int64 or b.canonical(index.numel) != b.canonical(source.numel):
-        raise Unsupported("eager may refuse its operands")
+    require_valid(source.dtype == x.dtype and index.dtype == torch.int64)
+    _require_unbroadcast((source.numel,), (index.numel,))
     row, index, source = (b.reshape(node, [node.numel]) for node in (x, index, source))
     return b.reshape(subscripts(b, row, [index], "put").write("sum" if accumulate else "replace", row, source), x.shape)
 

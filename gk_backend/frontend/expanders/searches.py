@@ -10,7 +10,7 @@ from gk_backend.frontend.expanders.gathers import subscripts
 from gk_backend.frontend.expanders.promotion import common_dtype, operand, results, term
 from gk_backend.frontend.expanders.scans import running
 from gk_backend.frontend.expanders.terms import Term, where
-from gk_backend.frontend.registry import Expansion, Unsupported, expander
+from gk_backend.frontend.registry import Expansion, Unsupported, expander, require_valid
 from gk_backend.ir.composer import Value
 from gk_backend.ir.graph import Node
 from gk_backend.symbolic import sizes
@@ -41,6 +41,7 @@ def searchsorted(b: Expansion, table: Node, x: Value, *, right: bool = False, **
 
 @expander("bucketize")
 def bucketize(b: Expansion, x: Value, boundaries: Node, **options: Any) -> Node:
+    require_valid(boundaries.rank == 1)
     return searchsorted(b, boundaries, x, **options)
 
 
@@ -62,6 +63,7 @@ def _ranks(b: Expansion, mask: Node) -> tuple[Term, Term]:
 
 @expander("masked_scatter")
 def masked_scatter(b: Expansion, x: Node, mask: Node, source: Node) -> Node:
+    require_valid(mask.dtype == torch.bool)
     if not b.proves_le(1, source.numel):
         raise Unsupported("the source may be empty")
     shape, supply = b.result_shape(), b.reshape(source, [source.numel])
