@@ -6,6 +6,8 @@ from setuptools import find_namespace_packages, setup
 
 README = Path(__file__).with_name("README.md")
 TRITON_HAS_WHEELS = 'platform_system == "Linux" and (platform_machine == "x86_64" or platform_machine == "aarch64")'
+# From version 2 on, pygraphviz's wheels hold Graphviz itself.
+PICTURES = ["jinja2", "matplotlib>=3.6", "pygments", "pygraphviz>=2"]
 
 setup(
     name="gk-backend",
@@ -15,7 +17,7 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.10",
     packages=find_namespace_packages(include=["gk_backend", "gk_backend.*"]),
-    package_data={"": ["py.typed", "*.h"]},
+    package_data={"": ["py.typed", "*.h"], "gk_backend.inspector.html.templates": ["*"]},
     install_requires=[
         "torch>=2.11",
         "sympy",
@@ -26,17 +28,22 @@ setup(
         f"triton>=3.6; {TRITON_HAS_WHEELS}",
     ],
     extras_require={
-        "notebook": ["ipywidgets", "jupyterlab"],
+        "notebook": [*PICTURES, "ipywidgets", "jupyterlab"],
         "bench": ["transformers", "torchvision", "torch-geometric"],
         "dev": [
+            *PICTURES,
             "build",
             "expecttest",
             "hypothesis",
             "import-linter",
+            "ipykernel",
+            "ipywidgets",
             "mypy",
+            "nbclient",
             "pytest",
             "pytest-xdist",
             "ruff",
+            "selenium",
             "setuptools>=77",
         ],
     },

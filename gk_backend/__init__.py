@@ -2,6 +2,7 @@
 
 from gk_backend.base.errors import CompileError, GraphError, GraphKernelWarning, VerificationError
 from gk_backend.inspector.explaining import explain
+from gk_backend.inspector.profiling import profile
 from gk_backend.inspector.recording import record
 from gk_backend.ir.builder import GraphBuilder
 from gk_backend.ir.graph import LiteGraph
@@ -19,5 +20,6 @@ __all__ = [
     "constant_index",
     "explain",
     "infer_shapes",
+    "profile",
     "record",
 ]

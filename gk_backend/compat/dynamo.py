@@ -16,6 +16,9 @@ from torch._dynamo import config, convert_frame, pgo
 from torch._dynamo.guards import DeletedGuardManagerWrapper
 from torch._dynamo.symbolic_convert import TensorifyState
 
+#: The reason that Dynamo gives for not using what a trial run compiled.
+VOIDED = "made by gk_backend.explain"
+
 
 @contextmanager
 def trial_run(backend: Callable[..., Any]) -> Iterator[None]:
@@ -52,7 +55,7 @@ def _caches() -> list[tuple[CodeType, list[Any]]]:
 def _void(entries: list[Any]) -> None:
     """Single entries cannot be removed. Tied to an object that no frame holds, they use up no `recompile_limit`."""
     for entry in entries:
-        void = DeletedGuardManagerWrapper("made by gk_backend.explain")
+        void = DeletedGuardManagerWrapper(VOIDED)
         void.id_matched_objs = {"<explain>": weakref.ref(trial_run)}
         guards = entry.guard_manager
         if guards.extra_state is not None:

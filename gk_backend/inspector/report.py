@@ -1,26 +1,41 @@
-"""What the compiler did, as plain data. Printing is in `text.py`."""
+"""What the compiler did, as data. Showing it is the job of `text.py` and `html/`."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
 
-from gk_backend.base.context import Decision
+from gk_backend.base.context import Context, Decision
+from gk_backend.inspector import display, memory
+from gk_backend.inspector.flow import Flow, Labels, call_of
+from gk_backend.inspector.folding import Folding
+from gk_backend.inspector.machine_code import MachineCode
+from gk_backend.inspector.why_not import FELL_BACK, Reasons, WhyNot, counted, of_call
+from gk_backend.ir.graph import LiteGraph
 from gk_backend.pipeline.compiled import is_native_plan
 from gk_backend.pipeline.trace import Trace, source_of
-from gk_backend.program.steps import Call, Copy, Program, Unit
-
-_FELL_BACK = "the graph could not be compiled"
+from gk_backend.program.assemble import assemble
+from gk_backend.program.memory import plan_memory
+from gk_backend.program.pack import pack
+from gk_backend.program.steps import Program, Unit
 
 
 @dataclass(frozen=True)
 class KernelReport:
     name: str
-    source: str = field(repr=False)
     launches: int  # in one call of the graph
     lines: tuple[str, ...]  # of the user's program
     unit: Unit = field(repr=False)
+
+    @cached_property
+    def source(self) -> str:
+        return source_of(self.unit)
+
+    @cached_property
+    def machine_code(self) -> MachineCode:
+        return MachineCode.of(self.unit)
 
 
 @dataclass(frozen=True)
@@ -29,59 +44,119 @@ class LibraryCall:
     reason: str
 
 
-@dataclass(frozen=True)
-class GraphReport:
-    kind: str  # "inference", "forward" or "backward"
-    launches: int
+class Cost(NamedTuple):
+    """Of one call of a graph, at the sizes of the first."""
+
+    steps: int  # launches and library calls
+    moved_bytes: int
     peak_bytes: int
-    kernels: list[KernelReport]
-    library_calls: list[LibraryCall]
-    decisions: list[Decision] = field(repr=False)
-    seconds: dict[str, float] = field(repr=False)  # by phase
-    texts: dict[str, str] = field(repr=False)  # the IR after each pass
-    program: Program | None = field(repr=False)
-    failure: str | None = None  # why the graph fell back to library calls
 
     @staticmethod
-    def of(trace: Trace) -> GraphReport:
-        program = trace.program
-        if program is None:
-            calls = [LibraryCall(op, _FELL_BACK) for op in trace.traced_ops]
-            return GraphReport(trace.kind, 0, 0, [], calls, [], trace.seconds, {}, None, trace.failure)
-        uses = Counter(launch.unit for launch in program.launches)
-        return GraphReport(
-            trace.kind,
-            launches=uses.total() + sum(is_native_plan(step, program) for step in program.steps),
-            peak_bytes=program.peak_bytes,
-            kernels=[
-                KernelReport(unit.kernel.name, source_of(unit), count, tuple(unit.kernel.sources), unit)
-                for unit, count in uses.items()
-            ],
-            library_calls=[replace(c, reason=_FELL_BACK) if trace.failure else c for c in _library_calls(program)],
-            decisions=program.decisions,
-            seconds=trace.seconds,
-            texts=trace.texts,
-            program=program,
-            failure=trace.failure,
-        )
+    def of(program: Program) -> Cost:
+        traffic = memory.traffic(program)
+        return Cost(len(traffic), sum(traffic.values()), program.peak_bytes)
 
 
-@dataclass
-class Report:
-    graphs: list[GraphReport] = field(default_factory=list)
+class GraphReport:
+    """Whatever takes time to work out waits until it is asked for."""
+
+    def __init__(self, trace: Trace, labels: Labels) -> None:
+        self.kind = trace.kind  # "inference", "forward" or "backward"
+        self.failure = trace.failure  # why the graph fell back to library calls
+        self.program = program = trace.program  # None if the graph runs as it was traced
+        self.seconds, self.texts = trace.seconds, trace.texts  # by phase
+        self.decisions: list[Decision] = program.decisions if program else []
+        self.peak_bytes = program.peak_bytes if program else 0
+        self.launches = 0
+        self.library_calls = [LibraryCall(op, FELL_BACK) for op in trace.traced_ops]
+        if program:
+            self.launches = len(program.launches) + sum(is_native_plan(step, program) for step in program.steps)
+            calls = filter(None, (call_of(step, program) for step in program.steps))
+            self.library_calls = [LibraryCall(op, FELL_BACK if self.failure else reason) for op, reason in calls]
+        self._trace, self._labels = trace, labels
 
     def __repr__(self) -> str:
-        from gk_backend.inspector.text import render
+        return f"<{self.kind} graph: {self.launches} launches, {len(self.library_calls)} library calls>"
 
-        return render(self)
+    @cached_property
+    def kernels(self) -> list[KernelReport]:
+        if self.program is None:
+            return []
+        lines: dict[str, list[str]] = {}
+        for block in self.flow.blocks:
+            lines.setdefault(block.name, []).extend(block.lines)
+        return [
+            KernelReport(unit.kernel.name, count, tuple(dict.fromkeys(lines[unit.kernel.name])), unit)
+            for unit, count in Counter(launch.unit for launch in self.program.launches).items()
+        ]
+
+    @cached_property
+    def why_not(self) -> list[WhyNot]:
+        return self.reasons.all if self.program else counted([of_call(c.op, c.reason) for c in self.library_calls])
+
+    @cached_property
+    def before(self) -> Cost:
+        """The same graph run op by op, as at `opt_level` 0."""
+        if self.program is None or self._trace.source is None or self.program.options.opt_level == 0:
+            return self.after
+        context = Context(replace(self.program.options, opt_level=0))
+        graph = self._trace.source(context)
+        program = assemble(graph, list(graph.ordered_nodes()), context)
+        return Cost.of(plan_memory(memory.with_views(program), context))
+
+    @cached_property
+    def after(self) -> Cost:
+        return Cost.of(self.program) if self.program else Cost(len(self.library_calls), 0, 0)
+
+    @cached_property
+    def flow(self) -> Flow:
+        assert self.program
+        *_, graph = (stage for stage in self._trace.stages.values() if isinstance(stage, LiteGraph))
+        return Flow(graph, self._partitioned, self.program, self._labels)
+
+    @cached_property
+    def folding(self) -> Folding:
+        return Folding(self.flow.blocks)
+
+    @cached_property
+    def reasons(self) -> Reasons:
+        assert self.program
+        return Reasons(self.flow, self.folding, self.program, self.failure is not None)
+
+    @cached_property
+    def without_reuse(self) -> Program:
+        """The Program as it would be without `tensor_inplace`."""
+        program = self._partitioned
+        context = Context(program.options)
+        return plan_memory(pack(program, context) if program.options.runs("pack") else program, context)
+
+    @property
+    def _partitioned(self) -> Program:
+        program = self._trace.stages["partition"]
+        assert isinstance(program, Program)
+        return program
 
 
-def _library_calls(program: Program) -> Iterator[LibraryCall]:
-    for step in program.steps:
-        if isinstance(step, Copy):
-            yield LibraryCall("aten.copy_.default", "an input's new value could not be written in place")
-        elif isinstance(step, Call) and step.value.op == "plan" and not is_native_plan(step, program):
-            yield LibraryCall("aten.sort.stable", "a scatter needs its index grouped by row")
-        elif isinstance(step, Call) and "reason" in step.value.attrs:
-            target = step.value.attrs["target"]
-            yield LibraryCall(getattr(target, "__name__", str(target)), step.value.attrs["reason"])
+@dataclass(repr=False)
+class Report(display.Displayed):
+    graphs: list[GraphReport] = field(default_factory=list)
+    graph_breaks: list[WhyNot] = field(default_factory=list)
+    recompiles: list[WhyNot] = field(default_factory=list)
+    shows_ptx: bool = False
+
+    def with_ptx(self) -> Report:
+        """The same report, showing each Triton kernel's PTX, registers, shared memory and access widths."""
+        kernels = [kernel for graph in self.graphs for kernel in graph.kernels]
+        if not any(kernel.unit.machine.target == "triton" for kernel in kernels):
+            raise ValueError('this report has no Triton kernel, and so no PTX; use options={"target": "triton"}')
+        return replace(self, shows_ptx=True)
+
+    def _text(self) -> str:
+        from gk_backend.inspector.text import report_text
+
+        return report_text(self)
+
+    def _html(self) -> str:
+        from gk_backend.inspector.html.page import report_html
+
+        return report_html(self)

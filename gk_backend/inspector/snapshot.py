@@ -13,6 +13,24 @@ import numpy
 import torch
 
 
+def trial_arguments(fn: Any, args: Sequence[Any]) -> tuple[Any, ...]:
+    """Arguments for a call of `fn` that is to be taken back."""
+    if not callable(fn):
+        raise TypeError(f"the first argument must be a function or a module, not a {type(fn).__name__}")
+    copies = {id(arg): _without_history(arg) for arg in args}
+    return tuple(copies[id(arg)] for arg in args)
+
+
+def _without_history(arg: Any) -> Any:
+    """A write to the result of a differentiable op, or a backward pass through it, could not be undone."""
+    if not isinstance(arg, torch.Tensor) or arg.grad_fn is None:
+        return arg
+    with torch.enable_grad():
+        copy = arg.detach().requires_grad_().clone()
+    vars(copy).update(vars(arg))  # holds the axes that are marked dynamic
+    return copy
+
+
 @contextmanager
 def preserved(fn: Any, args: Sequence[Any]) -> Iterator[None]:
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()

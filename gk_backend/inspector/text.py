@@ -1,76 +1,111 @@
-"""A report as text tables, with whatever repeats folded into one row."""
+"""Reports and profiles as text, with whatever repeats folded into one row."""
 
 from __future__ import annotations
 
-import re
+import textwrap
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from tabulate import tabulate
 
+from gk_backend.inspector.profiling import Profile
+from gk_backend.inspector.quantities import clipped, in_bandwidth, in_bytes, in_number, in_seconds
 from gk_backend.inspector.report import GraphReport, KernelReport, Report
+from gk_backend.inspector.why_not import WhyNot
 
 MOST_ROWS = 20
-MOST_REFUSALS = 8
-LINE_WIDTH = 64
-_REFUSALS = {"kept apart": "kernels kept apart", "refused": "not in place"}
+#: Sentences of one kind.
+MOST_SENTENCES = 8
+PAGE_WIDTH, LINE_WIDTH = 110, 64
 
 
-def render(report: Report) -> str:
-    if not report.graphs:
-        return "graphkernel compiled no graph."
-    return "\n\n".join(_graph(number, graph) for number, graph in enumerate(report.graphs))
+def report_text(report: Report) -> str:
+    sections = [_graph(number, graph, report.shows_ptx) for number, graph in enumerate(report.graphs)]
+    sections = sections or ["graphkernel compiled no graph."]
+    sections += [_sentences("Graph breaks", report.graph_breaks, "report.graph_breaks")]
+    sections += [_sentences("Recompiles", report.recompiles, "report.recompiles")]
+    return "\n\n".join(filter(None, sections))
 
 
-def _graph(number: int, graph: GraphReport) -> str:
-    counts = [(len(graph.kernels), "kernel", "s"), (graph.launches, "launch", "es")]
-    counts += [(len(graph.library_calls), "library call", "s")]
-    summary = ", ".join(f"{count} {noun}{plural * (count != 1)}" for count, noun, plural in counts)
-    kernels = Counter[tuple[str, ...]]()
-    for kernel in graph.kernels:
-        kernels[kernel.name, _origin(kernel)] += kernel.launches
-    calls = Counter((call.op, call.reason) for call in graph.library_calls)
+def profile_text(profile: Profile) -> str:
+    rows = [
+        (
+            t.calls,
+            t.name,
+            in_seconds(t.seconds),
+            in_bytes(t.moved_bytes),
+            *map(in_bandwidth, (t.bytes_per_second, t.copy_bytes_per_second)),
+        )
+        for t in profile.timings
+    ]
+    headline = (
+        f"One call takes {in_seconds(profile.seconds)} compiled, and {in_seconds(profile.eager_seconds)} in eager."
+    )
+    return f"{headline}\n\n{_table(rows, ['n', 'step', 'time', 'moves', 'bandwidth', 'a copy gets'])}".strip()
+
+
+def _graph(number: int, graph: GraphReport, shows_ptx: bool) -> str:
+    counts = [(len(graph.kernels), "kernel"), (graph.launches, "launch"), (len(graph.library_calls), "library call")]
+    before, after = graph.before, graph.after
+    summary = f"Graph {number} ({graph.kind}): {in_number(before.steps, 'op')} -> "
+    summary += ", ".join(in_number(*count) for count in counts)
+    if graph.program:
+        summary += f"\nBytes moved {in_bytes(before.moved_bytes)} -> {in_bytes(after.moved_bytes)}, "
+        summary += f"peak memory {in_bytes(before.peak_bytes)} -> {in_bytes(after.peak_bytes)}"
+    kernels = sorted(graph.kernels, key=lambda kernel: -kernel.launches)
     # A scatter's subject is its op followed by the name of its node, which would keep layers from folding.
     scatters = Counter(
         (d.subject.partition(" (")[0], d.verdict, d.reason) for d in graph.decisions if d.stage == "segment_atomic_add"
     )
-    refusals = Counter((_REFUSALS[d.verdict], _unnumbered(d.reason)) for d in graph.decisions if d.verdict in _REFUSALS)
+    on_gpu = [kernel for kernel in kernels if shows_ptx and kernel.unit.machine.target == "triton" and kernel.source]
     sections = [
-        f"Graph {number} ({graph.kind}): {summary}, peak memory {_bytes(graph.peak_bytes)}",
+        summary,
         graph.failure and f"It could not be compiled: {graph.failure}",
-        _table(kernels, ["kernel", "from"]),
-        _table(calls, ["library call", "why"]),
-        _table(scatters, ["scatter", "strategy", "why"]),
-        _table(refusals, ["refusal", "why"], MOST_REFUSALS),
-        _times(graph.seconds),
+        _table([(kernel.launches, kernel.name, _origin(kernel)) for kernel in kernels], ["n", "kernel", "from"]),
+        _table(
+            list(map(_resources, on_gpu)), ["kernel", "registers", "stack", "shared", "widest load", "widest store"]
+        ),
+        _table([(count, *row) for row, count in scatters.most_common()], ["n", "scatter", "strategy", "why"]),
+        _sentences("Why not", graph.why_not, f"report.graphs[{number}].why_not"),
+        graph.seconds and _times(graph.seconds),
     ]
-    return "\n\n".join(filter(None, sections))
+    return "\n\n".join(section for section in sections if section)
 
 
-def _table(counted: Counter[Any], headers: Sequence[str], most: int = MOST_ROWS) -> str:
-    rows = [(count, *row) for row, count in counted.most_common(most)]
-    rest = f"\n    and {len(counted) - len(rows)} more" * (len(counted) > len(rows))
-    return tabulate(rows, ["n", *headers]) + rest if rows else ""
+def _table(rows: Sequence[Sequence[Any]], headers: Sequence[str]) -> str:
+    rest = f"\n    and {len(rows) - MOST_ROWS} more" * (len(rows) > MOST_ROWS)
+    return tabulate(rows[:MOST_ROWS], headers) + rest if rows else ""
 
 
-def _unnumbered(reason: str) -> str:
-    """With "t12_store_2" as "store", so that layers fold."""
-    return re.sub(r"\bt\d+_|_\d+", "", reason)
+def _sentences(title: str, items: Sequence[WhyNot], whole: str) -> str:
+    lines, kinds = [f"{title}:"], Counter[str]()
+    for item in items:
+        kinds[item.kind] += 1
+        if kinds[item.kind] <= MOST_SENTENCES:
+            first, *rest = textwrap.wrap(str(item), PAGE_WIDTH, break_on_hyphens=False, break_long_words=False)
+            lines += [f"{item.count:3}  {first}", *(f"     {line}" for line in rest)]
+            lines += [f"       {clipped(line, PAGE_WIDTH)}" for line in item.lines[:2]]
+            lines += [f"       and {in_number(len(item.lines) - 2, 'more line')}"] * (len(item.lines) > 2)
+    hidden = sum(max(0, count - MOST_SENTENCES) for count in kinds.values())
+    return "\n".join(lines + [f"     and {hidden} more, in {whole}"] * bool(hidden)) if items else ""
 
 
 def _origin(kernel: KernelReport) -> str:
     """The last of the user's lines, and how many more there are."""
-    line = kernel.lines[-1] if kernel.lines else ""
-    line = line if len(line) <= LINE_WIDTH else f"{line[: LINE_WIDTH - 3]}..."
+    line = clipped(kernel.lines[-1], LINE_WIDTH) if kernel.lines else ""
     return line + f" (+{len(kernel.lines) - 1})" * (len(kernel.lines) > 1)
+
+
+def _resources(kernel: KernelReport) -> tuple[Any, ...]:
+    code = kernel.machine_code
+    return (
+        kernel.name,
+        code.registers,
+        *map(in_bytes, (code.stack_bytes, code.shared_bytes, code.load_bytes, code.store_bytes)),
+    )
 
 
 def _times(seconds: dict[str, float]) -> str:
     slowest = ", ".join(f"{phase} {seconds[phase]:.2f}" for phase in sorted(seconds, key=lambda p: -seconds[p])[:4])
     return f"Compiled in {sum(seconds.values()):.2f} s; the slowest phases: {slowest}"
-
-
-def _bytes(count: int) -> str:
-    power = min(max(int(count).bit_length() - 1, 0) // 10, 3)
-    return f"{count / 1024**power:.1f} {'KMG'[power - 1]}iB" if power else f"{count} B"

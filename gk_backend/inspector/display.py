@@ -1,0 +1,60 @@
+"""Text in a terminal, HTML in a notebook or a file, and text there too without the `notebook` extra."""
+
+from __future__ import annotations
+
+import html
+import os
+import warnings
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+from gk_backend.base.errors import GraphKernelWarning
+
+_EXTRA = ("jinja2", "markupsafe", "matplotlib", "pygments", "pygraphviz")
+_DOCUMENT = """<!DOCTYPE html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta name="color-scheme" content="light dark">
+<link rel="icon" href="data:,">
+<title>graphkernel</title>
+</head>
+<body style="max-width: 1400px; margin: 20px auto; padding: 0 20px">
+{}
+</body>
+</html>
+"""
+
+
+class Displayed(ABC):
+    @abstractmethod
+    def _text(self) -> str: ...
+
+    @abstractmethod
+    def _html(self) -> str:
+        """A fragment that needs nothing outside itself."""
+
+    def __repr__(self) -> str:
+        return self._text()
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        page, advice = self._html_or_advice()
+        return {"text/plain": f"{self}\n\n{advice}"} if advice else {"text/plain": str(self), "text/html": page}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one HTML file that needs no network."""
+        page, advice = self._html_or_advice()
+        if advice:
+            warnings.warn(f"graphkernel: {path} holds only text. {advice}", GraphKernelWarning, stacklevel=2)
+            page = f"<pre>{html.escape(str(self))}</pre><p>{html.escape(advice)}</p>"
+        Path(path).write_text(_DOCUMENT.format(page), encoding="utf-8")
+
+    def _html_or_advice(self) -> tuple[str, str]:
+        try:
+            return self._html(), ""
+        except ImportError as error:
+            if (missing := (error.name or "").partition(".")[0]) not in _EXTRA:
+                raise
+            return "", f"Pictures need {missing}, from the notebook extra: pip install 'gk-backend[notebook]'"

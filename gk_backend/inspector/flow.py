@@ -1,0 +1,193 @@
+"""A compiled graph in its user's terms: blocks of work, the ops that each holds, and the tensors between them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gk_backend.fusion.groups import buffer_of
+from gk_backend.fusion.inline import in_memory
+from gk_backend.ir.graph import LiteGraph, Node
+from gk_backend.ir.ops import kind
+from gk_backend.pipeline.compiled import is_native_plan
+from gk_backend.program.steps import Call, Copy, Launch, Program, Reuse, Step, View
+
+
+class Input(NamedTuple):
+    name: str
+    is_state: bool = False  # a parameter, a buffer, a constant, or something that forward saved
+
+
+class Labels(NamedTuple):
+    """What only PyTorch knows of a graph's inputs and outputs."""
+
+    inputs: Mapping[str, Input]
+    returned: int | None  # the outputs after these are saved for backward
+
+
+@dataclass(eq=False)
+class Op:
+    """One op of the user's program, or as much of it as one block computes."""
+
+    name: str
+    line: str
+    reads: dict[Op | Input, Node] = field(default_factory=dict)  # where each operand comes from, and its type
+    marks: set[str] = field(default_factory=set)  # how it writes: "in place", "atomic", "in strips", "saved"
+
+
+@dataclass(eq=False)
+class Block:
+    """A fused subgraph, a plan of an index, or a library call."""
+
+    kind: str  # "kernel", "plan" or "library"
+    name: str
+    step: Step  # of the final Program, where several subgraphs may share a launch
+    ops: list[Op]
+    reason: str = ""  # for a library call
+
+    @property
+    def lines(self) -> list[str]:
+        return list(dict.fromkeys(op.line for op in self.ops if op.line))
+
+
+def call_of(step: Step, program: Program) -> tuple[str, str] | None:
+    """The op and the reason, if a step is a library call."""
+    if isinstance(step, Copy):
+        return "aten.copy_.default", "an input's new value could not be written in place"
+    if isinstance(step, Call) and step.value.op == "plan" and not is_native_plan(step, program):
+        return "aten.sort.stable", "a scatter needs its index grouped by row"
+    if isinstance(step, Call) and "reason" in step.value.attrs:
+        target = step.value.attrs["target"]
+        return getattr(target, "__name__", str(target)), step.value.attrs["reason"]
+    return None
+
+
+def short_name(op: str) -> str:
+    """With "aten.native_layer_norm.default" as "layer_norm"."""
+    return re.sub(r"^(?:aten|prims)\._?(?:native_)?(\w+)\.\w+$|\.default$", r"\1", op)
+
+
+def readable_line(line: str) -> str:
+    """IPython names a cell's file by a hash."""
+    return re.sub(r"^\d{6,}\.py:", "cell:", line)
+
+
+def node_name(value: str) -> str:
+    """The name that a Program's value had in the LiteGraph."""
+    return value.partition("_")[2]
+
+
+class Flow:
+    """Built from the graph that was partitioned, the Program that this gave, and the Program after all passes."""
+
+    def __init__(self, graph: LiteGraph, partitioned: Program, final: Program, labels: Labels) -> None:
+        self.values = partitioned.values()
+        self.blocks: list[Block] = []
+        self.block_of: dict[Op, Block] = {}
+        self.block_of_node: dict[str, Block] = {}
+        self.writers: dict[str, Op] = {}  # the first of each value that a kernel writes
+        given = zip(partitioned.inputs, graph.inputs, strict=True)
+        self.inputs = {value.name: labels.inputs.get(node.name, Input(node.name)) for value, node in given}
+        #: For each value, what has last written it.
+        self.sources: dict[str, list[Op | Input]] = {name: [given] for name, given in self.inputs.items()}
+        self.sources |= {v.name: [Input("constant", True)] for v in partitioned.constants if v.op == "tensor"}
+        self._launches = {key: launch for launch in final.launches for key in _keys(launch)}
+        self._reuses = {step.value.name: step for step in final.steps if isinstance(step, Reuse)}
+        self._roots = {
+            (re.sub(r"[^A-Za-z0-9]+", "_", buffer_of(node).name).strip("_"), node.op == "scatter"): node
+            for node in graph.ordered_nodes()
+            if not in_memory(node)
+        }
+        copies = [step for step in final.steps if isinstance(step, Copy)]
+        for step in partitioned.steps:
+            if isinstance(step, Launch):
+                self._launch(step)
+            elif isinstance(step, (View, Call)):
+                self._call(step, call_of(step, final))
+            elif isinstance(step, Copy) and step in copies and (call := call_of(step, final)):
+                op = Op(f"copy to {self.inputs[step.destination].name}", "", self._reads([step.source]), {"in place"})
+                self._add(Block("library", call[0], step, [op], call[1]))
+        returned = partitioned.outputs[: labels.returned]
+        self.results = [pair for name in returned for pair in self._reads([name]).items()]
+        for source in self._reads(partitioned.outputs[len(returned) :]):
+            if isinstance(source, Op):
+                source.marks.add("saved")
+
+    def describe(self, value: str) -> str:
+        source, *_ = self.sources.get(value) or [Input(value)]
+        return f"`{source.name}`" if isinstance(source, Input) else f"the result of `{source.name}`"
+
+    def _add(self, block: Block) -> None:
+        self.blocks.append(block)
+        self.block_of.update(dict.fromkeys(block.ops, block))
+
+    def _reads(self, names: Iterable[str]) -> dict[Op | Input, Node]:
+        tensors = (name for name in names if self.values[name].dtype is not None)
+        return {source: self.values[name] for name in tensors for source in self.sources.get(name, ())}
+
+    def _call(self, step: View | Call, call: tuple[str, str] | None) -> None:
+        value, operands = step.value, [step.base] if isinstance(step, View) else step.operands
+        if call is None and value.op != "plan":  # a view, an item of a tuple, or arithmetic on sizes
+            self.sources[value.name] = list(dict.fromkeys(s for name in operands for s in self.sources.get(name, ())))
+            return
+        name, reason = call or ("plan", "")
+        op = Op(
+            "group by row" if value.op == "plan" else short_name(name),
+            readable_line(value.origin.source),
+            self._reads(operands),
+        )
+        self._add(Block("library" if call else "plan", name, step, [op], reason))
+        self.sources[value.name] = [op]
+
+    def _launch(self, launch: Launch) -> None:
+        final, (part,) = self._launches.get(_keys(launch)[0]), launch.unit.parts
+        if final is None:  # a copy that took over its source
+            self.sources.update({name: self.sources[self._reuses[name].base] for name in launch.writes})
+            return
+        # Equal layers share one subgraph, so each one's own lines and sizes are looked up in the whole graph.
+        written = dict(zip(part.graph.outputs, launch.writes, strict=True))
+        own = {node: self._roots[node_name(name), node.op == "scatter"] for node, name in written.items()}
+        for node in reversed(part.graph.ops):
+            own.update(zip(node.inputs, own[node].inputs, strict=True))
+        reads = {node: self._reads([name]) for node, name in zip(part.graph.inputs, launch.reads, strict=True)}
+        block = Block("kernel", final.unit.kernel.name, final, _ops(part.graph, own, reads))
+        atomic = {launch.buffers[store.access.slot] for store in launch.unit.kernel.nests[0].stores if store.atomic}
+        for node, name in written.items():
+            (op,) = self.sources[name] = list(reads[node])
+            assert isinstance(op, Op)
+            self.writers.setdefault(name, op)
+            reuse = self._reuses.get(name)
+            op.marks.update(["atomic"] * (name in atomic) + ["in strips"] * (node.op == "strips"))
+            op.marks.update(["in place"] if reuse and (reuse.as_is or node.op != "scatter") else [])
+            self.block_of_node[own[node].name] = block
+        self._add(block)
+
+
+def _ops(graph: LiteGraph, own: Mapping[Node, Node], reads: dict[Node, dict[Op | Input, Node]]) -> list[Op]:
+    """Group a subgraph's nodes by the op that they were expanded from. `reads` gets what reading each node means."""
+    ops: dict[int, Op] = {}
+    for node in graph.ops:
+        operands = {source: value for operand in node.inputs for source, value in reads.get(operand, {}).items()}
+        only_moves = kind(node) in ("view", "store") or not operands
+        is_computed_here = len(operands) == 1 and next(iter(operands)) in ops.values()
+        if only_moves and (node not in graph.outputs or is_computed_here):
+            reads[node] = operands
+            continue
+        # The nodes of one op share one Origin, but a store has that of the op which needs it.
+        origin = own[node].origin
+        name = ("copy" if operands else "fill") if node.op == "store" else short_name(origin.op) or node.op
+        op = ops.setdefault(id(node if node.op == "store" else origin), Op(name, readable_line(origin.source)))
+        if node.op in ("scatter", "segment") and op.name in ("add", "sub"):  # `absorb_updates` has joined the two
+            op.name = f"scatter and {op.name}"
+        op.reads.update({source: value for source, value in operands.items() if source is not op})
+        reads[node] = {op: own[node]}
+    return list(ops.values())
+
+
+def _keys(launch: Launch) -> list[tuple[str, ...]]:
+    """What identifies each subgraph of a launch, both before packing and after."""
+    return [
+        (part.graph.name, *(launch.buffers[slot] for slot in part.inputs + part.outputs)) for part in launch.unit.parts
+    ]

@@ -1,0 +1,128 @@
+"""One plain sentence for each thing that was not fused or not reused, and what the user could change."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from gk_backend.base.context import Decision
+from gk_backend.compat.dynamo_log import Event
+from gk_backend.inspector.flow import Block, Flow, Op
+from gk_backend.inspector.folding import Folding
+from gk_backend.inspector.wording import advice_on, plainer
+from gk_backend.program.steps import Program, Reuse
+
+FELL_BACK = "the graph could not be compiled"
+
+
+@dataclass(frozen=True)
+class WhyNot:
+    kind: str  # "boundary", "library call", "reuse", "graph break" or "recompile"
+    sentence: str  # with names in backticks
+    advice: str = ""
+    lines: tuple[str, ...] = ()  # of the user's program
+    count: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.sentence} {self.advice}".strip()
+
+
+def counted(items: Sequence[WhyNot]) -> list[WhyNot]:
+    """Those that say the same become one, with the lines of all."""
+    alike: dict[str, list[WhyNot]] = {}
+    for item in items:
+        alike.setdefault(str(item), []).append(item)
+    return [
+        replace(group[0], count=len(group), lines=tuple(dict.fromkeys(line for item in group for line in item.lines)))
+        for group in alike.values()
+    ]
+
+
+def because(kind: str, fact: str, reason: str, lines: Sequence[str] = (), advice: str = "") -> WhyNot:
+    reason, advice = plainer(reason) or reason, advice_on(reason) or advice
+    return WhyNot(kind, f"{fact} because {reason.rstrip('.')}.", advice, tuple(dict.fromkeys(filter(None, lines))))
+
+
+def of_event(event: Event, line: str) -> WhyNot:
+    if event.is_recompile:
+        reason = event.reason if plainer(event.reason) else f"this check failed: `{event.reason}`"
+        return because("recompile", f"`{event.function}` was compiled again", reason, [line])
+    reason = (
+        event.reason
+        if plainer(event.reason)
+        else re.sub(r"^(?!Dynamo)[A-Z](?=[a-z]+ )", lambda m: m[0].lower(), event.reason)
+    )
+    return because("graph break", f"The graph breaks in `{event.function}`", reason, [line], event.hint)
+
+
+class Reasons:
+    """A repeated layer is described by the first of its kind, so that its sentences are counted, not listed."""
+
+    def __init__(self, flow: Flow, folding: Folding, program: Program, has_failed: bool) -> None:
+        self.flow, self.stand_in, self.program = flow, folding.stand_in, program
+        self.boundaries = dict(self._boundaries())
+        self.calls = {block: self._call(block, has_failed) for block in flow.blocks if block.kind != "kernel"}
+        self.all = counted([*self.boundaries.values(), *self.calls.values(), *self._reuses()])
+
+    def _decisions(self, stage: str, verdict: str) -> list[Decision]:
+        return [d for d in self.program.decisions if (d.stage, d.verdict) == (stage, verdict)]
+
+    def _boundaries(self) -> Iterator[tuple[tuple[Block, Block], WhyNot]]:
+        """Between kernels of which one reads the other's result, and between others that might have been one."""
+        flow = self.flow
+        refusals: dict[tuple[Block, ...], str] = {}
+        for decision in self._decisions("merge", "kept apart"):
+            pair = [flow.block_of_node.get(name) for name in decision.subject.split(" and ")]
+            refusals[tuple(filter(None, pair))] = decision.reason
+        crossings = {
+            (flow.block_of[source], block): (source, op)
+            for block in flow.blocks
+            for op in block.ops
+            for source in op.reads
+            if isinstance(source, Op) and flow.block_of[source] is not block
+        }
+        for (first, second), (producer, consumer) in crossings.items():
+            if first.kind == second.kind == "kernel":
+                reason = refusals.pop((first, second), None) or self._unjudged()
+                lines = [producer.line, consumer.line]
+                if producer.name == consumer.name and "in strips" in producer.marks:
+                    reason = "a long reduction is cut into strips that run in parallel, and the second combines them"
+                elif producer.line == consumer.line:  # the second finishes an op that the first began
+                    lines += [line for line in second.lines if line not in first.lines][:1]
+                yield (first, second), self._apart(first, second, "are not fused", reason, lines)
+        for pair_of_blocks, reason in refusals.items():
+            if len(pair_of_blocks) == 2 and pair_of_blocks[0].step is not pair_of_blocks[1].step:
+                first, second = pair_of_blocks
+                reason = re.sub(r".*do not walk the same.*", "they read it in different orders", reason)
+                yield (first, second), self._apart(first, second, "share an input, but are not fused", reason, [])
+
+    def _unjudged(self) -> str:
+        if not self.program.options.runs("merge"):
+            return "merge is listed in disable_passes"
+        return "the second reads the first's result from memory, through a view or a copy"
+
+    def _apart(self, first: Block, second: Block, fact: str, reason: str, lines: Sequence[str]) -> WhyNot:
+        a, b = self.stand_in[first].name, self.stand_in[second].name
+        names = f"Two launches of `{a}`" if a == b else f"`{a}` and `{b}`"
+        return because("boundary", f"{names} {fact}", reason, lines or first.lines[-1:] + second.lines[-1:])
+
+    def _call(self, block: Block, has_failed: bool) -> WhyNot:
+        if block.kind == "plan":
+            reason = "a scatter needs its index grouped by row"
+            return because("boundary", "A `plan` runs before the kernel", reason, block.lines)
+        return of_call(block.name, FELL_BACK if has_failed else block.reason, block.lines)
+
+    def _reuses(self) -> Iterator[WhyNot]:
+        placed = {step.value.name for step in self.program.steps if isinstance(step, Reuse)}
+        for decision in self._decisions("tensor_inplace", "refused"):
+            output, source = decision.subject.split(" over ")
+            writer = self.flow.writers.get(output)
+            if output not in placed and writer:
+                kernel = self.stand_in[self.flow.block_of[writer]].name
+                fact = f"`{writer.name}` in `{kernel}` does not write over {self.flow.describe(source)}"
+                yield because("reuse", fact, decision.reason.replace(source, "that"), [writer.line])
+
+
+def of_call(op: str, reason: str, lines: Sequence[str] = ()) -> WhyNot:
+    return because("library call", f"`{op}` is a library call, which nothing fuses across,", reason, lines)

@@ -1,0 +1,222 @@
+"""The report as a page, in headless Chromium."""
+
+import gc
+import json
+import os
+import shutil
+import sys
+
+import pytest
+import torch
+from selenium import webdriver
+from selenium.webdriver.common.by import By
+from torch import nn
+from transformers import BertConfig, BertModel
+
+import gk_backend
+from gk_backend.inspector.report import GraphReport
+from gk_backend.ir.graph import LiteGraph
+from gk_backend.pipeline.trace import Trace
+from gk_backend.program.steps import Program
+from support import compile_strictly
+
+OFFLINE = "--disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
+
+#: Text that leaves its box or its picture, boxes that overlap, and a page that scrolls sideways.
+LAYOUT_FAULTS = """
+document.querySelectorAll("details").forEach(details => details.open = true);
+const faults = [], box = element => element.getBoundingClientRect();
+const inside = (a, b) => a.left > b.left - 1 && a.right < b.right + 1 && a.top > b.top - 2 && a.bottom < b.bottom + 2;
+const overlap = (a, b) => a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
+for (const svg of document.querySelectorAll("svg")) {
+  for (const text of svg.querySelectorAll("text")) {
+    const frame = text.parentNode.querySelector(":scope > rect") || svg;
+    if (!inside(box(text), box(frame)) || !inside(box(text), box(svg))) faults.push(`cut off: ${text.textContent}`);
+  }
+  const texts = [...svg.querySelectorAll("text")].map(text => [text, box(text)]);
+  texts.forEach(([a, first], i) => texts.slice(0, i).forEach(([b, second]) => {
+    if (a.parentNode !== b.parentNode && overlap(first, second)) faults.push(`${a.textContent} on ${b.textContent}`);
+  }));
+}
+if (document.documentElement.scrollWidth > innerWidth) faults.push("the page is too wide");
+return faults;
+"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium, driver = shutil.which("chromium") or shutil.which("chromium-browser"), shutil.which("chromedriver")
+    if not (chromium and driver):
+        pytest.skip("needs chromium and chromedriver on PATH")
+    options = webdriver.ChromeOptions()
+    options.binary_location = chromium
+    as_root = hasattr(os, "geteuid") and os.geteuid() == 0
+    for flag in [
+        "--headless",
+        "--disable-gpu",
+        "--window-size=1000,900",
+        *OFFLINE.split(),
+        *["--no-sandbox"] * as_root,
+    ]:
+        options.add_argument(flag)
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
+        yield opened
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Opens a saved report. Afterwards, the page must have logged nothing and asked for nothing but itself."""
+    path = tmp_path / "report.html"
+
+    def open_saved(report):
+        report.save(path)
+        browser.get("about:blank")
+        browser.get_log("performance")
+        browser.get(path.as_uri())
+        return browser
+
+    yield open_saved
+    events = [json.loads(entry["message"])["message"] for entry in browser.get_log("performance")]
+    urls = {event["params"]["request"]["url"] for event in events if event["method"] == "Network.requestWillBeSent"}
+    assert {url for url in urls if not url.startswith("data:")} == {path.as_uri()}
+    assert browser.get_log("browser") == []
+
+
+def explain(fn, *args, dynamic=None, **options):
+    return gk_backend.explain(fn, *args, options={"strict": True, **options}, dynamic=dynamic)
+
+
+def texts(page, selector):
+    return [element.get_attribute("textContent") for element in page.find_elements(By.CSS_SELECTOR, selector)]
+
+
+def visible(page, selector):
+    return [element.text for element in page.find_elements(By.CSS_SELECTOR, selector) if element.is_displayed()]
+
+
+def two_kernels(x, weight):
+    hidden = (x.sin() @ weight).relu()
+    return hidden.softmax(1)
+
+
+def message_passing(x, source, destination):
+    return torch.zeros_like(x).index_add(0, destination, x[source] * 2).relu()
+
+
+def test_selecting_a_kernel_shows_its_source(show):
+    report = explain(two_kernels, torch.randn(8, 16), torch.randn(16, 32), dynamic=True)
+    page = show(report)
+    assert not visible(page, "pre.source") and not visible(page, ".unstyled")
+    for kernel in report.graphs[0].kernels:
+        page.find_element(By.CSS_SELECTOR, f'g.op[data-kernel="{kernel.name}"]').click()
+        assert visible(page, "pre.source") == [kernel.source.rstrip()]
+    (panes,) = visible(page, ".panes")
+    assert all(part in panes for part in ("return hidden.softmax(1)", "def shapes_", "= reduce_max("))
+    assert texts(page, ".mark") == ["in place"] and texts(page, ".tensor text:not(.note)") == ["x", "weight", "result"]
+    assert all(shape.startswith("f32[s") for shape in texts(page, ".shape text")) and texts(page, ".shape text")
+    assert any("= reuse" in line for line in texts(page, ".gk-gi")) and any(
+        "= alloc" in line for line in texts(page, ".gk-gd")
+    )
+    assert len(texts(page, ".lifetimes")) == 2 and len(texts(page, ".lifetimes .reused")) == 1
+    assert page.execute_script(LAYOUT_FAULTS) == []
+
+
+def test_text_follows_the_theme(show):
+    page, brightness = show(explain(two_kernels, torch.randn(8, 16), torch.randn(16, 32))), {}
+    for theme in ("dark", "light"):
+        page.execute_cdp_cmd(
+            "Emulation.setEmulatedMedia", {"features": [{"name": "prefers-color-scheme", "value": theme}]}
+        )
+        brightness[theme] = page.find_element(By.CSS_SELECTOR, ".op text").value_of_css_property("fill")
+    assert brightness == {"dark": "rgb(255, 255, 255)", "light": "rgb(0, 0, 0)"}
+
+
+def test_ptx_and_resources_come_on_request(show):
+    pytest.importorskip("triton")
+    report = explain(message_passing, torch.randn(4096, 64), *torch.randint(4096, (2, 50_000)), target="triton")
+    assert not texts(show(report), ".ptx")
+    page = show(report.with_ptx())
+    (scatter,) = (kernel for kernel in report.graphs[0].kernels if "scatter" in kernel.name)
+    code = scatter.machine_code
+    assert 8 <= code.registers <= 255 and (code.load_bytes, code.store_bytes, code.stack_bytes) == (16, 16, 0)
+    assert f".entry {scatter.name}" in code.ptx and ".file" not in code.ptx and code.ptx.rstrip().count("ret;")
+    assert code.ptx in texts(page, ".ptx pre") and f"{code.registers} registers" in texts(page, ".resources b")
+    assert "atomic" in texts(page, ".mark") and "registers" in str(report.with_ptx())
+    assert page.execute_script(LAYOUT_FAULTS) == []
+
+
+def test_a_cpp_kernel_has_no_ptx():
+    report = explain(torch.sin, torch.ones(3))
+    for ask in (report.with_ptx, lambda: report.graphs[0].kernels[0].machine_code):
+        with pytest.raises(ValueError, match='"target": "triton"'):
+            ask()
+
+
+def test_names_that_hold_html_show_as_text(show):
+    name = "<img src=x onerror=alert(1)>"
+    layers = nn.ModuleDict({name: nn.Linear(4, 4, bias=False)})
+
+    def fn(inputs):
+        y = layers[name](inputs["</svg><u>&amp;"]).relu()  # </pre><u>in a comment</u>
+        print("<u>", end="\r")
+        return y + 1
+
+    b = gk_backend.GraphBuilder("<u>graph")
+    b.set_outputs([b.exp(b.parameter([4], torch.float32, "<u>`x`"), name="<u>")])
+    report = explain(fn, {"</svg><u>&amp;": torch.ones(2, 4)})
+    with gk_backend.record() as built:
+        gk_backend.compile_graph(b.get(), {"strict": True})(torch.ones(4))
+    report.graphs += built.graphs
+    page = show(report)
+    assert not page.find_elements(By.CSS_SELECTOR, "img, u")
+    drawn = texts(page, "svg text")
+    assert {f"{name}.weight", "inputs['</svg><u>&amp;']", "<u>`x`"} <= set(drawn)
+    assert all(part in texts(page, "body")[0] for part in ("</pre><u>in a comment</u>", 'print("<u>"'))
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_bert_is_folded_and_small(show, tmp_path, trains):
+    model = BertModel(BertConfig(vocab_size=100)).train(trains)
+    with torch.set_grad_enabled(trains):
+        page = show(explain(model, torch.zeros(2, 32, dtype=torch.int64)))
+    assert (tmp_path / "report.html").stat().st_size < 2_000_000
+    assert texts(page, ".layer text")[0] == "repeats 12 times" and len(texts(page, ".layer text")) == 1 + trains
+    assert len(texts(page, ".graph:first-of-type g.library")) <= 12
+    assert page.execute_script(LAYOUT_FAULTS) == []
+
+
+def test_reports_without_kernels_show_too(show, monkeypatch):
+    assert "No graph was compiled" in texts(show(explain(lambda: None)), "body")[0]
+    assert "Nothing was refused" in texts(show(explain(lambda x: x.t(), torch.ones(2, 3))), "body")[0]
+    monkeypatch.setattr("gk_backend.pipeline.driver.import_graph", lambda *_: {}["<planted>"])
+    with pytest.warns(gk_backend.GraphKernelWarning):
+        page = show(gk_backend.explain(torch.sin, torch.ones(3)))
+    assert "<planted>" in visible(page, ".failure")[0] and "aten.sin.default" in visible(page, "li")[0]
+
+
+@pytest.mark.parametrize("missing", ["pygraphviz", "pygments"])
+def test_without_the_extra_a_report_is_text_and_says_what_to_install(monkeypatch, tmp_path, missing):
+    report = explain(two_kernels, torch.randn(8, 16), torch.randn(16, 32))
+    for name in [name for name in sys.modules if name.startswith("gk_backend.inspector.html")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.delattr("gk_backend.inspector.html", raising=False)
+    monkeypatch.setitem(sys.modules, missing, None)
+    ((kind, text),) = report._repr_mimebundle_().items()
+    assert kind == "text/plain" and text.startswith(str(report)) and text.endswith("pip install 'gk-backend[notebook]'")
+    with pytest.warns(gk_backend.GraphKernelWarning, match=r"gk-backend\[notebook\]"):
+        report.save(tmp_path / "report.html")
+    assert "relu_softmax_0" in (tmp_path / "report.html").read_text()
+
+
+def test_nothing_is_kept_unless_a_report_is_asked_for(monkeypatch):
+    def kept():
+        gc.collect()
+        return sum(type(value) in (Trace, GraphReport) for value in gc.get_objects())
+
+    before = kept()
+    for ir in (LiteGraph, Program):
+        monkeypatch.setattr(ir, "dump", lambda _: pytest.fail("the IR was printed"))
+    compiled = compile_strictly(two_kernels)
+    compiled(torch.randn(8, 16), torch.randn(16, 32))
+    assert kept() <= before

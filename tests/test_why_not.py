@@ -1,0 +1,155 @@
+"""The report's figures, and its sentences on what was not fused or not reused."""
+
+import pytest
+import torch
+from torch import nn
+
+import gk_backend
+from field_cases import CASES
+from gk_backend.inspector import memory
+from gk_backend.inspector.flow import Op
+from support import compile_strictly
+
+
+def explain(fn, *args, dynamic=None, **options):
+    return gk_backend.explain(fn, *args, options={"strict": True, **options}, dynamic=dynamic)
+
+
+def of_kind(graph, kind):
+    return [item for item in graph.why_not if item.kind == kind]
+
+
+def message_passing(x, source, destination):
+    total = torch.zeros_like(x).index_add(0, destination, x[source] * 2)
+    return total.relu()
+
+
+def edges():
+    return torch.randn(1000, 16), torch.randint(1000, (5000,)), torch.randint(1000, (5000,))
+
+
+def test_the_figures_before_and_after():
+    def fn(x):
+        y = x.sin().t()
+        return y.cos() + y
+
+    (graph,) = explain(fn, torch.randn(10, 100)).graphs
+    size = 4000
+    assert graph.before == (3, (2 + 2 + 3) * size, 3 * size)  # the view keeps the sine alive
+    assert graph.after == (1, 2 * size, size)
+
+
+def test_a_lookup_moves_only_the_rows_that_it_reads():
+    (graph,) = explain(nn.functional.embedding, torch.tensor([1, 2]), torch.randn(1000, 25)).graphs
+    assert graph.before.moved_bytes == graph.after.moved_bytes == 2 * 8 + 2 * 200
+
+
+def test_a_boundary_names_both_kernels_the_users_lines_and_a_remedy():
+    def fn(x):
+        shares = x.softmax(1)
+        return shares.softmax(0)
+
+    (graph,) = explain(fn, torch.randn(64, 64)).graphs
+    (boundary,) = of_kind(graph, "boundary")
+    assert all(f"`{kernel.name}`" in boundary.sentence for kernel in graph.kernels) and len(graph.kernels) == 2
+    assert [line.split(": ")[1] for line in boundary.lines] == ["shares = x.softmax(1)", "return shares.softmax(0)"]
+    assert boundary.advice
+
+
+def test_a_scatter_says_why_it_is_not_fused_with_its_consumer():
+    pytest.importorskip("triton")
+    (graph,) = explain(message_passing, *edges(), target="triton").graphs
+    filling, finishing = of_kind(graph, "boundary")
+    assert "must be filled" in filling.sentence and "after its last update" in finishing.sentence
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "advice"),
+    [
+        ({"disable_passes": ["merge"]}, "boundary", "out of `disable_passes`"),
+        ({"disable_ops": ["exp"]}, "library call", "out of `disable_ops`"),
+        ({"opt_level": 1}, "library call", "default `opt_level`"),
+    ],
+)
+def test_an_option_that_prevents_fusion_is_named(options, kind, advice):
+    (graph,) = explain(lambda x: x.exp() / x.exp().sum(1, True), torch.randn(8, 8), **options).graphs
+    assert of_kind(graph, kind) and all(advice in item.advice for item in of_kind(graph, kind))
+
+
+def test_a_refused_reuse_is_in_the_users_terms():
+    def fn(x, weight):
+        hidden = x @ weight
+        return hidden, hidden.relu()
+
+    (graph,) = explain(fn, torch.randn(8, 8), torch.randn(8, 8)).graphs
+    (refusal,) = of_kind(graph, "reuse")
+    assert refusal.sentence.startswith(
+        "`relu` in `relu_0` does not write over the result of `mm` because that is returned"
+    )
+
+
+def test_launches_of_one_kernel_keep_their_own_lines():
+    def fn(x, weight):
+        first = (x @ weight).relu()
+        return (first @ weight).relu()
+
+    (graph,) = explain(fn, torch.randn(8, 8), torch.randn(8, 8)).graphs
+    (kernel,) = graph.kernels
+    assert kernel.launches == len(kernel.lines) == 2
+    assert [item.count for item in graph.why_not] == [2]
+
+
+def test_graph_breaks_are_listed_once_with_their_lines():
+    def noisy(x):
+        print(end="")
+        return x + 1
+
+    def fn(x):
+        y = noisy(x * 2)
+        if y.sum() > 0:
+            y = y.sin()
+        return y
+
+    report = explain(fn, torch.ones(3))
+    printing, branching = report.graph_breaks
+    assert "`noisy`" in printing.sentence and printing.lines[0].endswith('print(end="")')
+    assert "branches on a tensor's value" in branching.sentence and "torch.where" in branching.advice
+    assert "if y.sum() > 0:" in str(report) and not report.recompiles
+
+
+def test_recompiles_are_listed_with_what_changed():
+    def scaled(x, name):
+        return x * len(name)
+
+    compiled = compile_strictly(scaled, dynamic=None)
+    with gk_backend.record() as report:
+        for size, name in [(2, "a"), (3, "a"), (4, "a"), (4, "bb")]:
+            compiled(torch.ones(size), name)
+    resized, renamed = report.recompiles
+    assert resized.sentence == "`scaled` was compiled again because axis 0 of `x` changed from 2 to 3."
+    assert "name" in renamed.sentence and "dynamic=True" in str(report)
+    assert not explain(scaled, torch.ones(5, 5), "a").recompiles
+    with gk_backend.record() as later:
+        compiled(torch.ones(4), "bb")
+    assert not later.recompiles
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_boundary_and_call_has_a_sentence_and_the_chart_has_the_peak(name, target):
+    if CASES[name].raises:
+        pytest.skip("the program is meant to fail")
+    fn, (args, *_) = CASES[name].build()
+    report = explain(fn, *args, target=target, dynamic=target == "triton")
+    for graph in report.graphs:
+        blocks, block_of = graph.flow.blocks, graph.flow.block_of
+        assert sum(len(launch.unit.parts) for launch in graph.program.launches) == sum(
+            b.kind == "kernel" for b in blocks
+        )
+        pairs = {(block_of[s], b) for b in blocks for op in b.ops for s in op.reads if isinstance(s, Op)}
+        crossings = {(a, b) for a, b in pairs if a is not b and a.kind == b.kind == "kernel"}
+        assert crossings <= graph.reasons.boundaries.keys()
+        assert sum(item.count for item in of_kind(graph, "library call")) == len(graph.library_calls)
+        lifetimes = memory.lifetimes(graph.program)
+        held = [sum(each.nbytes for each in lifetimes if each.start <= first.start < each.stop) for first in lifetimes]
+        assert max(held, default=0) == graph.peak_bytes
+    assert "gk-report" in report._repr_mimebundle_()["text/html"]
