@@ -40,6 +40,7 @@ setup(
             "ipywidgets",
             "mypy",
             "nbclient",
+            "psutil",
             "pytest",
             "pytest-xdist",
             "ruff",

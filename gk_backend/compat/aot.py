@@ -12,6 +12,8 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
 from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import is_fake
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
 from gk_backend.compat import aot_cache
@@ -35,13 +37,15 @@ def trace(
     `cache` is a store for the results, and the backend's part of their key. A hit calls none of the functions given.
     The backward graph waits for the first backward pass, unless `backward_now` or the cache needs it at once.
     """
-    if aot_cache.calls_foreign_code(module):
+    # Hashing a nested tensor for the key fails, and logs a traceback.
+    if aot_cache.calls_foreign_code(module) or any(getattr(value, "is_nested", False) for value in inputs):
         cache = None
 
     def compile_boxed(graph: fx.GraphModule, _: Sequence[Any], kind: str) -> Boxed:
         tracing = TracingContext.try_get()
-        if kind == "forward" and tracing is not None and tracing.fw_metadata is not None:
-            tracing.fw_metadata.bw_donated_idxs = []  # saved tensors are never overwritten, so retain_graph works
+        if kind == "forward" and tracing and tracing.fw_metadata and tracing.fw_metadata.bw_donated_idxs:
+            # Saved tensors are never overwritten, so retain_graph works. A tensor subclass's metadata shares this list.
+            tracing.fw_metadata.bw_donated_idxs.clear()
         with _disable_current_modes(), torch._C.DisableTorchFunction():
             compiled: Any = compile_graph(graph, kind)
         compiled._boxed_call = True
@@ -52,14 +56,14 @@ def trace(
         return plain if cache is None else aot_cache.cacheable(plain)
 
     with ExitStack() as settings:
-        if config.backward_pass_autocast == "same_as_forward":
+        if config.backward_pass_autocast == "same_as_forward" and not _needs_autocast_in_backward(module):
             # Backward belongs outside autocast. Traced inside, it would narrow what forward kept in full precision.
             settings.enter_context(config.patch(backward_pass_autocast="off"))
         if cache is not None:
             settings.enter_context(aot_cache.kept_in(*cache))
         if cache is not None or backward_now:
             settings.enter_context(config.patch(force_non_lazy_backward_lowering=True))
-        return aot_autograd(
+        compiled = aot_autograd(
             fw_compiler=compiler("forward"),
             bw_compiler=compiler("backward"),
             inference_compiler=compiler("inference"),
@@ -67,3 +71,27 @@ def trace(
             decompositions=dict(decompositions),
             keep_inference_input_mutations=True,
         )(module, inputs)
+    return _for_plain_tensors(compiled, module, inputs)
+
+
+def _needs_autocast_in_backward(module: fx.GraphModule) -> bool:
+    """A custom function that says nothing of autocast may work only because the program runs backward under it."""
+    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
+    called = {getattr(node.target, "__name__", "") for graph in graphs for node in graph.nodes}
+    return "autograd_function_apply" in called and "_enter_autocast" not in called
+
+
+def _for_plain_tensors(
+    compiled: Callable[..., Any], module: fx.GraphModule, inputs: Sequence[Any]
+) -> Callable[..., Any]:
+    """Kernels would drop the tangents of dual tensors, and fake tensors have no memory. Both get the traced graph."""
+    tracing = TracingContext.try_get()
+    # DDP traces on fake tensors too, and AOTAutograd itself answers its one call with them.
+    may_be_fake = any(map(is_fake, inputs)) and not (tracing and tracing.fakify_first_call)
+
+    def run(*arguments: Any) -> Any:
+        if forward_ad._current_level >= 0 or (may_be_fake and any(map(is_fake, arguments))):
+            return module(*arguments)
+        return compiled(*arguments)
+
+    return run

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import sympy
 import torch
@@ -19,6 +19,11 @@ FUNCTIONS: dict[type, str] = {
     sympy.Max: "max",
     sympy.Min: "min",
 }
+
+
+def is_size(value: Any) -> TypeGuard[torch.SymInt]:
+    """The ragged size of a nested tensor is a SymInt too, but stands for no number."""
+    return isinstance(value, torch.SymInt) and not value.node.is_nested_int()
 
 
 def expression(value: torch.SymInt) -> sympy.Expr:

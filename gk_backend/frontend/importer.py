@@ -19,7 +19,7 @@ from torch import fx
 import gk_backend.frontend.expanders  # noqa: F401
 from gk_backend.base.context import Context
 from gk_backend.base.errors import CompileError
-from gk_backend.compat import operators
+from gk_backend.compat import operators, symbols
 from gk_backend.frontend.externs import library_reason, sees_storage, traits
 from gk_backend.frontend.registry import AlwaysOneError, Expansion, Unsupported, expander_for
 from gk_backend.frontend.shapes import SizeReader
@@ -84,7 +84,7 @@ class _Importer:
         value = step.meta.get("val")
         if step.target is operator.getitem and isinstance(self.values[_operand(step)], (list, tuple)):
             return self._item(step)
-        if isinstance(value, (int, torch.SymInt)) and _is_size_arithmetic(step):
+        if (isinstance(value, int) or symbols.is_size(value)) and _is_size_arithmetic(step):
             size = self.reader.size(value)
             if self.b.is_defined(size):
                 return size
@@ -231,7 +231,7 @@ class _Importer:
     def _type(self, value: Any) -> dict[str, Any]:
         if not isinstance(value, torch.Tensor):
             untyped: dict[str, Any] = {"shape": (), "dtype": None, "strides": None}
-            return {**untyped, "size": self.reader.size(value)} if isinstance(value, torch.SymInt) else untyped
+            return {**untyped, "size": self.reader.size(value)} if symbols.is_size(value) else untyped
         self.b.device, opaque = value.device, _is_opaque(value)
         strides = None if opaque else self.reader.strides(value)
         return {"shape": self.reader.shape(value), "dtype": value.dtype, "strides": strides, "opaque": opaque}
