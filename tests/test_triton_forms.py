@@ -44,7 +44,7 @@ def test_transpose_takes_a_square_tile():
 
 
 @pytest.mark.parametrize(
-    "width, forms, loops", [(50, Forms(), 0), (50, Forms(wide=True, looped=True), 3), (20_000, Forms(), 3)]
+    "width, forms, loops", [(50, Forms(), 0), (50, Forms(wide=True, looped=True), 2), (20_000, Forms(), 2)]
 )
 def test_softmax_is_persistent_while_a_row_fits(width, forms, loops):
     kernel = kernels.softmax(ROWS, WIDTH).kernel(rows=9, width=width)

@@ -40,7 +40,9 @@ class DynamoLog:
     def news(self) -> Iterator[Event]:
         for cause in self._unseen(utils.graph_break_reasons):
             frame = cause.user_stack[-1] if cause.user_stack else None
-            place = (_function(frame.name), frame.filename, frame.lineno or 0) if frame else ("", "", 0)
+            place: tuple[str, str, int] = (
+                (_function(frame.name), frame.filename, frame.lineno or 0) if frame else ("", "", 0)
+            )
             yield Event(False, *place, *_explained(cause.reason))
         for frame in self._unseen(utils.get_compilation_metrics()):
             place = _function(frame.co_name or ""), frame.co_filename or "", frame.co_firstlineno or 0

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from gk_backend.inspector.flow import call_of
 from gk_backend.ir.graph import Node
 from gk_backend.pipeline.compiled import is_native_plan
-from gk_backend.program.memory import held_bytes
+from gk_backend.program.memory import held_bytes, with_views
 from gk_backend.program.steps import Alloc, Call, Free, Launch, Program, Reuse, Step, View, names_used
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import points
@@ -22,20 +22,6 @@ _FILLS = re.compile(r"aten\.(\w+_like|new_\w+)\.")
 
 def works(step: Step, program: Program) -> bool:
     return isinstance(step, Launch) or is_native_plan(step, program) or call_of(step, program) is not None
-
-
-def with_views(program: Program) -> Program:
-    """Without kernels, a view is a call too. As a View, it keeps its base in the count of what is held."""
-    steps: list[Step] = []
-    views: set[str] = set()
-    for step in program.steps:
-        if isinstance(step, Call) and step.operands and "reason" not in step.value.attrs:
-            is_item = step.value.op == "tuple_get_item"
-            if step.operands[0] in views if is_item else step.value.attrs.get("aliases"):
-                views.add(step.value.name)
-                step = View(step.value, step.operands[0], 0)
-        steps.append(step)
-    return replace(program, steps=steps)
 
 
 def traffic(program: Program) -> dict[int, int]:
@@ -100,7 +86,7 @@ def lifetimes(program: Program) -> list[Lifetime]:
     holders: dict[str, int] = {}
     references: Counter[int] = Counter()
     now, held = 0, [0, *held_bytes(program)]
-    for number, step in enumerate(program.steps):
+    for number, step in enumerate(with_views(program).steps):
         match step:
             case Alloc(value) | Call(value) if (grown := held[number + 1] - held[number]) > 0:
                 start = max(0, now - (value.op == "tuple_get_item"))

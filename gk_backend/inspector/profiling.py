@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -137,14 +137,15 @@ class _Stopwatch:
         self._laps[graph, step].append(seconds)
 
     def laps(self, call: Callable[[], Any]) -> _Laps:
-        self._laps = laps = defaultdict(list)
+        laps: _Laps = defaultdict(list)
+        self._laps = laps
         call()
         self._laps = None
         return laps
 
     def timings(self, rounds: Sequence[_Laps]) -> list[Timing]:
         copy_seconds = cache(_copy_seconds)
-        totals: dict[tuple[str, bool], Counter[str]] = defaultdict(Counter)
+        rows: dict[tuple[str, bool], list[tuple[int, float, int, float]]] = defaultdict(list)
         kinds = [program.name for program in self._programs]
         for number, program in enumerate(self._programs):
             label = program.name if kinds.count(program.name) == 1 else f"graph {number}"
@@ -155,12 +156,9 @@ class _Stopwatch:
                 name = call[0] if call else step.unit.kernel.name if isinstance(step, Launch) else "plan"
                 name += "" if call or len(kinds) == 1 else f" ({label})"
                 seconds = statistics.median(sum(laps.get((number, position), ())) for laps in rounds)
-                copying = calls * copy_seconds(nbytes, device)
-                totals[name, bool(call)].update(
-                    calls=calls, seconds=seconds, moved_bytes=calls * nbytes, copy_seconds=copying
-                )
-        timings = [Timing(*key, **total) for key, total in totals.items() if total["calls"] and total["seconds"]]
-        return sorted(timings, key=lambda timing: -timing.seconds)
+                rows[name, bool(call)].append((calls, seconds, calls * nbytes, calls * copy_seconds(nbytes, device)))
+        timings = [Timing(*key, *map(sum, zip(*steps, strict=True))) for key, steps in rows.items()]
+        return sorted((each for each in timings if each.calls and each.seconds), key=lambda each: -each.seconds)
 
 
 def _copy_seconds(nbytes: int, device: torch.device) -> float:

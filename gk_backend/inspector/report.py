@@ -102,7 +102,7 @@ class GraphReport:
         context = Context(replace(self.program.options, opt_level=0))
         graph = self._trace.source(context)
         program = assemble(graph, list(graph.ordered_nodes()), context)
-        return Cost.of(plan_memory(memory.with_views(program), context))
+        return Cost.of(plan_memory(program, context))
 
     @cached_property
     def after(self) -> Cost:

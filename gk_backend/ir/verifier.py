@@ -11,10 +11,13 @@ from gk_backend.symbolic.sizes import Size
 
 def verify(graph: LiteGraph) -> None:
     """Raise a GraphError that names the first node at fault."""
-    assumed = {frozenset(pair) for pair in graph.equalities}
+    equal: dict[Size, set[Size]] = {}
+    for a, b in graph.equalities:
+        joined = equal.get(a, {a}) | equal.get(b, {b})
+        equal.update(dict.fromkeys(joined, joined))
 
     def equate(a: Size, b: Size) -> None:
-        require(sizes.sub(a, b) == 0 or frozenset((a, b)) in assumed, f"the sizes {a} and {b} differ")
+        require(sizes.sub(a, b) == 0 or b in equal.get(a, ()), f"the sizes {a} and {b} differ")
 
     defined: set[Node] = set()
     names: set[str] = set()

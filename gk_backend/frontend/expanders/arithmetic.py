@@ -95,7 +95,7 @@ def mul(b: Expansion, x: Value, y: Value) -> Node:
     return (left * right).node
 
 
-@expander("div.Tensor", "div.Scalar", "div.Tensor_mode", "div.Scalar_mode")
+@expander("div.Tensor", "div.Scalar", "div.Tensor_mode", "div.Scalar_mode", "true_divide")
 def div(b: Expansion, x: Value, y: Value, rounding_mode: str | None = None) -> Node:
     top, bottom = _operands(b, x, y, scaling=True)
     if not top.floating:
