@@ -1,0 +1,46 @@
+"""The manual's examples run, and its links lead somewhere. A fragment that cannot run is fenced as `py`."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import gk_backend
+
+ROOT = Path(__file__).resolve().parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings}
+
+
+@pytest.mark.filterwarnings("error::gk_backend.GraphKernelWarning")
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = tmp_path / "example.py"
+    script.write_text("\n".join(examples(page)), "utf-8")
+    restored = torch._dynamo.config.patch(capture_scalar_outputs=False, capture_dynamic_output_shape_ops=False)
+    with restored, gk_backend.record() as report:
+        exec(compile(script.read_text("utf-8"), script, "exec"), {"__name__": "__main__"})
+    assert any(graph.launches for graph in report.graphs)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        linked = page.parent / file if file else page
+        assert linked.exists()
+        assert not anchor or anchor in anchors(linked)
+
+
+def test_every_page_and_public_name_is_listed():
+    assert all(f"docs/{page.name}" in PAGES[0].read_text("utf-8") for page in PAGES[1:])
+    assert all(f"`{name}`" in (ROOT / "docs/api.md").read_text("utf-8") for name in gk_backend.__all__)
