@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 
 import torch
 
 from gk_backend.ir.dtypes import Number
 from gk_backend.ir.primitives import COMBINERS
-from gk_backend.kernel.values import Buffer, Check, Store, Value
+from gk_backend.kernel.values import Buffer, Check, Nest, Store, Value
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Atom, Axis, Index, Loaded
 from gk_backend.symbolic.sizes import Size
@@ -28,6 +29,11 @@ STORAGE = {
     torch.int8: "i8",
     torch.uint8: "u8",
     torch.bool: "b8",
+}
+#: A NaN that these give has the payload of an operand, or none.
+_PASS_NANS_ON = {
+    *("const", "cast", "select", "after", "reduce", "neg", "abs", "maximum", "minimum"),
+    *("add", "sub", "mul", "div", "fma", "sqrt", "exp", "log", "tanh", "erf"),
 }
 
 
@@ -52,6 +58,17 @@ def counts_in_int32(value: Value, axis: Axis) -> bool:
     return narrowed and value.args[0].attr.stride(axis) == 1
 
 
+def _with_tame_nans(nest: Nest, buffers: tuple[Buffer, ...]) -> set[Value]:
+    """The floats whose NaNs can only be a bfloat16's or the processor's own, and so survive any rounding."""
+    tame: set[Value] = set()
+    for value in nest.values:
+        held = buffers[value.attr.slot].dtype if value.op == "load" else value.attr if value.op == "narrow" else None
+        floats = [arg for arg in value.args if arg.dtype.is_floating_point]
+        if held == torch.bfloat16 or (value.op in _PASS_NANS_ON and tame.issuperset(floats)):
+            tame.add(value)
+    return tame
+
+
 @dataclass(frozen=True)
 class Lanes:
     """The innermost loop: `width` points of its axis at a time, of which `count` exist in the last step."""
@@ -59,6 +76,18 @@ class Lanes:
     axis: Axis
     width: int
     count: str | None = None
+
+
+def interleaved(lines: list[str], lanes: Lanes, copies: int) -> list[str]:
+    """A straight-line loop body for several consecutive vectors, statement by statement. They share accumulators."""
+    own = re.findall(r"auto (\w+) =", "\n".join(lines))
+
+    def copy(number: int) -> list[str]:
+        names = {name: f"{name}_{number}" for name in own}
+        names[str(lanes.axis)] = f"({lanes.axis} + {number * lanes.width})"
+        return [re.sub(r"\w+", lambda word: names.get(word[0], word[0]), line) for line in lines]
+
+    return list(chain.from_iterable(zip(lines, *map(copy, range(1, copies)), strict=True)))
 
 
 @dataclass(frozen=True)
@@ -71,8 +100,8 @@ class Table:
 
 
 class Statements:
-    def __init__(self, buffers: tuple[Buffer, ...], checks: list[Check]) -> None:
-        self.buffers, self.checks = buffers, checks
+    def __init__(self, nest: Nest, buffers: tuple[Buffer, ...], checks: list[Check]) -> None:
+        self.buffers, self.checks, self.tame = buffers, checks, _with_tame_nans(nest, buffers)
         self.lines: list[str] = []
         self.known: dict[Value, str | Table] = {}
         self.lanes: Lanes | None = None
@@ -174,7 +203,11 @@ class Statements:
         if op == "cast" and source == torch.bool:
             args[0] += " & 1"
         template = {"cast": value.dtype, "bitcast": value.dtype, "narrow": value.attr}.get(op)
-        return self.let(f"gk::{op}{f'<{STORAGE[template]}>' if template else ''}({', '.join(args)})")
+        kind = f"<{self._storage(template, value.args[0])}>" if template else ""
+        return self.let(f"gk::{op}{kind}({', '.join(args)})")
+
+    def _storage(self, dtype: torch.dtype, source: Value) -> str:
+        return "tame_bf16" if dtype == torch.bfloat16 and source in self.tame else STORAGE[dtype]
 
     def _load(self, value: Value) -> str:
         pointer, address = self.buffers[value.attr.slot].name, value.attr.address
@@ -244,6 +277,8 @@ class Statements:
     def store(self, store: Store) -> None:
         pointer, address = self.buffers[store.access.slot].name, store.access.address
         combine = COMBINERS.get(store.combiner or "")
+        if self._storage(self.buffers[store.access.slot].dtype, store.value) == "tame_bf16" and not combine:
+            pointer = f"(tame_bf16*){pointer}"
 
         def write(width: int, start: str, text: str, tail: str = "") -> str:
             text = f"gk::{combine}(load<{width}>({start}{tail}), {text})" if combine else text

@@ -10,9 +10,17 @@ from gk_backend.ir.primitives import COMBINERS
 from gk_backend.kernel.sweeps import Phase, Task
 from gk_backend.kernel.values import Check, Kernel, Nest, Store, Value
 from gk_backend.symbolic import sizes
-from gk_backend.symbolic.index import Axis
+from gk_backend.symbolic.index import Axis, points
 from gk_backend.symbolic.sizes import Size
-from gk_backend.targets.cpu.expressions import Lanes, Statements, Table, compute_type, counts_in_int32, literal
+from gk_backend.targets.cpu.expressions import (
+    Lanes,
+    Statements,
+    Table,
+    compute_type,
+    counts_in_int32,
+    interleaved,
+    literal,
+)
 from gk_backend.targets.cpu.schedule import COSTLY, Schedule
 
 #: Tables up to this size live on the stack, where small ones become registers; the rest live in scratch memory.
@@ -22,11 +30,14 @@ LONGEST_KEPT = 1 << 16
 #: A long sum is taken in runs of this many elements, which bounds its rounding error.
 SUM_RUN = 1 << 13
 MOST_UNROLLED = 8
+#: Copies of a loop body take time to build, so only bodies of these costs get them, on at least this many elements.
+COPIED_COSTS, LONG_RUNNING = range(COSTLY, 97), 1 << 18
+NARROWING_COST = 5
 
 
 class LoopPrinter(Statements):
     def __init__(self, nest: Nest, kernel: Kernel, schedule: Schedule, vector_bytes: int, checks: list[Check]) -> None:
-        super().__init__(kernel.buffers, checks)
+        super().__init__(nest, kernel.buffers, checks)
         self.nest, self.kernel, self.schedule, self.sweeps = nest, kernel, schedule, schedule.sweeps
         self.vector_bytes = vector_bytes
         self.scratch_bytes: Size = 0  # for each thread
@@ -151,7 +162,9 @@ class LoopPrinter(Statements):
 
     def _table_shape(self, value: Value, axes: Sequence[Axis]) -> list[Size]:
         width = self.table_width(value, axes[-1])
-        return [*map(self._span, axes[:-1]), sizes.mul(sizes.ceil_div(self._span(axes[-1]), width), width)]
+        # Rows of a transposed tile a power of two apart would evict each other from the cache.
+        vectors = sizes.add(sizes.ceil_div(self._span(axes[-1]), width), int(value in self.schedule.transposed))
+        return [*map(self._span, axes[:-1]), sizes.mul(vectors, width)]
 
     def table_length(self, value: Value, axes: Sequence[Axis]) -> Size:
         return sizes.product(self._table_shape(value, axes))
@@ -245,22 +258,37 @@ class LoopPrinter(Statements):
     def _vector_loop(self, lanes: Lanes, tasks: Sequence[Task], along: list[Value], start: str, stop: str) -> None:
         axis, width = lanes.axis, lanes.width
         self.partial = {value: self.let(self._identities(value, width)) for value in along}
-        exact = isinstance(axis.extent, int) and not axis.ragged
-        fixed = axis.extent if exact and start == "0" else None
+        fixed = axis.extent if isinstance(axis.extent, int) and not axis.ragged and start == "0" else None
+        copies = self._copies(lanes, tasks)
+        step = width * copies
         with self.block():
             self.line(f"i64 {axis} = {start};")
-            if fixed is None or fixed >= width:
-                self._unroll(fixed and fixed // width, MOST_UNROLLED if len(self.computed(tasks)) <= 8 else 1)
-                with self.block(f"for (; {axis} + {width} <= {stop}; {axis} += {width})", lanes):
+            if fixed is None or fixed >= step:
+                self._unroll(fixed and fixed // step, MOST_UNROLLED if len(self.computed(tasks)) <= 8 else 1)
+                with self.block(f"for (; {axis} + {step} <= {stop}; {axis} += {step})", lanes):
+                    first = len(self.lines)
                     self.look_ahead(axis, tasks)
                     self.scope(tasks)
-            if axis.ragged or sizes.exact_div(axis.extent, width) is None or self.schedule.blocks.get(axis, 0) % width:
-                count = f"{stop} - {axis}" if fixed is None else str(fixed % width)
-                with self.block(f"if ({axis} < {stop})", Lanes(axis, width, count)):
+                    self.lines[first:] = interleaved(self.lines[first:], lanes, copies)
+            if axis.ragged or sizes.exact_div(axis.extent, step) is None or self.schedule.blocks.get(axis, 0) % step:
+                count = str(fixed % width) if fixed and copies == 1 else f"least({stop} - {axis}, {width})"
+                head = f"if ({axis} < {stop})" if copies == 1 else f"for (; {axis} < {stop}; {axis} += {width})"
+                with self.block(head, Lanes(axis, width, count)):
                     self.scope(tasks)
         partial, self.partial = self.partial, {}
         for value, name in partial.items():
             self.accumulate(value, f"reduce_{value.attr.combiner}({name})")
+
+    def _copies(self, lanes: Lanes, tasks: Sequence[Task]) -> int:
+        """How many vectors to work on side by side. One long chain of operations leaves most of a core waiting."""
+        body = self.computed(tasks)
+        if any(isinstance(task.sink, Store) and task.sink.access.address.stride(lanes.axis) != 1 for task in tasks):
+            return 1
+        cost = sum(NARROWING_COST if value.op == "narrow" else value.cost for value in body if value.op != "load")
+        elements = self.kernel.hint(points(frozenset([lanes.axis]).union(*(value.axes for value in body))))
+        copies = 4 if self.vector_bytes == 64 else 2  # AVX-512 has twice the registers
+        has_room = self.kernel.hint(self._span(lanes.axis)) >= 2 * copies * lanes.width
+        return copies if has_room and cost in COPIED_COSTS and elements >= LONG_RUNNING else 1
 
     def _unroll(self, trips: Size | None, most: int = MOST_UNROLLED) -> None:
         if isinstance(trips, int) and 1 < trips <= most:

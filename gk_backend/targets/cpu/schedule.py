@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from gk_backend.ir.primitives import PRIMITIVES
 from gk_backend.kernel.axes import memory_order, step_along
 from gk_backend.kernel.sweeps import Sweeps
 from gk_backend.kernel.values import Kernel, Nest, Value, loaded_in
@@ -23,9 +24,14 @@ ENOUGH_TASKS = 16
 NARROWEST_BLOCK = 32
 #: Memory is read well in runs of this many elements, so they need no block of neighbours.
 LONG_RUN = 128
-TRANSPOSE_BLOCK = 64
+#: A row this short is too little work for a task.
+SHORT_ROW = 8
+#: A tile is long, so that the other operands stream; all the tiles of a nest should fit the second-level cache.
+TILE_LENGTH = 2048
 #: From this cost on, a value is worth a trip through a table.
 COSTLY = 16
+#: ... and from this one, if many rows then share it.
+DIVISION = PRIMITIVES["div"].cost
 
 
 @dataclass(frozen=True)
@@ -45,29 +51,45 @@ class Schedule:
 
 def schedule(nest: Nest, kernel: Kernel) -> Schedule:
     order = memory_order(nest, kernel)
-    bounding = {axis for ragged in nest.inner for axis in ragged.axes if axis is not ragged}
-    first_loop = next((i for i, axis in enumerate(order) if axis not in nest.owner), len(order) - 1)
-    inside = [axis for axis in order[first_loop:] if axis in nest.owner and axis not in bounding]
-    inside = [axis for axis in inside if _run_within(axis, order, nest, kernel) < LONG_RUN]
     transposed = _transposed_loads(nest, kernel, order)
-    blocks: dict[Axis, int] = {}
     if transposed:
-        blocks = dict.fromkeys([*transposed.values(), order[-1]], TRANSPOSE_BLOCK)
+        blocks = _tile(list(transposed.values()), order[-1], kernel)
         looped = list(blocks)
+    elif not nest.inner and len(order) > 1 and (width := kernel.hint(order[-1].extent)) <= SHORT_ROW:
+        rows, columns = looped = order[-2:]
+        blocks = _blocked(rows, kernel.hint(rows.extent), TASK_ELEMENTS // SHORT_ROW, 0, False)
+        cost = sum(value.cost for value in nest.values if value.axes >= {rows, columns})
+        if cost >= COSTLY and width <= SHORT_ROW // 2 < kernel.hint(rows.extent):
+            order = [*order[:-2], columns, rows]  # full vectors are worth strided moves
     else:
-        looped, room = [], TASK_ELEMENTS
-        for axis in reversed(inside):
-            looped.append(axis)
-            extent = max(1, kernel.hint(axis.extent))
-            if extent > room or axis is inside[0]:
-                others = kernel.hint(sizes.product(a.extent for a in nest.owner if a not in looped))
-                blocks = _blocked(axis, extent, room, others, bool(nest.inner))
-                break
-            room //= extent
+        looped, blocks = _loops_of_a_task(nest, kernel, order)
     outer = tuple(axis for axis in order if axis in nest.owner and axis not in looped)
     loops = sorted((axis for axis in order if axis not in outer), key=lambda axis: not axis.ragged)
     members = tuple(axis for axis in loops if loaded_in(axis.limits))
     return Schedule(outer, blocks, Sweeps(loops, True, _staged(nest, kernel, loops)), transposed, members)
+
+
+def _tile(across: list[Axis], along: Axis, kernel: Kernel) -> dict[Axis, int]:
+    longest = max(NARROWEST_BLOCK, TILE_LENGTH >> (len(across) - 1).bit_length())
+    length = min(longest, 1 << (kernel.hint(along.extent) - 1).bit_length())
+    return {across[0]: max(NARROWEST_BLOCK, TILE_LENGTH // length), along: length}
+
+
+def _loops_of_a_task(nest: Nest, kernel: Kernel, order: list[Axis]) -> tuple[list[Axis], dict[Axis, int]]:
+    """The owner axes that a task loops over, from the innermost until it is full, and the block of the last."""
+    bounding = {axis for ragged in nest.inner for axis in ragged.axes if axis is not ragged}
+    first_loop = next((i for i, axis in enumerate(order) if axis not in nest.owner), len(order) - 1)
+    inside = [axis for axis in order[first_loop:] if axis in nest.owner and axis not in bounding]
+    inside = [axis for axis in inside if _run_within(axis, order, nest, kernel) < LONG_RUN]
+    looped, room = [], TASK_ELEMENTS
+    for axis in reversed(inside):
+        looped.append(axis)
+        extent = max(1, kernel.hint(axis.extent))
+        if extent > room or axis is inside[0]:
+            others = kernel.hint(sizes.product(a.extent for a in nest.owner if a not in looped))
+            return looped, _blocked(axis, extent, room, others, bool(nest.inner))
+        room //= extent
+    return looped, {}
 
 
 def _run_within(axis: Axis, order: list[Axis], nest: Nest, kernel: Kernel) -> int:
@@ -99,16 +121,19 @@ def _transposed_loads(nest: Nest, kernel: Kernel, order: list[Axis]) -> dict[Val
 
 
 def _staged(nest: Nest, kernel: Kernel, loops: list[Axis]) -> frozenset[Value]:
-    """Costly values that an inner loop broadcasts. In a loop of their own they are vectorised too."""
-    dense = frozenset(axis for axis in loops if not axis.ragged)
+    """Values that a loop would compute over and over, or without lanes. They get a loop of their own, and a table."""
+    regular = frozenset(axis for axis in loops if not loaded_in(axis.limits))
     costs: dict[Value, int] = {}
     staged = set()
     for value in nest.values:
-        along = value.axes & dense
-        same = [operand for operand in value.operands if operand.axes & dense == along]
+        along = value.axes & regular
+        same = [operand for operand in value.operands if operand.axes & regular == along]
         costs[value] = 0 if value.op == "reduce" else value.cost + max(map(costs.__getitem__, same), default=0)
         for operand in value.args:
-            own = operand.axes & dense
-            if own and own < along and costs[operand] >= COSTLY and operand.dtype.is_floating_point:
-                staged.update([operand] if kernel.hint(sizes.product(a.extent for a in own)) <= TASK_ELEMENTS else [])
+            own = operand.axes & regular
+            if own and own < along and operand.dtype.is_floating_point and not any(axis.ragged for axis in own):
+                around = [axis.extent for axis in loops[: max(map(loops.index, own))] if axis in along - own]
+                worth = costs[operand] >= (DIVISION if kernel.hint(sizes.product(around)) >= COSTLY else COSTLY)
+                if worth and kernel.hint(sizes.product(axis.extent for axis in own)) <= TASK_ELEMENTS:
+                    staged.add(operand)
     return frozenset(staged)

@@ -17,7 +17,7 @@ template <class S, int N> using Loaded = Vec<Compute<S>, N>;
 namespace detail {
 
 // The arithmetic type that carries the bits of an S.
-template <class S> using Raw = If<same<S, f16> || same<S, bf16>, u16, If<same<S, b8>, u8, S>>;
+template <class S> using Raw = If<same<S, f16> || is_bf16<S>, u16, If<same<S, b8>, u8, S>>;
 
 template <class V> struct __attribute__((packed, may_alias)) Unaligned { V value; };
 
@@ -30,7 +30,7 @@ template <class S, class R> GK_INLINE Loaded<S, lanes<R>> decode(R raw) {
 
 template <class S, class V> GK_INLINE Like<Raw<S>, V> encode(V v) {
     if constexpr (same<S, f16>) return to_half(cast<f32>(v));
-    else if constexpr (same<S, bf16>) return convert<u16>(round_to_upper_half(cast<f32>(v)) >> 16);
+    else if constexpr (is_bf16<S>) return convert<u16>(round_to_upper_half<S>(cast<f32>(v)) >> 16);
     else if constexpr (same<S, b8>) return convert<u8>(-narrow<b8>(v));
     else return convert<S>(cast<Compute<S>>(v));
 }
@@ -40,6 +40,13 @@ template <class S, class R> GK_INLINE void write(S* p, R raw) { ((Unaligned<R>*)
 
 template <class S, int... I> GK_INLINE auto read_strided(const S* p, i64 stride, Indices<I...>) {
     return Vec<Raw<S>, sizeof...(I)>{read(p + I * stride)...};
+}
+
+// The two loads overlap by one element, so that neither reads past the last one wanted.
+template <class S, int... I> GK_INLINE auto read_every_other(const S* p, Indices<I...>) {
+    constexpr int N = sizeof...(I);
+    using Whole = const Unaligned<Vec<Raw<S>, N>>;
+    return shuffle<(2 * I + (2 * I >= N))...>(((Whole*)p)->value, ((Whole*)(p + N - 1))->value);
 }
 
 template <class S, class R, int... I> GK_INLINE void write_strided(S* p, i64 stride, R raw, Indices<I...>) {
@@ -174,6 +181,8 @@ template <int N, class S, class O> GK_INLINE Loaded<S, N> gather(const S* p, O o
 
 template <int N, class S> GK_INLINE Loaded<S, N> load_strided(const S* p, i64 stride, i64 count) {
     using namespace detail;
+    if constexpr (N >= 4)
+        if (__builtin_constant_p(stride) && stride == 2 && count == N) return decode<S>(read_every_other(p, UpTo<N>{}));
     return decode<S>(count == N ? read_strided(p, stride, UpTo<N>{}) : read_first<N>(p, stride, count));
 }
 
@@ -203,19 +212,38 @@ template <int N, class S, class V> GK_INLINE void store_strided(S* p, i64 stride
 // Copies `rows` x `columns` elements, whose columns are contiguous, to table[column * pitch + row].
 template <int N, class T, class S>
 GK_INLINE void load_transposed(T* table, i64 pitch, const S* p, i64 stride, i64 rows, i64 columns) {
-    for (i64 row = 0; row < rows; row += N) {
-        for (i64 column = 0; column < columns; column += N) {
-            if (row + N > rows || column + N > columns) {
-                for (i64 r = row; r < row + N && r < rows; ++r)
-                    for (i64 c = column; c < column + N && c < columns; ++c) table[c * pitch + r] = load<1>(p + r * stride + c);
-                continue;
-            }
+    // Two bfloat16s travel in one lane, which halves the shuffles.
+    constexpr int packed = detail::same<S, bf16> ? 2 : 1, M = packed * N;
+    if (rows < N || columns < M) {
+        for (i64 row = 0; row < rows; ++row)
+            for (i64 column = 0; column < columns; ++column)
+                table[column * pitch + row] = load<1>(p + row * stride + column);
+        return;
+    }
+    // The hardware follows no stride this long. After a few rows, the next task takes the columns beside these.
+    i64 ahead = rows > 128 ? 48 * stride : columns;
+    for (i64 r = 0; r < rows; r += N) {
+        for (i64 c = 0; c < columns; c += M) {
+            // A last square overlaps its neighbour.
+            i64 row = r + N < rows ? r : rows - N, column = c + M < columns ? c : columns - M;
             Vec<T, N> tile[N];
 #pragma GCC unroll 16
-            for (int i = 0; i < N; ++i) tile[i] = load<N>(p + (row + i) * stride + column);
+            for (int i = 0; i < N; ++i) {
+                const S* start = p + (row + i) * stride + column;
+                __builtin_prefetch(start + ahead, 0, 2);
+                tile[i] = load<N>((const detail::If<packed == 2, f32, S>*)start);
+            }
             transpose<N>(tile);
 #pragma GCC unroll 16
-            for (int i = 0; i < N; ++i) store<N>(table + (column + i) * pitch + row, tile[i]);
+            for (int i = 0; i < N; ++i) {
+                T* start = table + (column + packed * i) * pitch + row;
+                if constexpr (packed == 2) {
+                    store<N>(start, bitcast<f32>(bitcast<u32>(tile[i]) << 16));
+                    store<N>(start + pitch, bitcast<f32>(bitcast<u32>(tile[i]) & 0xffff0000));
+                } else {
+                    store<N>(start, tile[i]);
+                }
+            }
         }
     }
 }

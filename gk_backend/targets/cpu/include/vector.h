@@ -38,11 +38,14 @@ using f64 = double;
 enum class f16 : u16 {};
 enum class bf16 : u16 {};
 enum class b8 : u8 {};
+// A bfloat16 made from floats whose NaNs are zero in their lower half. Rounding needs no test for those.
+enum class tame_bf16 : u16 {};
 
 namespace detail {
 
 template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
+template <class S> constexpr bool is_bf16 = same<S, bf16> || same<S, tame_bf16>;
 
 template <bool first, class A, class B> struct Either { using type = B; };
 template <class A, class B> struct Either<true, A, B> { using type = A; };
@@ -68,7 +71,7 @@ template <class V> constexpr int lanes = sizeof(V) / sizeof(Element<V>);
 
 // The type in which values stored as S are computed. A boolean is an i32 that is 0 or -1.
 template <class S>
-using Compute = detail::If<detail::same<S, f16> || detail::same<S, bf16>, f32, detail::If<sizeof(S) < 4, i32, S>>;
+using Compute = detail::If<detail::same<S, f16> || detail::is_bf16<S>, f32, detail::If<sizeof(S) < 4, i32, S>>;
 
 namespace detail {
 
@@ -199,7 +202,14 @@ template <class V> GK_INLINE Element<V> lane(V v, i64 i) {
 }
 
 template <class V> GK_INLINE V select(Vec<i32, lanes<V>> mask, V a, V b) {
-    return detail::convert<Element<detail::Signed<V>>>(mask) < 0 ? a : b;
+    using Bits = detail::Signed<V>;
+    Bits wide = detail::convert<Element<Bits>>(mask);
+    if constexpr (lanes<V> > 1) {
+        return wide < 0 ? a : b;
+    } else {  // a conditional would become a branch, which data mispredicts
+        Bits x = detail::reinterpret<Bits>(a), y = detail::reinterpret<Bits>(b);
+        return detail::reinterpret<V>(y ^ ((x ^ y) & wide >> (detail::width<V> - 1)));
+    }
 }
 
 template <class T, class V> GK_INLINE Vec<T, lanes<V>> bitcast(V v) { return detail::reinterpret<Vec<T, lanes<V>>>(v); }
@@ -434,9 +444,18 @@ template <class V> GK_INLINE Like<u16, V> to_half(V v) {
 }
 
 // The nearest bfloat16 in the upper half of each lane; the lower half is arbitrary.
-template <class V> GK_INLINE Like<u32, V> round_to_upper_half(V v) {
-    auto bits = bitcast<u32>(v);
-    return v != v ? all<Like<u32, V>>(0x7fc00000) : bits + 0x7fff + (bits >> 16 & 1);
+template <class S, class V> GK_INLINE Like<u32, V> round_to_upper_half(V v) {
+    auto bits = bitcast<u32>(v), rounded = bits + 0x7fff + (bits >> 16 & 1);
+#ifdef GK_AVX512
+    if constexpr (sizeof(V) >= 16) {  // the same, in one instruction fewer
+        u32 odd;
+        rounded = bits + 0x7fff;
+        asm("vptestmd %2, %1, %0" : "=k"(odd) : "v"(bits), "v"(all<Like<u32, V>>(0x10000)));
+        asm("vpaddd %2, %1, %0%{%3%}" : "+v"(rounded) : "v"(bits), "v"(all<Like<u32, V>>(0x8000)), "Yk"(odd));
+    }
+#endif
+    if constexpr (same<S, tame_bf16>) return rounded;
+    else return v != v ? all<Like<u32, V>>(0x7fc00000) : rounded;
 }
 
 }  // namespace detail
@@ -446,7 +465,7 @@ template <class S, class V> GK_INLINE Vec<Compute<S>, lanes<V>> narrow(V v) {
     using namespace detail;
     if constexpr (same<S, b8>) return not_equal(v, V{});
     else if constexpr (same<S, f16>) return from_half(to_half(cast<f32>(v)));
-    else if constexpr (same<S, bf16>) return bitcast<f32>(round_to_upper_half(cast<f32>(v)) & 0xffff0000);
+    else if constexpr (is_bf16<S>) return bitcast<f32>(round_to_upper_half<S>(cast<f32>(v)) & 0xffff0000);
     else if constexpr (same<S, u8>) return cast<i32>(v) & 0xff;
     else if constexpr (same<S, i8>) return ((cast<i32>(v) & 0xff) ^ 0x80) - 0x80;
     else if constexpr (same<S, i16>) return ((cast<i32>(v) & 0xffff) ^ 0x8000) - 0x8000;

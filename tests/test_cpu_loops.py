@@ -1,0 +1,75 @@
+"""The loop forms of the CPU target that only some sizes get."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from gk_backend.targets.cpu import loops
+from support import check, compile_strictly
+
+both_kinds_of_size = pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+EVERY_BFLOAT16 = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16)
+
+
+def source(report):
+    return "\n".join(kernel.source for graph in report.graphs for kernel in graph.kernels)
+
+
+@both_kinds_of_size
+@pytest.mark.parametrize("width", [128, 131, 177, 9000])
+def test_interleaved_vectors_give_the_same_bits(monkeypatch, width, dynamic):
+    def fn(x, index, scale):
+        x.mul_(scale.tanh())
+        return x[index].softmax(1), x.exp().cumsum(0), F.pad(x, (3, 2)).sigmoid(), x.erf().amax(0)
+
+    x, index, scale = torch.randn(5, width), torch.randint(5, (7,)), torch.randn(width)
+    plain = compile_strictly(fn, dynamic=dynamic)(x.clone(), index, scale)
+    monkeypatch.setattr(loops, "LONG_RUNNING", 0)
+    torch.compiler.reset()
+    assert "_1 = gk::exp(" in source(check(fn, x, index, scale, dynamic=dynamic))
+    torch.testing.assert_close(compile_strictly(fn, dynamic=dynamic)(x, index, scale), plain, rtol=0, atol=0)
+
+
+@both_kinds_of_size
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.bool], ids=str)
+@pytest.mark.parametrize(("rows", "columns"), [(16, 16), (33, 47), (97, 2100)])
+def test_transposed_tiles_of_any_size(rows, columns, dtype, dynamic):
+    a, b = (torch.randint(-99, 99, shape).clamp(min=0).to(dtype) for shape in [(rows, columns), (2, columns, rows)])
+    report = check(lambda a, b: a + b[0].t() * b[1].t(), a, b, exact=True, dynamic=dynamic)
+    assert "load_transposed" in source(report)
+
+
+@both_kinds_of_size
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64], ids=str)
+@pytest.mark.parametrize("width", [2, 3, 8])
+def test_short_rows(width, dtype, dynamic):
+    x, scale = torch.randn(1100, width, dtype=dtype), torch.randn(1100, 1, dtype=dtype)
+    report = check(lambda x, scale: (x * scale).tanh(), x, scale, dynamic=dynamic)
+    assert ("load_strided" in source(report)) == (width < 8)
+    check(lambda x, scale: x * scale, x, scale, exact=True, dynamic=dynamic)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.int8], ids=str)
+def test_every_other_element(dtype):
+    check(lambda x: x[::2] + 1, torch.randint(100, (127,)).to(dtype), exact=True)
+
+
+def test_rounding_to_bfloat16_keeps_every_nan():
+    """No test for NaN is made where it can only have come from a bfloat16."""
+
+    def fn(x, y):
+        unary = (f(x) * 1.5 for f in (torch.neg, torch.abs, torch.sqrt, torch.exp, torch.log, torch.tanh, torch.erf))
+        return *unary, x + y, x - y, x / y, x.maximum(y), x.minimum(y), x.lerp(y, 0.25), torch.stack([x, y]).sum(0)
+
+    x, y = EVERY_BFLOAT16, EVERY_BFLOAT16.roll(12345)
+    for got, want in zip(compile_strictly(fn)(x, y), fn(x, y), strict=True):
+        assert torch.equal(got.isnan(), want.isnan())
+
+
+@pytest.mark.parametrize("bits", [0x7FFFFFFF, -1, 0x7F800001])
+def test_a_float32_nan_with_any_payload_rounds_to_nan(bits):
+    def fn(x, y):
+        return x.bfloat16(), (x * y).bfloat16() * y, torch.where(y > 0, x, y).bfloat16()
+
+    x = torch.full((40,), bits, dtype=torch.int32).view(torch.float32)
+    assert all(result.isnan().all() for result in compile_strictly(fn)(x, torch.ones(40, dtype=torch.bfloat16)))
