@@ -23,6 +23,7 @@ from torch.utils._pytree import tree_leaves
 
 from gk_backend.base import context
 from gk_backend.passes import scatter_strategy, split_reductions
+from gk_backend.targets.cpu import loops
 from gk_backend.targets.cpu.toolchain import find_toolchain
 from support import assert_same, compile_strictly, copy_arguments
 
@@ -193,6 +194,7 @@ def plans_as_if_large(on=True):
     with contextlib.ExitStack() as stack:
         if on:
             stack.enter_context(mock.patch.object(scatter_strategy, "FEW_UPDATES", 0))
+            stack.enter_context(mock.patch.object(loops, "LONG_RUNNING", 0))
             stack.enter_context(
                 mock.patch.multiple(split_reductions, SMALL=0, COLUMN_CHUNKS=(2, 3), ROW_CHUNKS=(5, 20))
             )

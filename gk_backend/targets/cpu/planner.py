@@ -16,10 +16,13 @@ from gk_backend.targets.cpu.toolchain import find_toolchain
 
 _SOURCE = """#include "plan.h"
 using namespace gk;
-extern "C" i64 plan_index(const {0}* index, i64 edges, i64 rows, i64 wrap, {1}* offsets, {1}* order, i64 threads) {{
-    return plan(index, edges, rows, wrap, offsets, order, threads);
+extern "C" i64 plan_index(
+    const {0}* index, i64 edges, i64 rows, i64 wrap, {1}* offsets, {1}* order, i64 shares, {1}* spare) {{
+    return plan(index, edges, rows, wrap, offsets, order, shares, spare);
 }}
 """
+#: A thread's share has at least this many edges, and twice as many as there are rows, since it counts them all.
+FEWEST_SHARED_EDGES = 1 << 14
 
 
 @cache
@@ -27,7 +30,7 @@ def _built(index: torch.dtype, result: torch.dtype) -> Callable[..., int] | Comp
     (library,) = find_toolchain().build([_SOURCE.format(STORAGE[index], STORAGE[result])])
     if isinstance(library, CompileError):
         return library
-    return ctypes.CFUNCTYPE(*[ctypes.c_int64] * 8)(("plan_index", library))
+    return ctypes.CFUNCTYPE(*[ctypes.c_int64] * 9)(("plan_index", library))
 
 
 class NativePlanner:
@@ -50,8 +53,10 @@ class NativePlanner:
         edges = index.numel()
         offsets, order = empty_cpu((count + 1,), (1,), dtype), empty_cpu((edges,), (1,), dtype)
         wrap = count if policy == "wrap" else 0
+        shares = max(1, min(torch.get_num_threads(), edges // max(FEWEST_SHARED_EDGES, 2 * count)))
+        spare = empty_cpu(((shares - 1) * count,), (1,), dtype)
         bad = native(
-            index.data_ptr(), edges, count, wrap, offsets.data_ptr(), order.data_ptr(), torch.get_num_threads()
+            index.data_ptr(), edges, count, wrap, offsets.data_ptr(), order.data_ptr(), shares, spare.data_ptr()
         )
         if bad >= 0:
             raise IndexError(f"{label}: index {index[bad].item()} is out of range for size {count}")

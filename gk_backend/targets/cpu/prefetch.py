@@ -3,24 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from gk_backend.kernel.sweeps import Task
 from gk_backend.kernel.values import Access, Value, reachable
 from gk_backend.symbolic import sizes
-from gk_backend.symbolic.index import Axis, Loaded
+from gk_backend.symbolic.index import Axis, Index, Loaded
+from gk_backend.targets.cpu.expressions import STORAGE
 from gk_backend.targets.cpu.loops import LoopPrinter
 from gk_backend.targets.cpu.schedule import COSTLY
 
-#: How many steps ahead a row is fetched, and the most of it that is; the hardware follows a longer one.
-AHEAD, MOST_FETCHED_BYTES = 8, 512
+#: How many steps ahead a row is fetched, and the most that is fetched at once; a longer one comes line by line.
+AHEAD, MOST_FETCHED_BYTES = 12, 256
 CACHE_LINE = 64
 #: A table smaller than this stays in the cache by itself.
 CACHED_BYTES = 1 << 19
 
 
 class FetchingPrinter(LoopPrinter):
+    @cached_property
+    def _rows_ahead(self) -> dict[Value, tuple[str, Index]]:
+        """For each load of a long row, the start of a later one, and the part of its address within the row."""
+        return {}
+
     def look_ahead(self, axis: Axis, tasks: Sequence[Task]) -> None:
         if self.lanes:
+            for row, within in filter(None, map(self._rows_ahead.get, self.computed(tasks))):
+                if within.stride(axis) == 1:
+                    self.line(f"__builtin_prefetch({row} + {self.index(within)}, 0, 2);")
             self._fetch_next_row(axis, tasks)
         elif axis.ragged or axis in self.schedule.outer:
             self._fetch_gathered(axis, tasks)
@@ -50,10 +60,8 @@ class FetchingPrinter(LoopPrinter):
         deepest = max(depths.values(), default=0)
         for depth in range(1, deepest + 1):
             ahead = self.let(f"least({axis} + {AHEAD * (deepest + 1 - depth)}, {sizes.code(axis.extent)} - 1)")
-            with self.block():
-                self.line(f"i64 {axis} = {ahead};")
-                for load in (load for load in loads if depths[load] == depth):
-                    self._fetch(load)
+            for load in (load for load in loads if depths[load] == depth):
+                self._fetch(load, axis, ahead)
 
     def _is_large(self, access: Access) -> bool:
         reach = [
@@ -73,7 +81,7 @@ class FetchingPrinter(LoopPrinter):
         trusted = not any(operand.op == "checked" for value in loads for operand in value.operands)
         return sum(axis in value.axes for value in loads) if plain and unguarded and trusted else 0
 
-    def _fetch(self, load: Value) -> None:
+    def _fetch(self, load: Value, stepping: Axis, ahead: str) -> None:
         buffer, address = self.buffers[load.attr.slot], load.attr.address
         across = [axis for axis in self.sweeps.ordered(address.axes) if axis in dict(address.terms) and not axis.ragged]
         steps = [address.coefficient(axis) for axis in across]
@@ -81,13 +89,19 @@ class FetchingPrinter(LoopPrinter):
             not isinstance(atom, Loaded) and atom not in (*across, *self.schedule.outer) for atom, _ in address.terms
         ):
             return
-        for value in reachable(load.operands):
-            if value.op == "checked" and value not in self.known:
-                self.known[value] = self.let(f"i64({self.name(value.args[0])})")
         extents = [self.schedule.blocks.get(axis, axis.extent) for axis in across]
-        nbytes = min(self.kernel.hint(sizes.span(extents, steps)) * buffer.dtype.itemsize, MOST_FETCHED_BYTES)
+        nbytes = self.kernel.hint(sizes.span(extents, steps)) * buffer.dtype.itemsize
+        is_long, row = nbytes > MOST_FETCHED_BYTES, self.fresh("row")
+        self.line(f"const {STORAGE[buffer.dtype]}* {row};")
         with self.block():
+            self.line(f"i64 {stepping} = {ahead};")
+            for value in reachable(load.operands):
+                if value.op == "checked" and value not in self.known:
+                    self.known[value] = self.let(f"i64({self.name(value.args[0])})")
             for axis in across:
-                self.line(f"i64 {axis} = {self.limits(axis)[0]};")
-            row = self.let(f"(const char*)({buffer.name} + {self.index(address)})")
-            self.line(" ".join(f"__builtin_prefetch({row} + {offset});" for offset in range(0, nbytes, CACHE_LINE)))
+                self.line(f"i64 {axis} = {0 if is_long else self.limits(axis)[0]};")
+            self.line(f"{row} = {buffer.name} + {self.index(address)};")
+        if is_long:
+            self._rows_ahead[load] = row, Index(tuple(zip(across, steps, strict=True)))
+        else:
+            self.line(" ".join(f"__builtin_prefetch((char*){row} + {at});" for at in range(0, nbytes, CACHE_LINE)))
