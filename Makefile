@@ -4,20 +4,17 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
 # The versions that CI runs; setup.py states the wider ranges that users may install.
-PINS := torch==2.14.1 torchvision==0.29.1 transformers==5.27.1 torch-geometric==2.8.1 ruff==0.17.8 mypy==2.5.0
+TORCH ?= torch==2.14.1 torchvision==0.29.1
+PINS := transformers==5.27.1 torch-geometric==2.8.1 ruff==0.17.8 mypy==2.5.0
 
-# The oldest supported versions, and the tests that need no model library.
-OLDEST ?= $(VENV)/oldest
-OLDEST_PINS := torch==2.11.0 triton==3.6.0
-OLDEST_TESTS := tests/test_triton_*.py tests/test_field_cases.py tests/test_cache.py tests/test_recompute.py \
-	tests/test_warm_start.py tests/test_faults.py tests/test_verify.py
-
-.PHONY: demo test lint bench audit fuzz opinfo notebooks test-oldest
+.PHONY: demo test pytest lint bench audit fuzz opinfo notebooks test-oldest test-newest test-versions
 
 demo: $(READY)
 	$(BIN)/python benchmarks/demo.py
 
-test: lint
+test: lint pytest
+
+pytest: $(READY)
 	$(BIN)/pytest -n 2 --durations=10 $(ARGS)
 
 lint: $(READY)
@@ -49,15 +46,16 @@ audit: $(READY)
 	$(BIN)/python benchmarks/launches.py --run
 	$(BIN)/python benchmarks/audit.py $(ARGS)
 
-test-oldest: $(OLDEST)/.ready
-	$(OLDEST)/bin/pytest -n 2 $(OLDEST_TESTS) $(ARGS)
+test-versions: test-oldest test-newest
 
-$(OLDEST)/.ready: setup.py Makefile
-	test -x $(OLDEST)/bin/python || $(PYTHON) -m venv $(OLDEST)
-	$(OLDEST)/bin/python -m pip install --quiet $(OLDEST_PINS) expecttest hypothesis pytest pytest-xdist --editable .
-	touch $@
+test-oldest:
+	$(MAKE) pytest VENV=$(VENV)/oldest TORCH='torch==2.11.0 torchvision==0.26.0 triton==3.6.0'
+
+test-newest:
+	rm -f $(VENV)/newest/.ready
+	$(MAKE) pytest VENV=$(VENV)/newest TORCH='--upgrade torch torchvision'
 
 $(READY): setup.py Makefile
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet $(PINS) --editable '.[bench,dev]'
+	$(BIN)/python -m pip install --quiet $(TORCH) $(PINS) --editable '.[bench,dev]'
 	touch $@

@@ -6,6 +6,7 @@ Triton launches go to a stand-in driver, so a real driver's own time is not incl
 
 from __future__ import annotations
 
+import statistics
 import timeit
 from collections.abc import Callable
 from dataclasses import replace
@@ -31,8 +32,7 @@ def runner(target: str, device: str) -> KernelRunner:
 
 
 def microseconds(launch: Callable[[], object]) -> float:
-    launch()
-    return min(timeit.repeat(launch, number=10_000, repeat=9)) * 100
+    return timeit.timeit(launch, number=2000) * 500
 
 
 def main() -> None:
@@ -48,8 +48,9 @@ def main() -> None:
         "graphkernel, Triton": lambda: ours(LENGTH)(a, b, c, d),
         "Triton's kernel[grid](...)": lambda: kernel[1,](a, b, c, d, LENGTH, **constants),
     }
-    for name, launch in launches.items():
-        print(f"{name:28}{microseconds(launch):5.1f} us")
+    rounds = [{name: microseconds(launch) for name, launch in launches.items()} for _ in range(101)]
+    for name in launches:
+        print(f"{name:28}{statistics.median(turn[name] for turn in rounds):5.1f} us")
 
 
 if __name__ == "__main__":

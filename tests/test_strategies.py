@@ -230,3 +230,16 @@ def test_a_constant_index_is_planned_once():
     assert plans_made() == 1
     with pytest.raises(TypeError, match="float32"):
         gk_backend.constant_index(x)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize("rows", [1, 700, 30_000])
+def test_threads_share_a_plan(monkeypatch, threads, rows):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    index = torch.randint(-rows, rows, (130_001,))
+    offsets, order = NativePlanner(strict=True)(index, rows, "wrap", "index_put", torch.int32)
+    assert torch.equal(order.long(), (index % rows).argsort(stable=True))
+    assert offsets.tolist() == [0, *(index % rows).bincount(minlength=rows).cumsum(0).tolist()]
+    index[-2] = rows
+    with pytest.raises(IndexError, match=f"index_put: index {rows} is out of range"):
+        NativePlanner(strict=True)(index, rows, "wrap", "index_put", torch.int32)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -69,13 +71,23 @@ def _excuse(error: Exception, options: Options) -> str:
     return cause
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Planning makes many objects and few cycles, so collections would be a third of its time and free little."""
+    with ExitStack() as undo:
+        if gc.isenabled():
+            gc.disable()
+            undo.callback(gc.enable)
+        yield
+
+
 def _compile(
     source: GraphSource, kind: str, options: Options, build: bool, failure: str | None = None
 ) -> CompiledGraph:
     keeps_text = bool(trace.listeners) or options.dump_dir is not None
     watch = trace.Trace(kind, keeps_text, failure, source=source)
     context = Context(options)
-    with progress.showing(f"planning the {kind} graph"):
+    with progress.showing(f"planning the {kind} graph"), _collector_paused():
         program: Program = replace(plan(source(context), context, watch.observe), guarded=kind != "backward")
         for unit in program.units:
             target_for(unit.machine)  # a missing compiler is a failure even if nothing is to be built

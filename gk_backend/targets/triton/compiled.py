@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Collection, Sequence
-from functools import reduce
-from operator import or_
+from math import gcd
 from typing import Any
 
 import torch
@@ -78,7 +77,7 @@ class CompiledVariant:
         first_on_device = by_value.index(False)
         trailing = (*sizes, *self._launch.constants.values())
         current_device, current_stream = triton_compiler.device_queries()
-        loaded = self._loaded
+        loaded, address_of = self._loaded, torch.Tensor.data_ptr
 
         def run(*tensors: torch.Tensor) -> None:
             device = tensors[first_on_device].get_device()
@@ -86,8 +85,8 @@ class CompiledVariant:
                 with torch.cuda.device(device):
                     return run(*tensors)
             # Given addresses instead of tensors, Triton does not ask the driver about each.
-            operands: list[Any] = [tensor.data_ptr() for tensor in tensors]
-            key = (device, _misaligned(operands, by_value) if reduce(or_, operands) % ALIGNMENT else ())
+            operands: list[Any] = [*map(address_of, tensors)]
+            key = (device, () if gcd(ALIGNMENT, *operands) == ALIGNMENT else _misaligned(operands, by_value))
             for slot in host_slots:
                 operands[slot] = tensors[slot].item()
             launch, handles = loaded.get(key) or self._build(key)
