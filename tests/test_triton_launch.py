@@ -39,6 +39,11 @@ def test_launch_has_its_grid_stream_and_arguments(seen):
     assert seen["pointer queries"] == 0
 
 
+def test_an_unknown_release_of_triton_launches_the_same_through_its_wrapper(seen):
+    (launch,) = seen["unknown release"]
+    assert launch == {**seen["aligned"][0], "code": launch["code"]}
+
+
 def test_other_sizes_reuse_the_code(seen):
     assert seen["other sizes"] == [{**seen["aligned"][0], "grid": [77, 1, 1], "arguments": [X, Y, 77, 528]}]
     assert seen["empty"] == []

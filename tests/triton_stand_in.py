@@ -7,6 +7,7 @@ import ctypes
 import json
 import threading
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 
@@ -89,6 +90,9 @@ def main():
         seen[str(dtype)] = launches(scaled((2**31 + 5,)), x, factor, y)
     packed = built(kernels.doublings([1000, None, 300]).kernel("cuda:0"))
     seen["packed"] = launches(packed(()), *[x, y] * 3)
+    with mock.patch("triton.__version__", "99.0.0"):
+        later = built(kernels.softmax(ROWS, WIDTH).kernel("cuda:0", rows=5000, width=768))
+    seen["unknown release"] = launches(later((5000, 768)), x, y)
     seen["pointer queries"] = ctypes.c_int.in_dll(library, "pointer_queries").value
     print(json.dumps(seen))
 

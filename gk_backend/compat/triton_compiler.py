@@ -118,10 +118,22 @@ def device_queries() -> tuple[Callable[[], int], Callable[[int], int]]:
     return torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
 
 
-def load(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
-    """`(launch, handles)`, for `launch(x, y, z, stream, *handles, *arguments)` on the current device.
+#: Takes the number of programs, the stream, and the kernel's arguments with its constants.
+Launcher = Callable[[int, int, tuple[Any, ...]], None]
 
-    The arguments include the constants. The code is unloaded when `compiled` is freed.
-    """
-    launch = compiled.run  # loads the module, which sets `function`
-    return launch, (compiled.function, compiled.packed_metadata, None, None, None)
+
+def load(compiled: Any) -> Launcher:
+    """Load code on the current device. It is unloaded when `compiled` is freed."""
+    wrapper = compiled.run  # loads the module, which sets `function`
+    function, metadata = compiled.function, (compiled.packed_metadata, None, None, None)
+    # Triton's Python wrapper only allocates scratch memory, and is slow. The C call behind it differs by release.
+    extras = ("global_scratch_size", "profile_scratch_size", "gsan_enabled")
+    is_plain = compiled.metadata.target.backend == "cuda" and not any(getattr(wrapper, name, 0) for name in extras)
+    if is_plain and triton.__version__ in ("3.6.0", "3.8.0"):
+        native, head = wrapper.launch, (function, wrapper.launch_cooperative_grid, wrapper.launch_pdl)
+        if triton.__version__ == "3.6.0":
+            fixed = (*head, None, None, *metadata)
+            return lambda programs, stream, arguments: native(programs, 1, 1, stream, *fixed, *arguments)
+        described = (*head, *metadata, None, None, wrapper.arg_annotations, wrapper.kernel_signature)
+        return lambda programs, stream, arguments: native(programs, 1, 1, stream, *described, arguments)
+    return lambda programs, stream, arguments: wrapper(programs, 1, 1, stream, function, *metadata, *arguments)

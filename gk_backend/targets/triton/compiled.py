@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from math import gcd
 from typing import Any
 
@@ -50,7 +50,7 @@ class CompiledVariant:
         self._source = source
         self._launch: Launch = source.launch
         self._compiled: list[Any] = []  # freeing one unloads it
-        self._loaded: dict[tuple[int, tuple[int, ...]], tuple[Callable[..., None], tuple[Any, ...]]] = {}
+        self._loaded: dict[tuple[int, tuple[int, ...]], triton_compiler.Launcher] = {}
         with torch.cuda.device(self._launch.device):
             self._load((torch.cuda.current_device(), ()), aligned)
 
@@ -61,7 +61,7 @@ class CompiledVariant:
             raise CompileError(f"Triton could not load {self._launch.name}: {error}") from error
         self._compiled.append(compiled)
 
-    def _build(self, key: tuple[int, tuple[int, ...]]) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    def _build(self, key: tuple[int, tuple[int, ...]]) -> triton_compiler.Launcher:
         """The form for another device, or for buffers that are not aligned."""
         with triton_compiler.LANGUAGE_LOCK:
             if key not in self._loaded:
@@ -77,7 +77,7 @@ class CompiledVariant:
         first_on_device = by_value.index(False)
         trailing = (*sizes, *self._launch.constants.values())
         current_device, current_stream = triton_compiler.device_queries()
-        loaded, address_of = self._loaded, torch.Tensor.data_ptr
+        loaded = self._loaded
 
         def run(*tensors: torch.Tensor) -> None:
             device = tensors[first_on_device].get_device()
@@ -85,12 +85,11 @@ class CompiledVariant:
                 with torch.cuda.device(device):
                     return run(*tensors)
             # Given addresses instead of tensors, Triton does not ask the driver about each.
-            operands: list[Any] = [*map(address_of, tensors)]
+            operands: list[Any] = [tensor.data_ptr() for tensor in tensors]
             key = (device, () if gcd(ALIGNMENT, *operands) == ALIGNMENT else _misaligned(operands, by_value))
             for slot in host_slots:
                 operands[slot] = tensors[slot].item()
-            launch, handles = loaded.get(key) or self._build(key)
-            launch(programs, 1, 1, current_stream(device), *handles, *operands, *trailing)
+            (loaded.get(key) or self._build(key))(programs, current_stream(device), (*operands, *trailing))
 
         return run
 
