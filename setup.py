@@ -29,7 +29,7 @@ setup(
     ],
     extras_require={
         "notebook": [*PICTURES, "ipywidgets", "jupyterlab"],
-        "bench": ["transformers", "torchvision", "torch-geometric"],
+        "bench": ["matplotlib", "transformers", "torchvision", "torch-geometric"],
         "dev": [
             *PICTURES,
             "build",

@@ -194,7 +194,7 @@ def plans_as_if_large(on=True):
     with contextlib.ExitStack() as stack:
         if on:
             stack.enter_context(mock.patch.object(scatter_strategy, "FEW_UPDATES", 0))
-            stack.enter_context(mock.patch.object(loops, "LONG_RUNNING", 0))
+            stack.enter_context(mock.patch.multiple(loops, LONG_RUNNING=0, SUM_TERMS=2))
             stack.enter_context(
                 mock.patch.multiple(split_reductions, SMALL=0, COLUMN_CHUNKS=(2, 3), ROW_CHUNKS=(5, 20))
             )

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import chart
 from contender import Contender
 from gpu_check import problems
 from kernel_checks import CHECKS
@@ -41,6 +42,15 @@ def test_race_reports_every_contender(tmp_path):
     rows = json.loads(out.read_text())["gcn"]
     assert {name for name, row in rows.items() if "ms" in row} == {"eager", "graphkernel", "csr", "floor"}
     assert "segment: graphkernel is" in printed
+
+
+def test_the_chart_and_its_table_compare_with_the_better_peer(tmp_path):
+    times = {"eager": 8, "inductor": 6, "graphkernel": 2, "floor": 0.5}
+    results = {"gcn": {name: {"ms": ms, "peak_mb": 10 * ms} for name, ms in times.items()}}
+    chart.draw(results, tmp_path / "chart.png")
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+    cells = [cell.strip() for cell in chart.table(results).splitlines()[-1].strip("|").split("|")]
+    assert cells == ["`gcn`", "8", "6", "2", "3.00x", "4.0x", "20 / 60"]
 
 
 def slightly_wrong(graph, _example_inputs):

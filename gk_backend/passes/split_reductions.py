@@ -40,7 +40,7 @@ def split_reductions(graph: LiteGraph, context: Context) -> LiteGraph:
         context.decide("split_reductions", node.name, "split", "its rows are too few or not contiguous")
         if offset := _offset_from_statistic(node):
             x, centre = (b.rebuilt[operand] for operand in (offset.inputs[0], unbroadcast(offset.inputs[1])))
-            partial = (_exponentials if node.inputs[0].op == "exp" else _squares)(b, pieces, x, centre)
+            partial = _CENTRED[node.inputs[0].op](b, pieces, x, centre)
         else:
             partial = pieces.reduced(combiner_of(node), inputs[0])
         return b.reduce(combiner_of(node), partial, axes, keep_dims=True)
@@ -120,19 +120,19 @@ def _pieces(b: Composer, shape: sizes.Shape, axes: list[int], machine: Machine) 
 
 
 def _offset_from_statistic(total: Node) -> Node | None:
-    """The difference in `sum(exp(x - max(x)))` or `sum((x - mean(x))**2)`, if a reduction is one of those."""
+    """The difference in `sum(exp(x - max(x)))`, `sum(x - mean(x))` or `sum((x - mean(x))**2)`, if this is one."""
     term = total.inputs[0]
-    if total.op != "reduce_sum" or term.op not in ("exp", "mul") or term.inputs[0] is not term.inputs[-1]:
+    if total.op != "reduce_sum" or term.op not in _CENTRED:
         return None
-    offset = term.inputs[0]
-    if offset.op != "sub":
+    offset = term if term.op == "sub" else term.inputs[0]
+    if offset.op != "sub" or (term.op == "mul" and offset is not term.inputs[1]):
         return None
     statistic = unbroadcast(offset.inputs[1])
-    if term.op == "mul" and statistic.op == "div":
+    if term.op != "exp" and statistic.op == "div":
         statistic = statistic.inputs[0]
     elif term.op == "exp" and statistic.op == "select" and fill_value(statistic.inputs[1]) == 0:
         statistic = statistic.inputs[2]  # 0 stands in for an infinite maximum
-    elif term.op == "mul":
+    elif term.op != "exp":
         return None
     fits = statistic.op == ("reduce_max" if term.op == "exp" else "reduce_sum") and statistic.attrs == total.attrs
     return offset if fits and statistic.inputs[0] is offset.inputs[0] else None
@@ -144,11 +144,26 @@ def _exponentials(b: Composer, pieces: _Rows | _Strips, x: Node, centre: Node) -
     return b.mul(pieces.reduced("sum", b.exp(b.sub(x, pieces.spread(shift)))), b.exp(b.sub(top, centre)))
 
 
-def _squares(b: Composer, pieces: _Rows | _Strips, x: Node, centre: Node) -> Node:
-    """Chan, Golub and LeVeque's formula. The sum of the offsets makes up for the rounding of each piece's mean."""
+def _recentred(b: Composer, pieces: _Rows | _Strips, x: Node, centre: Node) -> tuple[Node, Node, Node]:
+    """x less the mean of its piece; how far that mean is from the centre; and that distance for a whole piece."""
     lengths = pieces.lengths()
     lengths = b.cast(lengths, x.dtype) if isinstance(lengths, Node) else b.constant(lengths, x.dtype)
     mean = b.div(pieces.reduced("sum", x), lengths)
-    offset, moved = b.sub(x, pieces.spread(mean)), b.sub(mean, centre)
-    slope = b.add(b.mul(pieces.reduced("sum", offset), 2), b.mul(lengths, moved))
+    moved = b.sub(mean, centre)
+    return b.sub(x, pieces.spread(mean)), moved, b.mul(lengths, moved)
+
+
+def _offsets(b: Composer, pieces: _Rows | _Strips, x: Node, centre: Node) -> Node:
+    offset, _, all_moved = _recentred(b, pieces, x, centre)
+    return b.add(pieces.reduced("sum", offset), all_moved)
+
+
+def _squares(b: Composer, pieces: _Rows | _Strips, x: Node, centre: Node) -> Node:
+    """Chan, Golub and LeVeque's formula. The sum of the offsets makes up for the rounding of each piece's mean."""
+    offset, moved, all_moved = _recentred(b, pieces, x, centre)
+    slope = b.add(b.mul(pieces.reduced("sum", offset), 2), all_moved)
     return b.add(pieces.reduced("sum", b.mul(offset, offset)), b.mul(moved, slope))
+
+
+#: By the op that is summed, each piece's share of the sum.
+_CENTRED = {"exp": _exponentials, "sub": _offsets, "mul": _squares}

@@ -9,6 +9,7 @@ import torch
 
 from gk_backend.frontend.expanders.arithmetic import rsqrt
 from gk_backend.frontend.expanders.promotion import formula
+from gk_backend.frontend.expanders.reductions import mean_and_squares
 from gk_backend.frontend.expanders.terms import Scalar, Term
 from gk_backend.frontend.registry import Unsupported
 from gk_backend.symbolic import sizes
@@ -19,8 +20,8 @@ Results: TypeAlias = "tuple[Term | None, ...]"
 
 
 def _moments(x: Term, axes: Sequence[int]) -> tuple[Term, Term]:
-    mean = x.mean(axes)
-    return mean, ((x - mean) * (x - mean)).mean(axes)
+    mean, squares = mean_and_squares(x, axes)
+    return mean, squares / x.count(axes)
 
 
 def _affine(x: Term, weight: MaybeTerm, bias: MaybeTerm = None) -> Term:

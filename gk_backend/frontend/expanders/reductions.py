@@ -107,14 +107,25 @@ def trace(b: Expansion, x: Node) -> Node:
     return _reduction("sum")(b, b.take(x, [steps, steps], [None, None], steps.shape, "reject", "trace"))
 
 
+def mean_and_squares(x: Term, axes: Sequence[int]) -> tuple[Term, Term]:
+    """The mean, and the sum of squares about it. The second pass also measures the rounding error of the first."""
+    centre = x.mean(axes)
+    offset = x - centre
+    residue = offset.sum(axes)
+    drift = residue / x.count(axes)
+    excess = residue * drift
+    squares = (offset * offset).sum(axes) - where(excess < math.inf, excess, 0)
+    return centre + where(drift.abs() < math.inf, drift, 0), clamped(squares, 0)
+
+
 @formula("var_mean.correction")
 def var_mean(
     x: Term, dims: Dims = None, *, correction: Scalar | None = None, keepdim: bool = False
 ) -> tuple[Term, Term]:
     axes = axes_of(x, dims)
-    centre = x.mean(axes)
+    mean, squares = mean_and_squares(x, axes)
     freedom = clamped(x.like(x.count(axes)) - (1 if correction is None else correction), 0)
-    return ((x - centre) * (x - centre)).sum(axes) / freedom, centre
+    return squares / freedom, mean
 
 
 @formula("std_mean.correction")

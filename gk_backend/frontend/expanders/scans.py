@@ -27,7 +27,9 @@ def running(combiner: str, x: Term, dim: int) -> Term:
 
 
 def cumulative(combiner: str, b: Expansion, x: Node, dim: int, dtype: Any = None) -> Node:
-    return results(b, running(combiner, term(b, x, b.result_dtype()), dim))
+    terms = term(b, x, b.result_dtype())
+    is_wide = b.device.type == "cpu" and b.result_dtype() == torch.float32  # as in eager
+    return results(b, running(combiner, terms.to(torch.float64) if is_wide else terms, dim))
 
 
 def cumulative_extreme(combiner: str, b: Expansion, x: Node, dim: int) -> tuple[Node, Node]:

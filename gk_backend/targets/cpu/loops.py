@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from gk_backend.ir import dtypes
 from gk_backend.ir.primitives import COMBINERS
@@ -27,8 +28,8 @@ from gk_backend.targets.cpu.schedule import COSTLY, Schedule
 STACK_BYTES = 1 << 14
 #: The longest row whose costly values are kept for the next sweep.
 LONGEST_KEPT = 1 << 16
-#: A long sum is taken in runs of this many elements, which bounds its rounding error.
-SUM_RUN = 1 << 13
+#: One accumulator takes this many terms in a row, which bounds the rounding error of a sum of any length.
+SUM_TERMS = 512
 MOST_UNROLLED = 8
 #: Copies of a loop body take time to build, so only bodies of these costs get them, on at least this many elements.
 COPIED_COSTS, LONG_RUNNING = range(COSTLY, 97), 1 << 18
@@ -236,21 +237,57 @@ class LoopPrinter(Statements):
 
     def sweep(self, axis: Axis, tasks: Sequence[Task], start: str, stop: str) -> None:
         width = self._width(axis, tasks)
-        whole = not axis.ragged and axis not in self.schedule.blocks
-        if width == 1:
-            self._unroll(axis.extent if whole else None, 4)
-            with self.block(f"for (i64 {axis} = {start}; {axis} < {stop}; ++{axis})"):
-                self.look_ahead(axis, tasks)
-                self.scope(tasks)
-            return
         along = [task.sink for task in tasks if isinstance(task.sink, Value) and axis not in task.sink.axes]
-        long = not (isinstance(axis.extent, int) and axis.extent <= SUM_RUN)
-        if long and any(value.attr.combiner == "sum" and value.dtype.is_floating_point for value in along):
-            run = self.fresh("run")
-            with self.block(f"for (i64 {run} = {start}; {run} < {stop}; {run} += {SUM_RUN})"):
-                self._vector_loop(Lanes(axis, width), tasks, along, run, self.let(f"least({run} + {SUM_RUN}, {stop})"))
-        else:
-            self._vector_loop(Lanes(axis, width), tasks, along, start, stop)
+        sums = [v for v in along if v.op == "reduce" and v.combiner == "sum" and v.dtype.is_floating_point]
+        with self._in_runs(sums, self._run_length(axis, tasks, sums, width), start, stop) as limits:
+            if width > 1:
+                return self._vector_loop(Lanes(axis, width), tasks, along, *limits)
+            self._unroll(None if axis.ragged or axis in self.schedule.blocks else axis.extent, 4)
+            with self.block(f"for (i64 {axis} = {limits[0]}; {axis} < {limits[1]}; ++{axis})"):
+                self.look_ahead(axis, tasks)
+                return self.scope(tasks)
+
+    def _run_length(self, axis: Axis, tasks: Sequence[Task], sums: list[Value], width: int) -> int:
+        """The steps of a loop after which its sums are set aside; 0 if it never gets that far."""
+        if not sums or (axis in self.schedule.members and width == 1):  # eager adds up a segment one by one too
+            return 0
+        within = frozenset(a for t in tasks if t.sink in sums for a in t.loops[:-1] if a not in t.sink.axes)
+        run = max(1, SUM_TERMS * width // max(1, self.kernel.hint(points(within))))
+        span = axis.limits[1] + axis.limits[0] * -1 if axis.ragged else None
+        length = span.constant if span is not None and not span.terms else axis.extent
+        return 0 if isinstance(length, int) and length <= run else run
+
+    @contextmanager
+    def _in_runs(self, sums: list[Value], length: int, start: str, stop: str) -> Iterator[tuple[str, str]]:
+        """After each run, a sum moves to a second accumulator, and only what that cannot hold stays behind."""
+        if not length:
+            yield start, stop
+            return
+        pairs = []
+        for value in sums:
+            result = self.results[value]
+            free = list(result.steps) if isinstance(result, Table) else []
+            high = self.table(value, free) if free else self.fresh("total")
+            self.reset(value, high, free)
+            pairs.append((pointer(high), pointer(result), *self.flat_shape(value)))
+
+        def each(function: str) -> None:
+            for high, low, count, width in pairs:
+                self._unroll(sizes.exact_div(count, width))
+                step = f"{function}<{width}>({high} + i, {low} + i);"
+                self.line(f"for (i64 i = 0; i < {size_text(count)}; i += {width}) {step}")
+
+        run = self.fresh("run")
+        with self.block(f"for (i64 {run} = {start}; {run} < {stop}; {run} += {length})"):
+            yield run, self.let(f"least({run} + {length}, {stop})")
+            each("set_aside")
+        each("take_back")
+
+    def flat_shape(self, reduction: Value) -> tuple[Size, int]:
+        """The length of a reduction's accumulator, and a width that divides it."""
+        result = self.results[reduction]
+        axes = list(result.steps) if isinstance(result, Table) else []
+        return (self.table_length(reduction, axes), self.table_width(reduction, axes[-1])) if axes else (1, 1)
 
     def look_ahead(self, axis: Axis, tasks: Sequence[Task]) -> None:
         """Called at the top of the body of each loop."""
@@ -317,6 +354,10 @@ class LoopPrinter(Statements):
         wide = indirect or meets or any(value.dtype.itemsize == 8 for value in on_lanes)
         wide |= any(value.op == "negative" and axis in value.axes for value in users)
         return _fitted(self.vector_bytes // (8 if wide else 4), self._span(axis))
+
+
+def pointer(accumulator: str | Table) -> str:
+    return accumulator.name if isinstance(accumulator, Table) else f"&{accumulator}"
 
 
 def _fitted(width: int, extent: Size) -> int:

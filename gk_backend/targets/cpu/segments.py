@@ -10,8 +10,8 @@ from gk_backend.kernel.values import Value
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Axis
 from gk_backend.symbolic.sizes import Size
-from gk_backend.targets.cpu.expressions import Table, compute_type
-from gk_backend.targets.cpu.loops import size_text
+from gk_backend.targets.cpu.expressions import compute_type
+from gk_backend.targets.cpu.loops import pointer, size_text
 from gk_backend.targets.cpu.prefetch import FetchingPrinter
 
 #: A hub is cut into this many pieces, whatever the number of threads, so its result does not depend on that.
@@ -66,7 +66,7 @@ class HubPrinter(SegmentPrinter):
         with self.block(f"for (i64 piece = 0; piece < {HUB_PIECES}; ++piece)"):
             for value, (offset, length, width) in slots.items():
                 piece = f"({compute_type(value.dtype)}*)(scratch + (piece + 1) * pitch + {offset})"
-                total = self._pointer(value)
+                total = pointer(self.results[value])
                 combined = (
                     f"gk::{COMBINERS[value.attr.combiner]}(load<{width}>({total} + i), load<{width}>({piece} + i))"
                 )
@@ -75,16 +75,10 @@ class HubPrinter(SegmentPrinter):
                 )
         return None
 
-    def _pointer(self, reduction: Value) -> str:
-        result = self.results[reduction]
-        return result.name if isinstance(result, Table) else f"&{result}"
-
     def _hand_over(self, reduction: Value) -> tuple[str, Size, int]:
         """Copy a piece's result to its slice; gives the offset there, the length, and a width that divides it."""
-        result = self.results[reduction]
-        axes = list(result.steps) if isinstance(result, Table) else []
-        length, width = (self.table_length(reduction, axes), self.table_width(reduction, axes[-1])) if axes else (1, 1)
+        length, width = self.flat_shape(reduction)
         nbytes = sizes.mul(length, reduction.dtype.itemsize)
         offset = self.reserve(nbytes)
-        self.line(f"__builtin_memcpy(scratch + {offset}, {self._pointer(reduction)}, {size_text(nbytes)});")
+        self.line(f"__builtin_memcpy(scratch + {offset}, {pointer(self.results[reduction])}, {size_text(nbytes)});")
         return offset, length, width

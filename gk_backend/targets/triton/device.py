@@ -86,6 +86,11 @@ def squares_step(
 
 
 @triton.jit
+def offsets_about(count: tl.tensor, mean: tl.tensor, total: tl.tensor, centre: tl.tensor) -> tl.tensor:
+    return count * (mean - centre)
+
+
+@triton.jit
 def squares_about(count: tl.tensor, mean: tl.tensor, total: tl.tensor, centre: tl.tensor) -> tl.tensor:
     return total + count * (mean - centre) * (mean - centre)
 

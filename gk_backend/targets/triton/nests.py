@@ -115,7 +115,7 @@ class NestPrinter:
                 return self._collapsed(value.attr, self._padded_with_identity(value))
             case "about":
                 lanes = value.args[0].attr
-                moved = joined(f"gk.{lanes.combiner}_about({args[0].text}, {args[1].text})", *args)
+                moved = joined(f"gk.{value.attr}({args[0].text}, {args[1].text})", *args)
                 return self._collapsed(Reduction("sum", lanes.axes), moved)
         return self._define(formulas.elementwise(value, [arg.text for arg in args]), *args)
 

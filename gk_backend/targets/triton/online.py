@@ -17,12 +17,13 @@ from gk_backend.kernel.dag import Dag, Rewriter
 from gk_backend.kernel.values import Nest, Reduction, Value
 from gk_backend.symbolic.index import Axis, Index
 
-#: For each combiner, what a lane starts with. `device.py` has `gk.COMBINER_step` and `gk.COMBINER_about`.
+#: For each combiner, what a lane starts with. `device.py` has `gk.COMBINER_step`.
 STATES = {"exponentials": {"top": -math.inf, "total": 0.0}, "squares": {"count": 0.0, "mean": 0.0, "total": 0.0}}
 
 
 class _Centred(NamedTuple):
     combiner: str
+    finish: str  # the function of `device.py` that gives a lane's share of the sum
     x: Value
     centre: Value
 
@@ -37,9 +38,9 @@ def with_online_sums(nest: Nest, looped: Container[Axis]) -> Nest:
         def _value(self, value: Value) -> Value:
             if value not in found:
                 return super()._value(value)
-            combiner, x, centre = found[value]
+            combiner, finish, x, centre = found[value]
             lanes = self.dag.value("reduce", value.dtype, [self._values[x]], Reduction(combiner, value.attr.axes))
-            return self.dag.value("about", value.dtype, [lanes, self._values[centre]])
+            return self.dag.value("about", value.dtype, [lanes, self._values[centre]], finish)
 
     return Online(Dag(), {axis: Index.of(axis) for axis in nest.owner + nest.inner}).nest(nest)
 
@@ -56,8 +57,11 @@ def _centred(total: Value, looped: Container[Axis]) -> _Centred | None:
             left is right
         ):
             combiner, statistic, wanted = "squares", centre.args[0], "sum"
+        case Value(op="sub", args=(x, Value(op="div") as centre)):
+            combiner, statistic, wanted = "squares", centre.args[0], "sum"
         case _:
             return None
     axes = total.attr.axes
     fits = statistic.attr == Reduction(wanted, axes) and statistic.args == (x,) and centre.axes.isdisjoint(axes)
-    return _Centred(combiner, x, centre) if fits and any(axis in looped for axis in axes) else None
+    finish = "offsets_about" if total.args[0].op == "sub" else f"{combiner}_about"
+    return _Centred(combiner, finish, x, centre) if fits and any(axis in looped for axis in axes) else None

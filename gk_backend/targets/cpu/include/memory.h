@@ -209,6 +209,17 @@ template <int N, class S, class V> GK_INLINE void store_strided(S* p, i64 stride
     else write_first(p, stride, raw, count);
 }
 
+// Kahan's summation: adds `low` to `high`, and leaves in `low` what the rounding lost.
+template <int N, class T> GK_INLINE void set_aside(T* high, T* low) {
+    auto before = load<N>(high), term = load<N>(low), sum = before + term, lost = term - (sum - before);
+    store<N>(high, sum);
+    store<N>(low, select(less(abs(lost), splat<N>(T(__builtin_inf()))), lost, splat<N>(T(0))));
+}
+
+template <int N, class T> GK_INLINE void take_back(const T* high, T* low) {
+    store<N>(low, load<N>(high) + load<N>(low));
+}
+
 // Copies `rows` x `columns` elements, whose columns are contiguous, to table[column * pitch + row].
 template <int N, class T, class S>
 GK_INLINE void load_transposed(T* table, i64 pitch, const S* p, i64 stride, i64 rows, i64 columns) {
