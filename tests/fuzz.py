@@ -19,6 +19,7 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
 from gk_backend.base import context
@@ -145,6 +146,14 @@ class Program:
         except (RuntimeError, IndexError, ValueError):
             return None
 
+    def is_traced_with_other_strides(self, inputs):
+        """A backend must give the strides that PyTorch traced, and on rare occasions those are not eager's."""
+        with torch.no_grad():
+            eager, copies = self.function()(*copy_arguments(inputs)), copy_arguments(inputs)
+            with FakeTensorMode() as mode:
+                traced = torch.func.functionalize(self.function())(*map(mode.from_tensor, copies))
+        return strides(traced) != strides(eager)
+
     def function(self):
         scope = {"torch": torch, "F": F}
         exec(self.source, scope)
@@ -161,6 +170,8 @@ class Program:
                 if expected := self.in_eager(inputs):
                     want, want_gradients, scale = expected
                     got, got_gradients = observe(compiled, inputs, self.grad)
+                    if strides(got) != strides(want) and self.is_traced_with_other_strides(inputs):
+                        continue
                     assert_same(
                         got, want, **({"rtol": 1e-3, "atol": 2e-4 * scale} if self.inexact else {"exact": True})
                     )
@@ -169,6 +180,11 @@ class Program:
                     )
                     compared += 1
         return compared
+
+
+def strides(tree):
+    tensors = (leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor) and leaf.numel())
+    return [[step for n, step in zip(x.shape, x.stride(), strict=True) if n > 1] for x in tensors]
 
 
 def largest(tensors):

@@ -49,7 +49,8 @@ def judge(op, dtype=torch.float32, *, target="auto", dynamic=False, grad=False, 
     """Raise if an operator disagrees with eager. Return what it leaves to PyTorch, or None if no sample counts."""
     supported = op.supported_backward_dtypes("cpu") if grad else op.supported_dtypes("cpu")
     differentiable = op.supports_autograd and (dtype.is_floating_point or dtype.is_complex)
-    if dtype not in supported or (grad and not differentiable) or op.has_nondeterministic_output or "empty" in op.name:
+    is_arbitrary = getattr(op, "has_nondeterministic_output", False) or "empty" in op.name  # torch 2.11 has no flag
+    if dtype not in supported or (grad and not differentiable) or is_arbitrary:
         return None
 
     def fn(x, args, kwargs):

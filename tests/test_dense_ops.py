@@ -40,11 +40,12 @@ def test_ops_that_eager_may_contract():
 def test_special_values():
     def fn(x, y):
         x = x.expand(-1, len(y))
-        unary = x.relu(), x.sign(), x.clamp(-1, 1), x.clamp(min=NAN), x.nan_to_num(), x**0, x**0.5, x**-0.5, x**-1
+        unary = x.relu(), x.sign(), x.clamp(-1, 1), x.nan_to_num(), x**0, x**0.5, x**-0.5, x**-1
         binary = x // y, x.maximum(y), x.fmin(y), x.clamp(max=y), x.xlogy(y), x.logaddexp(y), x.copysign(y)
         return torch.stack(unary + binary), torch.stack([x.isinf(), x.isnan(), x >= y, x != y, x.logical_xor(y)])
 
     generated(fn, SPECIAL[:, None], SPECIAL.clone())
+    check(lambda x: x.clamp(min=NAN), SPECIAL)
 
 
 def test_zeros_keep_their_sign():

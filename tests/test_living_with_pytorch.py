@@ -503,11 +503,12 @@ def value_and_gradient(run, x, index):
     return y, *torch.autograd.grad(y[:, 0].sum(), x)
 
 
-def test_threads_compile_build_variants_and_call_at_once(target):
+def test_threads_build_variants_and_call_at_once(target):
     compiled = compile_strictly(message_passing, dynamic=True, target=target)
     many = 4000 if target == "auto" else 20
     cases = [graph_of(many + number, width) for number, width in enumerate([12, 3, 12, 20] * 3)]
-    with ThreadPoolExecutor(4) as pool:
+    value_and_gradient(compiled, *cases[0])  # PyTorch's tracing sets flags for the whole process
+    with ThreadPoolExecutor(4) as pool, torch.compiler.set_stance("fail_on_recompile"):
         results = list(pool.map(lambda case: value_and_gradient(compiled, *case), cases))
     for got, case in zip(results, cases, strict=True):
         assert_same(got, value_and_gradient(message_passing, *case))

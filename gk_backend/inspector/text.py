@@ -108,4 +108,5 @@ def _resources(kernel: KernelReport) -> tuple[Any, ...]:
 
 def _times(seconds: dict[str, float]) -> str:
     slowest = ", ".join(f"{phase} {seconds[phase]:.2f}" for phase in sorted(seconds, key=lambda p: -seconds[p])[:4])
-    return f"Compiled in {sum(seconds.values()):.2f} s; the slowest phases: {slowest}"
+    done = "Compiled" if "build" in seconds else "Planned"
+    return f"{done} in {sum(seconds.values()):.2f} s; the slowest phases: {slowest}"

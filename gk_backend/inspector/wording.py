@@ -33,7 +33,7 @@ _PLAINER = {
 #: For a pattern of a reason, what the user could change.
 _ADVICE = {
     r"complete only when all": (
-        'A "segmented" scatter fuses with what follows it; `mode="max-autotune-no-cudagraphs"` tries that strategy.'
+        'A "segmented" sum or extreme fuses with what follows it; `mode="max-autotune-no-cudagraphs"` tries that.'
     ),
     r"is read through an index": "If the first works on each row by itself, gather first and compute afterwards.",
     r"do not walk the same": "Ops fuse when they reduce over the same axes, with no slice or shift between them.",

@@ -215,8 +215,9 @@ def clamp(b: Expansion, x: Node, low: Any = None, high: Any = None) -> Node:
     for bound, side, op in ((low, "low", "maximum"), (high, "high", "minimum")):
         if bound is not None:
             limit = operand(b, checked(bound, dtype), dtype)
-            ordered = is_number(bound) and not math.isnan(bound)
-            result = clamped(result, **{side: limit}) if ordered else result.map(op, limit)
+            if is_number(bound) and math.isnan(bound):
+                raise Unsupported("PyTorch's releases differ on a bound that is NaN")
+            result = clamped(result, **{side: limit}) if is_number(bound) else result.map(op, limit)
     return result.node
 
 
