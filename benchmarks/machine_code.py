@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import math
 import re
-import subprocess
-import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import sympy
 import torch
-import triton
 
+from gk_backend.compat.triton_usage import resource_usage, spilled_bytes
 from gk_backend.kernel.axes import memory_order
 from gk_backend.kernel.values import Access, Kernel, Nest, Value, loaded_in, reachable
 from gk_backend.runtime.target import Source
@@ -28,8 +25,8 @@ from gk_backend.targets.triton.tiling import Tiling
 WARP = 32
 #: ptxas may contract an add or a multiply that names no rounding.
 INEXACT = re.compile(r"\.approx|\.full|\.ftz|^(fma|mad)\..*f(16|32|64)|^(add|sub|mul)\.b?f(16|32|64)")
-#: Source lines whose arithmetic is meant to be fused or approximate.
-MAY_BE_INEXACT = re.compile(r"libdevice\.(?!rint|trunc|copysign)|tl\.fma")
+#: Source lines whose arithmetic is meant to be fused or approximate. The online softmax calls libdevice's exp.
+MAY_BE_INEXACT = re.compile(r"libdevice\.(?!rint|trunc|copysign)|tl\.fma|gk\.exponentials_")
 
 
 class Instruction(NamedTuple):
@@ -53,11 +50,7 @@ class MachineCode:
 
     @cached_property
     def resources(self) -> dict[str, int]:
-        with tempfile.TemporaryDirectory() as folder:
-            cubin = Path(folder, "kernel.cubin")
-            cubin.write_bytes(self.compiled.asm["cubin"])
-            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
-        return {name: int(count) for name, count in re.findall(r"(REG|STACK):(\d+)", usage)}
+        return resource_usage(self.compiled)
 
     @cached_property
     def instructions(self) -> set[Instruction]:
@@ -92,10 +85,7 @@ class MachineCode:
         return list(dict.fromkeys(fault for check in checks for fault in check()))
 
     def spills(self) -> Iterator[str]:
-        """libdevice's sine and cosine declare a local array, which is on the stack too."""
-        arrays = re.findall(r"\.local .*__local_depot\d+\[(\d+)\]", self.compiled.asm["ptx"])
-        spilled = self.resources["STACK"] - sum(math.ceil(int(size) / 8) * 8 for size in arrays)
-        if spilled > 0:
+        if spilled := spilled_bytes(self.compiled):
             yield f"spills {spilled} bytes"
 
     def rounding(self) -> Iterator[str]:

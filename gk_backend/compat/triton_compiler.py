@@ -20,6 +20,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, compiler
 
 from gk_backend.compat.store import Store
+from gk_backend.compat.triton_usage import spilled_bytes
 
 #: Held to interpret and to compile: the interpreter rewires `triton.language` for the whole process while it runs.
 LANGUAGE_LOCK = threading.RLock()
@@ -100,11 +101,17 @@ def compile_function(
     names = function.arg_names
     signature = {name: types.get(name, "constexpr") for name in names}
     promises = {(names.index(name),): [["tt.divisibility", divisor]] for name, divisor in divisors.items()}
+    options = {**_OPTIONS, "num_warps": warps}
     source = _Source(function, signature, dict(constants), promises)
     with tempfile.TemporaryDirectory(prefix="graphkernel-") as folder:
         token = _cache_manager.set(partial(_CacheEntry, store, folder) if store else _cache_manager.get())
         try:
-            return triton.compile(source, target=gpu, options={**_OPTIONS, "num_warps": warps})
+            compiled = triton.compile(source, target=gpu, options=options)
+            if gpu.backend == "cuda" and spilled_bytes(compiled):
+                # Told no limit, ptxas picks a low one, and spills to meet it.
+                options["maxnreg"] = min(255, 65536 // (32 * warps))
+                return triton.compile(source, target=gpu, options=options)
+            return compiled
         finally:
             _cache_manager.reset(token)
 

@@ -18,3 +18,9 @@ def resource_usage(compiled: Any) -> dict[str, int]:
         cubin.write_bytes(compiled.asm["cubin"])
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
     return {name: int(count) for name, count in re.findall(r"(REG|STACK):(\d+)", usage)}
+
+
+def spilled_bytes(compiled: Any) -> int:
+    """libdevice's sine and cosine declare a local array, which is on the stack too."""
+    arrays = re.findall(r"\.local .*__local_depot\d+\[(\d+)\]", compiled.asm["ptx"])
+    return max(0, resource_usage(compiled)["STACK"] - sum(-(-int(size) // 8) * 8 for size in arrays))

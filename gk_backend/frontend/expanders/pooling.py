@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from itertools import product
 from typing import Any, NamedTuple, TypeAlias
+
+import torch
 
 from gk_backend.frontend.expanders.promotion import formula, operand
 from gk_backend.frontend.expanders.terms import Term, positions, where
@@ -39,7 +41,8 @@ class _Slide(NamedTuple):
 
     def first_inside(self, x: Term) -> Term:
         start = self.starts(x)
-        return start.maximum((start + self.padding * self.dilation).map("fmod", self.dilation))
+        phase = 0 if self.dilation == 1 else (start + self.padding * self.dilation).map("fmod", self.dilation)
+        return start.maximum(phase)
 
 
 def pooled_axes(x: Term) -> range:
@@ -96,16 +99,13 @@ def max_pool(
     x = operand(b, image, image.dtype)
     slides = _slides(x, b.result_shape(), window, stride, padding, dilation, ceil_mode)
     lowest, steps = dtypes.identity("max", x.dtype), sizes.dense_strides(x.shape[slides[0].axis :])
-
-    def flat(coordinates: Iterable[Term]) -> Term:
-        return reduce(operator.add, map(operator.mul, coordinates, steps))
-
-    starts = [slide.starts(x) for slide in slides]
-    best, position = x.like(lowest), flat(slide.first_inside(x) for slide in slides)
+    best, within = x.like(lowest), Term(b, b.constant(-1, torch.int64))
     for offsets, tap in _taps(x, slides, lowest):
-        wins = (tap > best) | tap.is_nan()
-        best, position = where(wins, tap, best), where(wins, flat(map(operator.add, starts, offsets)), position)
-    return best.node, position.node
+        wins, offset = (tap > best) | tap.is_nan(), reduce(sizes.add, map(sizes.mul, offsets, steps))
+        best, within = where(wins, tap, best), where(wins, within.like(offset), within)
+    # Where nothing exceeds the lowest value, the first element inside the image wins.
+    corner = [where(within < 0, slide.first_inside(x), slide.starts(x)) for slide in slides]
+    return best.node, reduce(operator.add, map(operator.mul, corner, steps), within.maximum(0)).node
 
 
 @expander(
