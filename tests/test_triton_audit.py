@@ -67,8 +67,13 @@ def test_sound_kernel_has_no_fault(kernel):
 
 
 def test_spill(monkeypatch):
-    monkeypatch.setitem(triton_compiler._OPTIONS, "maxnreg", 24)
+    monkeypatch.setattr("gk_backend.targets.triton.printer.Launch.warps", 1)
     assert "spills" in faults(kernels.softmax(1000, 8192).kernel())
+
+
+def test_kernel_that_spills_under_a_low_register_limit_is_compiled_again(monkeypatch):
+    monkeypatch.setitem(triton_compiler._OPTIONS, "maxnreg", 24)
+    assert faults(kernels.softmax(1000, 8192).kernel()) == ""
 
 
 @pytest.mark.parametrize(
