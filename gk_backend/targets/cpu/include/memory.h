@@ -21,16 +21,39 @@ template <class S> using Raw = If<same<S, f16> || is_bf16<S>, u16, If<same<S, b8
 
 template <class V> struct __attribute__((packed, may_alias)) Unaligned { V value; };
 
+// With AVX-512, one permutation of 16-bit words replaces a change of width and a shift.
+template <class R> GK_INLINE Like<u32, R> to_upper_halves(R words) {
+#ifdef GK_AVX512
+    if constexpr (lanes<R> == 16) {
+        Vec<u32, 16> wide, from = count_up<Vec<u32, 16>>(UpTo<16>{}) << 16;
+        asm("vpermw %g1, %2, %0%{%3%}%{z%}" : "=v"(wide) : "v"(words), "v"(from), "Yk"(0xaaaaaaaau));
+        return wide;
+    }
+#endif
+    return bitcast<u32>(convert<i32>(words)) << 16;
+}
+
+template <class V> GK_INLINE Like<u16, V> upper_halves(V wide) {
+#ifdef GK_AVX512
+    if constexpr (lanes<V> == 16) {
+        Vec<u16, 16> words, from = count_up<Vec<u16, 16>>(UpTo<16>{}) * 2 + 1;
+        asm("vpermw %1, %g2, %g0" : "=v"(words) : "v"(wide), "v"(from));
+        return words;
+    }
+#endif
+    return convert<u16>(wide >> 16);
+}
+
 template <class S, class R> GK_INLINE Loaded<S, lanes<R>> decode(R raw) {
     if constexpr (same<S, f16>) return from_half(raw);
-    else if constexpr (same<S, bf16>) return bitcast<f32>(bitcast<u32>(convert<i32>(raw)) << 16);
+    else if constexpr (same<S, bf16>) return bitcast<f32>(to_upper_halves(raw));
     else if constexpr (same<S, b8>) return narrow<b8>(convert<i32>(raw));
     else return convert<Compute<S>>(raw);
 }
 
 template <class S, class V> GK_INLINE Like<Raw<S>, V> encode(V v) {
     if constexpr (same<S, f16>) return to_half(cast<f32>(v));
-    else if constexpr (is_bf16<S>) return convert<u16>(round_to_upper_half<S>(cast<f32>(v)) >> 16);
+    else if constexpr (is_bf16<S>) return upper_halves(round_to_upper_half<S>(cast<f32>(v)));
     else if constexpr (same<S, b8>) return convert<u8>(-narrow<b8>(v));
     else return convert<S>(cast<Compute<S>>(v));
 }

@@ -446,12 +446,11 @@ template <class V> GK_INLINE Like<u16, V> to_half(V v) {
 // The nearest bfloat16 in the upper half of each lane; the lower half is arbitrary.
 template <class S, class V> GK_INLINE Like<u32, V> round_to_upper_half(V v) {
     auto bits = bitcast<u32>(v), rounded = bits + 0x7fff + (bits >> 16 & 1);
-#ifdef GK_AVX512
-    if constexpr (sizeof(V) >= 16) {  // the same, in one instruction fewer
-        u32 odd;
-        rounded = bits + 0x7fff;
-        asm("vptestmd %2, %1, %0" : "=k"(odd) : "v"(bits), "v"(all<Like<u32, V>>(0x10000)));
-        asm("vpaddd %2, %1, %0%{%3%}" : "+v"(rounded) : "v"(bits), "v"(all<Like<u32, V>>(0x8000)), "Yk"(odd));
+#if defined(GK_AVX512) && defined(__AVX512VNNI__)
+    if constexpr (sizeof(V) >= 16) {  // the same in two instructions: the second adds both halves of its operand
+        auto halves = (bits & 0x10000) | 0x7fff;
+        rounded = bits;
+        asm("vpdpwssd %2, %1, %0" : "+v"(rounded) : "v"(halves), "v"(all<Like<u32, V>>(0x10001)));
     }
 #endif
     if constexpr (same<S, tame_bf16>) return rounded;
