@@ -1,5 +1,7 @@
 """The loop forms of the CPU target that only some sizes get."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -52,6 +54,15 @@ def test_short_rows(width, dtype, dynamic):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.int8], ids=str)
 def test_every_other_element(dtype):
     check(lambda x: x[::2] + 1, torch.randint(100, (127,)).to(dtype), exact=True)
+
+
+@both_kinds_of_size
+def test_rows_that_a_scatter_updates_are_fetched_ahead(dynamic):
+    base, index, updates = torch.randn(50_000, 3), torch.randint(50_000, (400_000,)), torch.randn(400_000, 3)
+    report = check(
+        lambda base, index, updates: base.index_add(0, index, updates), base, index, updates, dynamic=dynamic
+    )
+    assert re.search(r"row\d+ = out0 ", source(report))
 
 
 def test_rounding_to_bfloat16_keeps_every_nan():
