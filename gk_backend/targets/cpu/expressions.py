@@ -302,4 +302,5 @@ class Statements:
         )
         guard = f"if (lane({self.name(store.guard)}, l)) " if masked and store.guard else guard
         each = write(1, f"{pointer} + lane({offsets}, l)", f"lane({self.let(text)}, l)")
-        return self.line(f"for (int l = 0; l < {tail or width}; ++l) {guard}{each}")
+        unrolled = "" if tail else f'_Pragma("GCC unroll {width}") '  # a fixed lane is read from its register
+        return self.line(f"{unrolled}for (int l = 0; l < {tail or width}; ++l) {guard}{each}")
