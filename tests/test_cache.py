@@ -6,6 +6,7 @@ import shutil
 import stat
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -77,6 +78,15 @@ def test_eviction_takes_the_least_recently_used_and_spares_other_files(folder, m
     cache.store(["new"], b"d" * 100_000)
     assert [key for key in ("used", "unused", "new") if cache.lookup(key)] == ["used", "new"]
     assert (folder / "notes.txt").exists()
+
+
+def test_small_entries_keep_to_the_bound_without_a_listing_for_each(folder, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES", 8_000_000)
+    with mock.patch.object(cache, "_evict_oldest", side_effect=cache._evict_oldest) as listing:
+        for entry in range(600):
+            cache.store([str(entry)], entry.to_bytes(20_000, "big"))
+    assert listing.call_count <= 600 // 5
+    assert 0.9 < sum(max(path.stat().st_size, 4096) for path in folder.iterdir()) / cache.MAX_BYTES <= 1
 
 
 def test_racing_writers_never_expose_part_of_a_file():

@@ -22,6 +22,9 @@ MAX_BYTES = 512 * 2**20
 _BLOCK_BYTES = 4096
 _KEY, _CONTENT, _PARTIAL = ".gk-key", ".gk-content", ".gk-partial"
 
+#: For each folder, the bytes that this process has written since it last made room there.
+_written: dict[Path, int] = {}
+
 
 def digest(*parts: str) -> str:
     """A key that depends on every part, and on where each ends."""
@@ -51,11 +54,11 @@ def write(key: str, content: bytes) -> None:
 
 def store(keys: Iterable[str], content: bytes) -> Path | None:
     """Keep `content` under each of the keys, and give the file that holds it. If that cannot be done, warn."""
-    folder, name = cache_dir(), _hash(content)
+    folder, name, keys = cache_dir(), _hash(content), list(keys)
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         _require_private(folder)
-        _evict_oldest(folder, MAX_BYTES - len(content))
+        _make_room(folder, max(len(content), _BLOCK_BYTES) + len(keys) * _BLOCK_BYTES)
         _write_atomically(folder / (name + _CONTENT), content)
         for key in keys:
             _write_atomically(folder / (key + _KEY), name.encode())
@@ -109,6 +112,15 @@ def _write_atomically(path: Path, content: bytes) -> None:
         os.replace(partial, path)
     finally:
         Path(partial).unlink(missing_ok=True)
+
+
+def _make_room(folder: Path, size: int) -> None:
+    """Listing a full cache takes longer than building a kernel, so one listing makes room for many entries."""
+    spare = MAX_BYTES // 64
+    _written[folder] = _written.get(folder, MAX_BYTES) + size
+    if _written[folder] > spare:
+        _evict_oldest(folder, MAX_BYTES - spare - size)
+        _written[folder] = 0
 
 
 def _evict_oldest(folder: Path, budget: int) -> None:
