@@ -1,5 +1,6 @@
 """The loop forms of the CPU target that only some sizes get."""
 
+import math
 import re
 
 import pytest
@@ -84,3 +85,12 @@ def test_a_float32_nan_with_any_payload_rounds_to_nan(bits):
 
     x = torch.full((40,), bits, dtype=torch.int32).view(torch.float32)
     assert all(result.isnan().all() for result in compile_strictly(fn)(x, torch.ones(40, dtype=torch.bfloat16)))
+
+
+def test_unrolling_nested_loops_does_not_multiply_without_bound():
+    report = check(lambda x: F.adaptive_max_pool3d(x, (3, 2, 4)), torch.randn(2, 3, 4, 6, 7), exact=True)
+    enclosing, most = {}, 0
+    for indent, trips in re.findall(r"^( *)(?:#pragma GCC unroll (\d+)\n *)?for ", source(report), re.MULTILINE):
+        enclosing = {outer: count for outer, count in enclosing.items() if outer < indent} | {indent: int(trips or 1)}
+        most = max(most, math.prod(enclosing.values()))
+    assert loops.MOST_UNROLLED < most <= loops.MOST_UNROLLED_IN_ALL

@@ -30,7 +30,8 @@ STACK_BYTES = 1 << 14
 LONGEST_KEPT = 1 << 16
 #: One accumulator takes this many terms in a row, which bounds the rounding error of a sum of any length.
 SUM_TERMS = 512
-MOST_UNROLLED = 8
+#: The most copies that unrolling makes of a statement: in one loop, and in all the loops around it.
+MOST_UNROLLED, MOST_UNROLLED_IN_ALL = 8, 64
 #: Copies of a loop body take time to build, so only bodies of these costs get them, on at least this many elements.
 COPIED_COSTS, LONG_RUNNING = range(COSTLY, 97), 1 << 18
 NARROWING_COST = 5
@@ -45,6 +46,7 @@ class LoopPrinter(Statements):
         self.results: dict[Value, str | Table] = {}  # of the reductions and tables being filled
         self.partial: dict[Value, str] = {}  # a vector of partial results, in a loop along a reduced axis
         self.keeping: dict[Value, Table] = {}
+        self.unrolled = 1  # the most copies of any statement in the loop being printed
 
     def task(self) -> None:
         """The body of the loop over tasks."""
@@ -242,8 +244,9 @@ class LoopPrinter(Statements):
         with self._in_runs(sums, self._run_length(axis, tasks, sums, width), start, stop) as limits:
             if width > 1:
                 return self._vector_loop(Lanes(axis, width), tasks, along, *limits)
-            self._unroll(None if axis.ragged or axis in self.schedule.blocks else axis.extent, 4)
-            with self.block(f"for (i64 {axis} = {limits[0]}; {axis} < {limits[1]}; ++{axis})"):
+            trips = None if axis.ragged or axis in self.schedule.blocks else axis.extent
+            head = f"for (i64 {axis} = {limits[0]}; {axis} < {limits[1]}; ++{axis})"
+            with self._unrolled_if_small(trips), self.block(head):
                 self.look_ahead(axis, tasks)
                 return self.scope(tasks)
 
@@ -330,6 +333,18 @@ class LoopPrinter(Statements):
     def _unroll(self, trips: Size | None, most: int = MOST_UNROLLED) -> None:
         if isinstance(trips, int) and 1 < trips <= most:
             self.line(f"#pragma GCC unroll {trips}")
+            self.unrolled = max(self.unrolled, trips)
+
+    @contextmanager
+    def _unrolled_if_small(self, trips: Size | None) -> Iterator[None]:
+        """Decided once the loop is printed: the loops inside it gain more, and the counts multiply."""
+        outside, self.unrolled, first = self.unrolled, 1, len(self.lines)
+        yield
+        if isinstance(trips, int) and 1 < trips <= min(4, MOST_UNROLLED_IN_ALL // self.unrolled):
+            self.line(f"#pragma GCC unroll {trips}")
+            self.lines.insert(first, self.lines.pop())
+            self.unrolled *= trips
+        self.unrolled = max(outside, self.unrolled)
 
     def _width(self, axis: Axis, tasks: Sequence[Task]) -> int:
         """The lanes of a loop; only an innermost loop has more than one."""
