@@ -7,15 +7,19 @@ READY := $(VENV)/.ready
 TORCH ?= torch==2.14.1 torchvision==0.29.1
 PINS := transformers==5.27.1 torch-geometric==2.8.1 ruff==0.17.8 mypy==2.5.0
 
-.PHONY: demo test pytest lint bench audit fuzz opinfo notebooks test-oldest test-newest test-versions
+.PHONY: demo test test-all pytest lint bench audit fuzz opinfo notebooks test-oldest test-newest test-versions
 
 demo: $(READY)
 	$(BIN)/python benchmarks/demo.py
 
 test: lint pytest
 
+test-all: lint
+	$(MAKE) pytest ARGS=--slow
+
+# A worker's idle threads must not spin on the other worker's core.
 pytest: $(READY)
-	$(BIN)/pytest -n 2 --durations=10 $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --durations=10 $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -49,13 +53,13 @@ audit: $(READY)
 test-versions: test-oldest test-newest
 
 test-oldest:
-	$(MAKE) pytest VENV=$(VENV)/oldest TORCH='torch==2.11.0 torchvision==0.26.0 triton==3.6.0'
+	$(MAKE) pytest ARGS=--slow VENV=$(VENV)/oldest TORCH='torch==2.11.0 torchvision==0.26.0 triton==3.6.0'
 
 test-newest:
 	rm -f $(VENV)/newest/.ready
-	$(MAKE) pytest VENV=$(VENV)/newest TORCH='--upgrade torch torchvision'
+	$(MAKE) pytest ARGS=--slow VENV=$(VENV)/newest TORCH='--upgrade torch torchvision'
 
 $(READY): setup.py Makefile
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet $(TORCH) $(PINS) --editable '.[bench,dev]'
+	$(BIN)/python -m pip install --quiet --no-compile $(TORCH) $(PINS) --editable '.[bench,dev]'
 	touch $@

@@ -1,6 +1,8 @@
 """Gives every test a clean compiler, a fixed seed and the compiler's own checks."""
 
+import gc
 import os
+import re
 
 import pytest
 import torch
@@ -9,6 +11,27 @@ import torch
 os.environ["GK_CHECK"] = "1"
 
 pytest.register_assert_rewrite("support")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=list(filter(is_slow, items)))
+        items[:] = [item for item in items if not is_slow(item)]
+
+
+def is_slow(item):
+    case = item.name.partition("[")[2].removesuffix("]")
+    return any(re.search(*mark.args or [""], case) for mark in item.iter_markers("slow"))
+
+
+def pytest_collection_finish():
+    # Otherwise every full collection walks all that torch and transformers imported.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

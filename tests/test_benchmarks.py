@@ -88,6 +88,7 @@ def test_an_unreached_check_is_a_problem_and_an_unreached_race_is_not():
     assert problems({"checks": checks, "races": races}) == ["unreached check", "lost"]
 
 
+@pytest.mark.slow
 def test_gpu_check_on_the_interpreter(tmp_path):
     pytest.importorskip("triton")
     out = tmp_path / "results.json"

@@ -20,6 +20,7 @@ def source(report):
 
 @both_kinds_of_size
 @pytest.mark.parametrize("width", [128, 131, 177, 9000])
+@pytest.mark.slow("128|177")
 def test_interleaved_vectors_give_the_same_bits(monkeypatch, width, dynamic):
     def fn(x, index, scale):
         x.mul_(scale.tanh())

@@ -131,5 +131,6 @@ def as_rank(rank, store, scenario):
 
 
 @pytest.mark.parametrize("scenario", [ddp, fsdp2, tensor_parallel, collectives])
+@pytest.mark.slow("fsdp2|tensor_parallel")
 def test_two_ranks(scenario, tmp_path):
     assert exit_codes(*((as_rank, rank, tmp_path / "store", scenario) for rank in range(2))) == [0, 0]

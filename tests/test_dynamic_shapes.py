@@ -20,6 +20,7 @@ def loaded():
 
 
 @pytest.mark.parametrize("kind", ["GCN", "GAT"])
+@pytest.mark.slow("triton|GAT")
 def test_default_graph_networks_compile_once_for_fifty_batches(kind, target, loaded):
     gnn = pytest.importorskip("torch_geometric.nn")
     eager = getattr(gnn, kind)(12, 16, num_layers=2, out_channels=5)

@@ -187,6 +187,7 @@ def test_what_another_machine_or_version_left_is_not_used(target, other, redone,
     assert set(work) == {redone}
 
 
+@pytest.mark.slow("triton")
 def test_eight_processes_compile_one_graph_at_once(folder, target, work):
     assert exit_codes(*[(runs_silently, target)] * 8) == [0] * 8
     runs_silently(target)

@@ -107,6 +107,7 @@ def test_a_size_that_is_one_by_arithmetic_on_a_guard_broadcasts():
     check(lambda x: x.reshape(-1, 2)[:, 1:] + x.reshape(-1, 2), torch.randn(4, 17, 6), dynamic=True)
 
 
+@pytest.mark.slow("triton")
 def test_rows_and_channels_are_reduced_in_one_kernel(target):
     def norms(x, weight):
         rows = F.layer_norm(x, (16,))

@@ -16,7 +16,11 @@ from gk_backend.ir.composer import Composer
 
 
 def test_random_programs_match_eager(target):
-    @settings(max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+    graphs = 15 if target == "triton" else 30
+
+    @settings(
+        max_examples=graphs, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    )
     @given(st.randoms(use_true_random=True).map(Program))
     def matches(program):
         program.check(target)

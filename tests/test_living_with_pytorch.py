@@ -406,6 +406,7 @@ def test_jagged_tensors(grad):
 # Models
 
 
+@pytest.mark.slow
 def test_generate_with_a_static_cache():
     transformers = pytest.importorskip("transformers")
     config = transformers.LlamaConfig(
@@ -537,6 +538,7 @@ def test_forked_workers_run_what_the_parent_compiled_and_compile_more(target):
         assert_same(got, message_passing(*case).detach())
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_over_ten_thousand_calls():
     compiled = compile_strictly(message_passing, dynamic=True)
 

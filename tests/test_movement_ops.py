@@ -6,6 +6,8 @@ import torch.nn.functional as F
 
 from support import assert_same, check, compile_strictly, library_ops
 
+pytestmark = pytest.mark.slow("triton-static")
+
 aten = torch.ops.aten
 both_kinds_of_size = pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 

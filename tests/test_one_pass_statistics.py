@@ -31,6 +31,7 @@ def readers_of(report):
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("layout", SPLIT)
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.slow("triton.*False")
 def test_a_split_statistic_reads_its_input_in_one_launch(name, layout, target, dynamic):
     shape, dims = SPLIT[layout]
     x = torch.randn(shape) * 3 + 5

@@ -86,6 +86,7 @@ def git_url(repository):
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.slow("git_url")
 def test_installed_backend_works_without_an_import(source, repository, tmp_path):
     site = tmp_path / "site"
     run(sys.executable, "-m", "pip", "install", *OFFLINE, "--target", site, source(repository), cwd=tmp_path)

@@ -33,6 +33,7 @@ LAYERS = {
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.slow("triton.*True|volume.*True")
 def test_has_no_library_call(name, target, dynamic):
     layer, shape = LAYERS[name]
     report = check(lambda x: layer(x.tanh()), torch.randn(shape), target=target, dynamic=dynamic, grad=True)

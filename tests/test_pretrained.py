@@ -43,6 +43,7 @@ def assert_fused(report, kinds):
 
 
 @pytest.mark.parametrize("name", [ENCODER, DECODER])
+@pytest.mark.slow("triton.*gpt2")
 def test_inference(name, target):
     model, batch = load(name)
     with torch.no_grad(), gk_backend.record() as report:
@@ -52,6 +53,7 @@ def test_inference(name, target):
 
 
 @pytest.mark.parametrize("name", [ENCODER, DECODER])
+@pytest.mark.slow("triton")
 def test_training_step(name, target):
     model, batch = load(name)
     want_loss, want = gradients(model, model, batch)

@@ -167,6 +167,7 @@ def step(model: nn.Module, args: tuple[torch.Tensor, ...]) -> list[torch.Tensor]
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.slow("triton-(?!gcn_defaults)|mixtral")
 def test_matches_eager_and_leaves_it_no_gather_or_scatter(name, target):
     eager = PROGRAMS[name]().eval()
     compiled = compile_strictly(copy.deepcopy(eager), target=target, dynamic=True, fullgraph=eager.fullgraph)

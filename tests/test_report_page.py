@@ -176,6 +176,7 @@ def test_names_that_hold_html_show_as_text(show):
 
 
 @pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.slow("True")
 def test_bert_is_folded_and_small(show, tmp_path, trains):
     model = BertModel(BertConfig(vocab_size=100)).train(trains)
     with torch.set_grad_enabled(trains):

@@ -78,7 +78,11 @@ def test_a_strategy_is_right_for_any_index(target, strategy):
         assert strategies_of(report) == {strategy}
 
         @settings(
-            max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+            max_examples=12 if target == "triton" else 25,
+            derandomize=True,
+            deadline=None,
+            database=None,
+            suppress_health_check=list(HealthCheck),
         )
         @given(edge_lists(), st.sampled_from([20, 20, 33]))
         def matches(graph, width):

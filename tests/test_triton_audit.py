@@ -56,6 +56,7 @@ def test_sample_of_the_workloads():
     assert printed.endswith(" 0 faults\n")
 
 
+@pytest.mark.slow
 def test_counted_plans_are_within_budget_and_run_right():
     rows = {name: cells for name, *cells in map(str.split, run_script("launches.py", "--run").splitlines())}
     assert rows["bias_gelu"] == ["1", "0", f"{(2 * 16 * 2048 + 1) * 3072 * 4 / 1e6:.1f}"]

@@ -52,6 +52,7 @@ def deterministic():
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.slow("False")
 def test_looped_with_64_bit_indices(name, dynamic, forced):
     fn, inputs = PROGRAMS[name]
     report = check(fn, *inputs(), target="triton", dynamic=dynamic, grad=True, rtol=1e-4, atol=1e-4)
@@ -65,6 +66,7 @@ def test_deterministic_attention_has_no_atomics(forms, deterministic, monkeypatc
     assert not any("atomic" in kernel.source for graph in report.graphs for kernel in graph.kernels)
 
 
+@pytest.mark.slow
 def test_batches_of_many_sizes_share_a_few_variants(monkeypatch):
     variants, generate = {}, TritonTarget.generate
 

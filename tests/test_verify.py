@@ -183,6 +183,7 @@ def test_long_sums_of_equal_terms_raise_no_alarm():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.slow("bfloat16")
 def test_training_a_transformer_raises_no_alarm(dtype):
     model = nn.Sequential(nn.Embedding(50, 32), nn.TransformerEncoderLayer(32, 4, 48, activation="gelu")).to(dtype)
     tokens = torch.randint(50, (24, 6))

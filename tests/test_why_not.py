@@ -135,6 +135,7 @@ def test_recompiles_are_listed_with_what_changed():
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow("triton")
 def test_every_boundary_and_call_has_a_sentence_and_the_chart_has_the_peak(name, target):
     if CASES[name].raises:
         pytest.skip("the program is meant to fail")
