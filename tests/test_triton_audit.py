@@ -108,6 +108,14 @@ def test_scalar_access(kernel, slot, fault):
     assert f"scalar access to the aligned rows of {fault}" in faults(kernel, misaligned=[slot])
 
 
+@pytest.mark.parametrize("count", [1_000_002, 1_000_004])
+def test_an_even_number_of_int64_is_moved_in_vectors(count):
+    s = Sketch()
+    (i,) = s.axes(EDGES)
+    nest = s.nest([i], s.store("y", [i], s.load("x", [i], dtype=torch.int64)))
+    assert faults(nest.kernel(edges=count)) == ""
+
+
 def test_64_bit_indices_are_for_large_buffers():
     wide = source_of(SOFTMAX, forms=Forms(wide=True))
     assert faults(SOFTMAX, wide) == "64-bit index arithmetic"

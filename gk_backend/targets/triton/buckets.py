@@ -10,7 +10,7 @@ from typing import NamedTuple
 import sympy
 
 from gk_backend.kernel.axes import specialised
-from gk_backend.kernel.values import Kernel, Nest
+from gk_backend.kernel.values import Access, Kernel, Nest
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Atom, Axis, Divided, Index, Loaded
 from gk_backend.symbolic.sizes import Size
@@ -95,9 +95,9 @@ def range_of(atom: Loaded) -> Size | None:
     return atom.value.attr.extent if atom.value.op == "checked" else atom.extent
 
 
-def _largest_addresses(nest: Nest) -> list[Index]:
-    addresses = [access.address for access in (*nest.loads(), *(store.access for store in nest.stores))]
-    return [address for address in addresses if not any(address.axes < other.axes for other in addresses)]
+def _largest_accesses(nest: Nest) -> list[Access]:
+    accesses = [*nest.loads(), *(store.access for store in nest.stores)]
+    return [access for access in accesses if not any(access.address.axes < other.address.axes for other in accesses)]
 
 
 def _width(symbol: sympy.Symbol, value: int) -> Width:
@@ -117,12 +117,15 @@ def _hidden_multiples(kernel: Kernel) -> tuple[tuple[Size, int], ...]:
         hint = kernel.hint(symbol)
         shown[symbol] = hint if hint <= LARGEST_FIXED else _width(symbol, hint).divisor
     found: dict[Size, int] = {}
-    for address in (address for nest in specialised(kernel, {}).nests for address in _largest_addresses(nest)):
+    for access in (access for nest in specialised(kernel, {}).nests for access in _largest_accesses(nest)):
+        address, lanes = access.address, 2 if kernel.buffers[access.slot].dtype.itemsize == 8 else 4
         for row in (axis for axis in address.axes if not axis.ragged and address.stride(axis) == 1):
             steps = [row.extent, address.constant, *(scale for atom, scale in address.terms if atom is not row)]
-            if all(kernel.hint(step) % 4 == 0 for step in steps):
+            if all(kernel.hint(step) % lanes == 0 for step in steps):
                 hidden = [
-                    s for s in steps if any(sizes.evaluate(sizes.size(t), shown) % 4 for t in sympy.Add.make_args(s))
+                    s
+                    for s in steps
+                    if any(sizes.evaluate(sizes.size(t), shown) % lanes for t in sympy.Add.make_args(s))
                 ]
                 found |= {step: math.gcd(kernel.hint(step), 16) for step in hidden}
     return tuple(sorted(found.items(), key=str))
