@@ -42,6 +42,9 @@ EAGER_IS_LESS_ACCURATE = {
     ("nn.functional.instance_norm", torch.bfloat16, False),
     # Eager rounds after every update.
     ("_unsafe_masked_index_put_accumulate", torch.bfloat16, False),
+    ("_unsafe_masked_index_put_accumulate", torch.float16, False),
+    # An intermediate overflows in eager.
+    ("nn.functional.soft_margin_loss", torch.float16, False),
 }
 
 
