@@ -15,7 +15,7 @@ demo: $(READY)
 test: lint pytest
 
 test-all: lint
-	$(MAKE) pytest ARGS=--slow
+	$(MAKE) pytest ARGS='--slow $(ARGS)'
 
 # A worker's idle threads must not spin on the other worker's core.
 pytest: $(READY)
@@ -53,11 +53,11 @@ audit: $(READY)
 test-versions: test-oldest test-newest
 
 test-oldest:
-	$(MAKE) pytest ARGS=--slow VENV=$(VENV)/oldest TORCH='torch==2.11.0 torchvision==0.26.0 triton==3.6.0'
+	$(MAKE) pytest ARGS='--slow $(ARGS)' VENV=$(VENV)/oldest TORCH='torch==2.11.0 torchvision==0.26.0 triton==3.6.0'
 
 test-newest:
 	rm -f $(VENV)/newest/.ready
-	$(MAKE) pytest ARGS=--slow VENV=$(VENV)/newest TORCH='--upgrade torch torchvision'
+	$(MAKE) pytest ARGS='--slow $(ARGS)' VENV=$(VENV)/newest TORCH='--upgrade torch torchvision'
 
 $(READY): setup.py Makefile
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

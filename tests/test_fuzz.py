@@ -15,8 +15,8 @@ from gk_backend.ir import dtypes, folding
 from gk_backend.ir.composer import Composer
 
 
-def test_random_programs_match_eager(target):
-    graphs = 15 if target == "triton" else 30
+def test_random_programs_match_eager(target, pytestconfig):
+    graphs = 40 if pytestconfig.getoption("--slow") else 15 if target == "triton" else 30
 
     @settings(
         max_examples=graphs, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

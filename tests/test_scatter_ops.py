@@ -6,8 +6,6 @@ import torch.nn.functional as F
 
 from support import check, compile_strictly, library_ops
 
-pytestmark = pytest.mark.slow("triton-static")
-
 pytestmark = pytest.mark.filterwarnings("ignore:.*(in beta|deprecated)")
 
 NAN, INF = float("nan"), float("inf")

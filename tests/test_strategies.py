@@ -71,14 +71,14 @@ def compiled_once(target):
 
 
 @pytest.mark.parametrize(("target", "strategy"), STRATEGIES)
-def test_a_strategy_is_right_for_any_index(target, strategy):
+def test_a_strategy_is_right_for_any_index(target, strategy, pytestconfig):
     with forced(strategy):
         with gk_backend.record() as report:
             compiled = compiled_once(target)
         assert strategies_of(report) == {strategy}
 
         @settings(
-            max_examples=12 if target == "triton" else 25,
+            max_examples=12 if target == "triton" and not pytestconfig.getoption("--slow") else 25,
             derandomize=True,
             deadline=None,
             database=None,
