@@ -1,6 +1,7 @@
 """Holds a compiled program against eager PyTorch, which is the specification."""
 
 import copy
+import math
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -39,6 +40,11 @@ def assert_same(got, want, *, exact=False, rtol=None, atol=None):
     got, want = _strided_tensors(got), _strided_tensors(want)
     assert list(map(_strides, got)) == list(map(_strides, want)), "strides differ"
     assert _sharing(got) == _sharing(want), "storage is shared differently"
+
+
+def rounded_sqrt(x):
+    """The correctly rounded roots of a vector. On Intel processors, eager's are not always so."""
+    return torch.tensor([math.sqrt(a) if a >= 0 else math.nan for a in x.tolist()], dtype=x.dtype)
 
 
 def library_ops(report):

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from gk_backend.targets.cpu.toolchain import Toolchain, find_toolchain
+from support import rounded_sqrt
 
 DTYPES = {
     "f32": torch.float32,
@@ -137,10 +138,6 @@ def fmod(x, y):
     return x - trunc_div(x, y) * y
 
 
-def sqrt(x, y):
-    return torch.tensor([math.sqrt(a) if a >= 0 else math.nan for a in x.tolist()], dtype=x.dtype)
-
-
 OPERATIONS = {
     "add(x, y)": (NUMBERS, torch.add),
     "sub(x, y)": (NUMBERS, torch.sub),
@@ -163,7 +160,7 @@ OPERATIONS = {
     "select(equal(y, sub(y, y)), y, trunc_div(x, y))": (INTEGERS, lambda x, y: trunc_div(x, y) * (y != 0)),
     "fmod(x, y)": (NUMBERS, lambda x, y: fmod(x, y) * (y != 0)),
     "pow(x, y)": (INTEGERS, torch.pow),
-    "sqrt(x)": (FLOATS, sqrt),
+    "sqrt(x)": (FLOATS, lambda x, y: rounded_sqrt(x)),
     "floor(x)": (FLOATS, lambda x, y: x.floor()),
     "ceil(x)": (FLOATS, lambda x, y: x.ceil()),
     "trunc(x)": (FLOATS, lambda x, y: x.trunc()),

@@ -1,7 +1,5 @@
 """Every primitive, cast and constant of the Triton target gives what eager gives, on awkward values too."""
 
-import math
-
 import pytest
 import torch
 from torch.testing import assert_close
@@ -11,6 +9,7 @@ pytest.importorskip("triton")
 from gk_backend.ir import dtypes
 from gk_backend.ir.primitives import PRIMITIVES
 from gk_backend.kernel.values import Check
+from support import rounded_sqrt
 from triton_kernels import Sketch, run
 
 INF, NAN = float("inf"), float("nan")
@@ -49,9 +48,8 @@ def test_primitives(dtype):
     values = {name: s.op(name, *loads[: row.arity]) for name, row in PRIMITIVES.items() if dtype in row.dtypes}
     for name, got in evaluated(s, i, operands, {name: (value, value.dtype) for name, value in values.items()}).items():
         defined = b != 0 if name in ("trunc_div", "fmod") and dtype in dtypes.INTEGERS else slice(None)
-        want = PRIMITIVES[name].reference(*(x[defined] for x in operands[: PRIMITIVES[name].arity]))
-        if name == "sqrt":  # on Intel processors, eager's is not always correctly rounded
-            want = torch.tensor([math.sqrt(x) if x >= 0 else NAN for x in a.tolist()], dtype=dtype)
+        reference = rounded_sqrt if name == "sqrt" else PRIMITIVES[name].reference
+        want = reference(*(x[defined] for x in operands[: PRIMITIVES[name].arity]))
         if name in INEXACT or name in ("maximum", "minimum") or (name, dtype) == ("fma", torch.float64):
             assert_close(got[defined], want, equal_nan=True, msg=lambda text, name=name: f"{name}: {text}")
         else:
