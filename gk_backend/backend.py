@@ -11,7 +11,7 @@ from torch import fx
 
 from gk_backend.base.options import Options
 from gk_backend.compat import aot, operators
-from gk_backend.compat.partitioner import default_partition
+from gk_backend.compat.partitioner import default_partition, rename_size_inputs
 from gk_backend.frontend.decompositions import decompositions
 from gk_backend.frontend.recompute import partition
 from gk_backend.pipeline import progress
@@ -33,6 +33,7 @@ def graphkernel(
 
 def _partition(joint: fx.GraphModule, inputs: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     """A graph too large for a minimum cut saves what eager saves."""
+    rename_size_inputs(joint.graph)
     return (default_partition if is_too_large(joint) else partition)(joint, inputs, **kwargs)
 
 

@@ -116,3 +116,24 @@ def test_chunks_that_an_op_proves_equal_fuse(target):
 
     report = check(cell, torch.randn(5, 48), torch.randn(5, 12), target=target, dynamic=True, grad=True)
     assert report.graphs[0].launches == 1
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_backward_gets_a_size_that_two_inputs_turn_out_to_share(first):
+    def lower_half(*pair):
+        total = (pair[first] + pair[1 - first]).detach()
+        half = pair[0].chunk(2)[-1]
+        return half - half.amax(0, keepdim=True), total
+
+    x, y = torch.randn(7, 4, requires_grad=True), torch.randn(7, 4)
+    for tensor in (x, y):
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    got, want = (
+        torch.autograd.grad(fn(x, y)[0].square().sum(), x)
+        for fn in (compile_strictly(lower_half, dynamic=None), lower_half)
+    )
+    torch.testing.assert_close(got, want)
+
+
+def test_an_op_with_effects_runs_beside_sizes_that_must_be_equal():
+    check(lambda x: torch.linalg.tensorinv(x, ind=2), torch.eye(12).reshape(4, 3, 6, 1, 2) * 2, dynamic=True)

@@ -26,6 +26,7 @@ __all__ = [
     "merge_duplicates",
     "min_cut",
     "mutated_inputs",
+    "rename_size_inputs",
 ]
 
 _UNBOUNDED = 1 << 40
@@ -50,6 +51,16 @@ def min_cut(module: fx.GraphModule, inputs: Any, **kwargs: Any) -> tuple[fx.Grap
     """Takes a graph after `merge_duplicates`. The partitioner's own merging would drop policies and import Inductor."""
     with config.patch(cse=False):
         return min_cut_rematerialization_partition(module, inputs, **kwargs)
+
+
+def rename_size_inputs(graph: fx.Graph) -> None:
+    """Of two sizes found equal, one takes the other's symbol. To save it for backward, the partitioners need that."""
+    for node in graph.find_nodes(op="placeholder"):
+        size = node.meta.get("val")
+        if symbols.is_size(size) and symbols.expression(size).is_Symbol:
+            node.meta["val"] = symbols.environment(size).create_symintnode(
+                symbols.expression(size), hint=size.node.hint
+            )
 
 
 def merge_duplicates(module: fx.GraphModule) -> None:

@@ -57,7 +57,11 @@ class Launcher:
         inputs = self.program.inputs
         self._lines += [f"[{', '.join(value.name for value in inputs)}] = inputs", "inputs.clear()"]
         self.namespace.update({value.name: value.attrs["value"] for value in self.program.constants})
-        self._observe(inputs, check=bool(self.program.equalities))
+        # The others reveal nothing, and an effect token, traced as an empty tensor, arrives as None.
+        symbolic = [
+            value for value in inputs if sizes.symbols_in((value.shape, value.strides, value.attrs.get("size")))
+        ]
+        self._observe(symbolic, check=bool(self.program.equalities))
         for value in () if self.program.guarded else inputs:
             self._conform(value)
 
