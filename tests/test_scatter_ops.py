@@ -19,7 +19,7 @@ def whole(*shape, dtype=torch.float32):
 
 
 def check_generated(fn, *args, **settings):
-    assert library_ops(check(fn, *args, **settings)) <= {"aten.cumsum.default", "aten.sort.stable"}
+    assert library_ops(check(fn, *args, **settings)) <= {"aten.sort.stable"}
 
 
 def every_reduction(base, dst, values):
@@ -231,7 +231,7 @@ def test_either_half_of_a_bag_may_be_a_library_call(disabled):
 
     args = whole(5, 3), torch.randint(5, (11,)), torch.tensor([0, 4, 4, 9])
     report = check(fn, *args, grad=True, options={"disable_ops": [disabled]})
-    assert library_ops(report) - {"aten.cumsum.default", "aten.sort.stable"} == {f"aten.{disabled}.default"}
+    assert library_ops(report) - {"aten.sort.stable"} == {f"aten.{disabled}.default"}
 
 
 def test_a_sparse_gradient_is_a_library_call():

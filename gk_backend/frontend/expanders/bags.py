@@ -7,7 +7,9 @@ from dataclasses import dataclass
 import torch
 
 from gk_backend.frontend.expanders.gathers import subscripts
+from gk_backend.frontend.expanders.scans import running
 from gk_backend.frontend.expanders.scatters import COMBINER_OF
+from gk_backend.frontend.expanders.terms import Term
 from gk_backend.frontend.expanders.views import converted
 from gk_backend.frontend.registry import Expansion, Unsupported, expander
 from gk_backend.ir import dtypes
@@ -74,8 +76,11 @@ def _leading(b: Expansion, x: Node, rank: int) -> Node:
 
 
 def _running_sum(b: Expansion, x: Node) -> Node:
-    reason = "a running sum converts between lengths, offsets and segment ids"
-    return b.library_call("aten.cumsum.default", [b.cast(x, torch.int64), -1], x.shape, torch.int64, reason)
+    x = b.cast(x, torch.int64)
+    try:
+        return running("sum", Term(b, x), -1).node
+    except Unsupported as refusal:
+        return b.library_call("aten.cumsum.default", [x, -1], x.shape, torch.int64, f"a running sum: {refusal}")
 
 
 def _segment_ids(b: Expansion, offsets: Node, rows: Size) -> Node:
