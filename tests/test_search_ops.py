@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import gk_backend
 from support import check, compile_strictly, library_ops
 
 NAN, INF = float("nan"), float("inf")
@@ -48,6 +49,24 @@ def test_running_out_of_elements_raises(label, fn):
         fn(x, index)
     with pytest.raises((IndexError, RuntimeError), match=label):
         compile_strictly(fn)(x, index)
+
+
+@pytest.mark.slow("triton")
+def test_a_norm_takes_its_order_at_run_time(target):
+    def fn(x, order):
+        return (
+            torch.linalg.vector_norm(x, order, 1),
+            torch.linalg.vector_norm(x[:, :1] * 1e30, order, 1),
+            x.dist(x[0], order),
+        )
+
+    compiled, x = compile_strictly(fn, target=target, dynamic=True), torch.randn(7, 19)
+    x[1], x[2, 3], x[3, 4], x[4, 5] = 0, 0, torch.inf, torch.nan
+    with gk_backend.record() as report:
+        for order in (3, 2, 1, 0, -1, -2, 6):
+            for rows in (x, torch.randn(7, 19)):
+                torch.testing.assert_close(compiled(rows, order), fn(rows, order), equal_nan=True)
+    assert not report.graphs[0].library_calls
 
 
 @both_kinds_of_size

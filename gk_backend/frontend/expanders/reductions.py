@@ -138,11 +138,24 @@ formula("var.correction")(lambda *args, **kwargs: var_mean(*args, **kwargs)[0])
 formula("std.correction")(lambda *args, **kwargs: std_mean(*args, **kwargs)[0])
 
 
+def _norm_of_any_order(x: Term, order: Scalar, axes: Sequence[int]) -> Term:
+    """For an integer order that is known only at run time. Every element pays for a power, whatever the order."""
+    if isinstance(order, Term) or x.b.traced(order) in (None, 0, 1, 2):
+        raise Unsupported("the order of the norm is known only at run time, and may well need no powers")
+    if not x.b.proves_le(1, x.count(axes)):
+        raise Unsupported("not every norm of nothing is defined")
+    given = x.like(order)
+    power = x.like(1) if x.count(axes) == 1 else where(given.eq(0), 1, given)
+    size = where(given.eq(0), x.like(x.ne(0)), x.abs())
+    total = where(power.eq(1), size, where(power.eq(2), size * size, size.map("pow", power))).sum(axes)
+    return where(power.eq(1), total, where(power.eq(2), total.sqrt(), total.map("pow", 1 / power)))
+
+
 @formula("linalg_vector_norm")
 def vector_norm(x: Term, order: Any = 2, dims: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Term:
-    if not is_number(order):
-        raise Unsupported("the order of the norm is known only at run time")
     axes = axes_of(x, dims)
+    if not is_number(order):
+        return _norm_of_any_order(x, order, axes)
     if order == 0:
         return x.like(x.ne(0)).sum(axes)
     if order == 1 or x.count(axes) == 1:
