@@ -10,6 +10,10 @@ import torch
 # Runs the IR verifier after every pass, and compiles every interpreted Triton kernel for sm_90.
 os.environ["GK_CHECK"] = "1"
 
+# torch 2.16 has no TorchScript, and PyTorch Geometric 2.8 scripts a few of its classes when it is imported.
+if not hasattr(torch.jit, "script"):
+    torch.jit.script = lambda plain: plain
+
 pytest.register_assert_rewrite("support")
 
 
