@@ -34,6 +34,14 @@ def test_interleaved_vectors_give_the_same_bits(monkeypatch, width, dynamic):
     torch.testing.assert_close(compile_strictly(fn, dynamic=dynamic)(x, index, scale), plain, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("terms", [1, 3])
+def test_a_run_of_a_sum_is_whole_steps_of_interleaved_vectors(monkeypatch, terms):
+    monkeypatch.setattr(loops, "LONG_RUNNING", 0)
+    monkeypatch.setattr(loops, "SUM_TERMS", terms)
+    text = source(check(lambda x: x.exp().sum(1), torch.randn(3, 384)))
+    assert "_1 = gk::exp(" in text and "set_aside" in text
+
+
 @both_kinds_of_size
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.bool], ids=str)
 @pytest.mark.parametrize(("rows", "columns"), [(16, 16), (33, 47), (97, 2100)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -241,9 +242,12 @@ class LoopPrinter(Statements):
         width = self._width(axis, tasks)
         along = [task.sink for task in tasks if isinstance(task.sink, Value) and axis not in task.sink.axes]
         sums = [v for v in along if v.op == "reduce" and v.combiner == "sum" and v.dtype.is_floating_point]
-        with self._in_runs(sums, self._run_length(axis, tasks, sums, width), start, stop) as limits:
+        copies = self._copies(Lanes(axis, width), tasks) if width > 1 else 1
+        # Only the last run may end within a step: the loop has no tail unless the whole axis needs one.
+        run = math.ceil(self._run_length(axis, tasks, sums, width) / (width * copies)) * width * copies
+        with self._in_runs(sums, run, start, stop) as limits:
             if width > 1:
-                return self._vector_loop(Lanes(axis, width), tasks, along, *limits)
+                return self._vector_loop(Lanes(axis, width), copies, tasks, along, *limits)
             trips = None if axis.ragged or axis in self.schedule.blocks else axis.extent
             head = f"for (i64 {axis} = {limits[0]}; {axis} < {limits[1]}; ++{axis})"
             with self._unrolled_if_small(trips), self.block(head):
@@ -295,11 +299,12 @@ class LoopPrinter(Statements):
     def look_ahead(self, axis: Axis, tasks: Sequence[Task]) -> None:
         """Called at the top of the body of each loop."""
 
-    def _vector_loop(self, lanes: Lanes, tasks: Sequence[Task], along: list[Value], start: str, stop: str) -> None:
+    def _vector_loop(
+        self, lanes: Lanes, copies: int, tasks: Sequence[Task], along: list[Value], start: str, stop: str
+    ) -> None:
         axis, width = lanes.axis, lanes.width
         self.partial = {value: self.let(self._identities(value, width)) for value in along}
         fixed = axis.extent if isinstance(axis.extent, int) and not axis.ragged and start == "0" else None
-        copies = self._copies(lanes, tasks)
         step = width * copies
         with self.block():
             self.line(f"i64 {axis} = {start};")
