@@ -103,6 +103,14 @@ def test_a_size_that_a_guard_fixes_at_one_broadcasts(target):
     check(lambda x, y: x.unflatten(0, (3, -1))[2] + y, torch.randn(3), torch.randn(6, 5), target=target, dynamic=True)
 
 
+def test_the_gradient_of_a_chunk_that_a_view_divides():
+    def fn(x):
+        y = x.sin()
+        return y.chunk(2)[-1].unflatten(0, (3, -1)), y + x
+
+    check(fn, torch.randn(6), dynamic=True, grad=True)
+
+
 def test_a_size_that_is_one_by_arithmetic_on_a_guard_broadcasts():
     check(lambda x: x.reshape(-1, 2)[:, 1:] + x.reshape(-1, 2), torch.randn(4, 17, 6), dynamic=True)
 

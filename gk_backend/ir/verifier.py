@@ -16,8 +16,11 @@ def verify(graph: LiteGraph) -> None:
         joined = equal.get(a, {a}) | equal.get(b, {b})
         equal.update(dict.fromkeys(joined, joined))
 
+    def same(a: Size, b: Size) -> bool:
+        return sizes.sub(a, b) == 0 or b in equal.get(a, ())
+
     def equate(a: Size, b: Size) -> None:
-        require(sizes.sub(a, b) == 0 or b in equal.get(a, ()), f"the sizes {a} and {b} differ")
+        require(same(a, b), f"the sizes {a} and {b} differ")
 
     defined: set[Node] = set()
     names: set[str] = set()
@@ -27,7 +30,8 @@ def verify(graph: LiteGraph) -> None:
             require(node.name not in names, "its name is taken")
             require(all(x in defined or x.op in CONSTANTS for x in node.inputs), "an operand is not defined before it")
             shape, dtype, _ = OPS[node.op].infer(equate, *node.inputs, **node.attrs)
-            require((tuple(shape), dtype) == (node.shape, node.dtype), f"its operands give {dtype}{list(shape)}")
+            fits = (len(shape), dtype) == (len(node.shape), node.dtype) and all(map(same, shape, node.shape))
+            require(fits, f"its operands give {dtype}{list(shape)}")
             if kind(node) in ("extern", "alias"):
                 require(all(x.strides is not None or x.opaque for x in node.inputs), "an operand is not in memory")
             else:
