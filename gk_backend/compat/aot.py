@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
-from gk_backend.compat import aot_cache
+from gk_backend.compat import aot_cache, shared_inputs
 from gk_backend.compat.store import Store
 
 #: Takes the inputs as one list, and empties it so that each can be freed at its last use.
@@ -40,6 +40,8 @@ def trace(
     # Hashing a nested tensor for the key fails, and logs a traceback.
     if aot_cache.calls_foreign_code(module) or any(getattr(value, "is_nested", False) for value in inputs):
         cache = None
+    if shared_inputs.any_overlap(inputs):  # the key does not say how
+        cache = None
 
     def compile_boxed(graph: fx.GraphModule, _: Sequence[Any], kind: str) -> Boxed:
         tracing = TracingContext.try_get()
@@ -56,6 +58,7 @@ def trace(
         return plain if cache is None else aot_cache.cacheable(plain)
 
     with ExitStack() as settings:
+        written = settings.enter_context(shared_inputs.noting_writes())
         if config.backward_pass_autocast == "same_as_forward" and not _needs_autocast_in_backward(module):
             # Backward belongs outside autocast. Traced inside, it would narrow what forward kept in full precision.
             settings.enter_context(config.patch(backward_pass_autocast="off"))
@@ -71,7 +74,7 @@ def trace(
             decompositions=dict(decompositions),
             keep_inference_input_mutations=True,
         )(module, inputs)
-    return _for_plain_tensors(compiled, module, inputs)
+    return _for_plain_tensors(compiled, module, inputs, written)
 
 
 def _needs_autocast_in_backward(module: fx.GraphModule) -> bool:
@@ -82,15 +85,17 @@ def _needs_autocast_in_backward(module: fx.GraphModule) -> bool:
 
 
 def _for_plain_tensors(
-    compiled: Callable[..., Any], module: fx.GraphModule, inputs: Sequence[Any]
+    compiled: Callable[..., Any], module: fx.GraphModule, inputs: Sequence[Any], written: Sequence[bool]
 ) -> Callable[..., Any]:
-    """Kernels would drop the tangents of dual tensors, and fake tensors have no memory. Both get the traced graph."""
+    """Dynamo's graph takes dual tensors, fake tensors, and written inputs that newly overlap. Kernels cannot."""
     tracing = TracingContext.try_get()
     # DDP traces on fake tensors too, and AOTAutograd itself answers its one call with them.
     may_be_fake = any(map(is_fake, inputs)) and not (tracing and tracing.fakify_first_call)
+    overlap = shared_inputs.new_overlap(inputs, written)
 
     def run(*arguments: Any) -> Any:
-        if forward_ad._current_level >= 0 or (may_be_fake and any(map(is_fake, arguments))):
+        is_dual = forward_ad._current_level >= 0
+        if is_dual or (may_be_fake and any(map(is_fake, arguments))) or (overlap and overlap(arguments)):
             return module(*arguments)
         return compiled(*arguments)
 
