@@ -89,6 +89,35 @@ def test_an_empty_selection_has_no_extreme(extreme, sizes_from_data):
         compiled(-x)
 
 
+def test_squeeze_refuses_an_axis_that_data_makes_one_long(sizes_from_data):
+    def program(x):
+        return (x > 0).nonzero().squeeze() * 2
+
+    compiled, x = compile_strictly(program), torch.tensor([1, 0, 1, 1])
+    assert torch.equal(compiled(x), program(x))
+    with pytest.raises(RuntimeError, match="depends on data has length 1"):
+        compiled(torch.tensor([0, 0, 1, 0]))
+
+
+@pytest.mark.parametrize(("dtype", "beyond"), [(torch.int8, 300), (torch.int32, 1 << 31)], ids=str)
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x, n: x.masked_fill(x > 1, n),
+        lambda x, n: torch.full_like(x, n) + x,
+        lambda x, n: F.pad(x, (1, 1), value=n),
+        lambda x, n: x.index_add(0, x.long(), x, alpha=n),
+    ],
+    ids=["masked_fill", "full_like", "pad", "index_add"],
+)
+def test_a_run_time_number_that_overflows_raises_as_in_eager(program, dtype, beyond):
+    compiled, x = compile_strictly(program, dynamic=True), torch.arange(4, dtype=dtype)
+    assert torch.equal(compiled(x, 7), program(x, 7))
+    for run in (program, compiled):
+        with pytest.raises(RuntimeError, match="without overflow"):
+            run(x, beyond)
+
+
 def test_a_gpu_kernel_takes_each_element_of_a_cpu_tensor_as_its_own_argument():
     pytest.importorskip("triton")
     with FakeTensorMode():

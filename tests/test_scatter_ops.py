@@ -242,7 +242,8 @@ def test_a_sparse_gradient_is_a_library_call():
 
 def test_bad_bags_raise(target):
     compiled = compile_strictly(lambda t, i, o: F.embedding_bag(i, t, o, mode="sum"), target=target)
-    for ids, starts in [([0, -1, 2], [0, 2]), ([0, 1, 4], [0, 2]), ([0, 1, 2], [1, 2]), ([0, 1, 2], [0, 4])]:
+    bad_ids = [(ids, [0, 1, 2]) for ids in ([0, -1, 2], [0, 1, 4])]
+    for ids, starts in bad_ids + [([0, 1, 2], starts) for starts in ([1, 1, 2], [0, 1, 4], [0, 2, 1])]:
         with pytest.raises((IndexError, RuntimeError), match="embedding_bag"):
             compiled(whole(4, 3), torch.tensor(ids), torch.tensor(starts))
 
@@ -267,4 +268,4 @@ def test_what_only_eager_checks_raises_eagers_error(fault):
         REFUSED[fault](torch.ones(3, 2))
     with pytest.raises(eager.type) as compiled:
         compile_strictly(REFUSED[fault])(torch.ones(3, 2))
-    assert str(compiled.value) == str(eager.value)
+    assert str(compiled.value).startswith(str(eager.value))  # Dynamo adds the source line, if tracing raised

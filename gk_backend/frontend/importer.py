@@ -133,9 +133,7 @@ class _Importer:
     def _require_elements(self, x: Node, dim: int | None = None) -> None:
         count = x.numel if dim is None or not x.rank else x.shape[dim]
         if not self.b.proves_le(1, count):
-            call = {"target": "aten._assert_scalar.default", "kwargs": {}, "effect": True}
-            args = count, f"{self.b.origin.op}: there are no elements to reduce"
-            self.b.node("extern", (), "not_empty", args=args, shape=(), dtype=None, strides=None, **call)
+            self.b.require_nonzero(count, "there are no elements to reduce")
 
     def _argument(self, step: fx.Node) -> Any:
         value = self.values[step]

@@ -69,6 +69,11 @@ class Expansion(Composer):
                 raise AlwaysOneError(small)
         super().equate(a, b)
 
+    def require_nonzero(self, size: Size, problem: str) -> None:
+        """Raise at run time if the size is 0."""
+        call = {"target": "aten._assert_scalar.default", "args": (size, f"{self.origin.op}: {problem}"), "kwargs": {}}
+        self.node("extern", (), "assertion", shape=(), dtype=None, strides=None, effect=True, **call)
+
     def random_bits(self, shape: Shape) -> Node:
         """New random int32s. Each call of the graph draws one seed on the device, as a replayed CUDA graph needs."""
         if self.device not in self._seeds:

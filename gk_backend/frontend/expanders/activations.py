@@ -17,7 +17,7 @@ _GELU_CUBIC = 0.044715
 
 def _held(x: Term, bound: Scalar) -> Term:
     """A bound as the op's own dtype holds it."""
-    return x.like(checked(bound, x.b.result_dtype())).rounded(x.b.result_dtype())
+    return x.like(checked(x.b, bound, x.b.result_dtype())).rounded(x.b.result_dtype())
 
 
 @formula("relu")

@@ -69,7 +69,7 @@ def _multiply_add(x: Term, y: Scalar, addend: Term) -> Term:
 
 def _alpha(b: Expansion, alpha: Value) -> Term:
     dtype = b.result_dtype() if b.device.type == "cpu" else working_dtype(b.result_dtype())
-    return operand(b, checked(alpha, dtype), dtype)
+    return operand(b, checked(b, alpha, dtype), dtype)
 
 
 @expander("add.Tensor", "add.Scalar")
@@ -161,7 +161,7 @@ def power(b: Expansion, x: Node, exponent: Any) -> Node:
             factor = base if short else base.to(torch.float64)
             # Inverting first keeps every partial product between 1 and the result, so none overflows early.
             return repeated_product(factor if exponent > 0 else 1 / factor, count).to(base.dtype).node
-    return base.map("pow", operand(b, checked(exponent, dtype), dtype)).node
+    return base.map("pow", operand(b, checked(b, exponent, dtype), dtype)).node
 
 
 def repeated_product(x: Term, count: int) -> Term:
@@ -214,7 +214,7 @@ def clamp(b: Expansion, x: Node, low: Any = None, high: Any = None) -> Node:
     result = operand(b, x, dtype)
     for bound, side, op in ((low, "low", "maximum"), (high, "high", "minimum")):
         if bound is not None:
-            limit = operand(b, checked(bound, dtype), dtype)
+            limit = operand(b, checked(b, bound, dtype), dtype)
             if is_number(bound) and math.isnan(bound):
                 raise Unsupported("PyTorch's releases differ on a bound that is NaN")
             result = clamped(result, **{side: limit}) if is_number(bound) else result.map(op, limit)

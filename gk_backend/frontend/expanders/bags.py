@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from gk_backend.frontend.expanders.gathers import subscripts
+from gk_backend.frontend.expanders.promotion import checked
 from gk_backend.frontend.expanders.scans import running
 from gk_backend.frontend.expanders.scatters import COMBINER_OF
 from gk_backend.frontend.expanders.terms import Term
@@ -131,7 +132,8 @@ def segment_reduce(
     segments = _segments(b, data, axis, lengths, offsets, check=not unsafe)
     result = segments.reduce(COMBINER_OF[reduce], b.widen(data))
     if initial is not None:
-        result = b.combine(COMBINER_OF[reduce], b.widen(converted(b, initial, data.dtype)), result)
+        start = converted(b, checked(b, initial, data.dtype), data.dtype)
+        result = b.combine(COMBINER_OF[reduce], b.widen(start), result)
     if reduce != "mean":
         return result
     # An empty segment has its initial value as its mean, or else 0 / 0.
@@ -194,7 +196,9 @@ def _rows(b: Expansion, table: Node, index: Node, policy: str = "reject") -> Nod
 def _bags(b: Expansion, offsets: Node, rows: Size, include_last_offset: bool, stretch_last: bool) -> Segments:
     offsets, count = b.cast(offsets, torch.int64), b.result_shape()[0]
     starts, is_first = b.narrow(offsets, 0, 0, count), b.equal(b.iota(count), 0)
-    starts = b.add(starts, _checked_zero(b, b.select(is_first, starts, 0), "embedding_bag (first offset)"))
+    earlier = b.take(offsets, [b.sub(b.iota(count), 1)], [None], [count], "skip", "embedding_bag")
+    misplaced = b.select(is_first, starts, b.minimum(b.sub(starts, earlier), 0))
+    starts = b.add(starts, _checked_zero(b, misplaced, "embedding_bag (first offset, or a fall in the offsets)"))
     end = b.narrow(offsets, 0, count, 1) if include_last_offset else b.constant(rows, torch.int64, [1])
     return Segments(b, b.concat([starts, b.maximum(end, rows) if stretch_last else end], 0), rows, "embedding_bag")
 

@@ -26,7 +26,7 @@ def _require_ordinary_memory(options: dict[str, Any]) -> None:
 
 def _filled(b: Expansion, value: Value, options: dict[str, Any]) -> Node:
     _require_ordinary_memory(options)
-    return term(b, checked(value, b.result_dtype()), b.result_dtype()).expand(b.result_shape()).node
+    return term(b, checked(b, value, b.result_dtype()), b.result_dtype()).expand(b.result_shape()).node
 
 
 def _filled_with(value: int) -> Callable[..., Node]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
+from gk_backend.frontend.expanders.promotion import checked
 from gk_backend.frontend.expanders.views import converted, exists, slice_start, wrapped
 from gk_backend.frontend.registry import Expansion, Unsupported, expander
 from gk_backend.ir.composer import Value, axis_of
@@ -66,7 +67,7 @@ def _positive_part(b: Expansion, amount: Size) -> Size:
 
 @expander("constant_pad_nd")
 def constant_pad(b: Expansion, x: Node, pad: Sequence[Size], value: Value = 0) -> Node:
-    fill = converted(b, value, x.dtype)
+    fill = converted(b, checked(b, value, x.dtype), x.dtype)
     for axis, before, after in _padded_axes(x, pad):
         front, back = _positive_part(b, before), _positive_part(b, after)
         length = sizes.sub(b.result_shape()[axis], sizes.add(front, back))

@@ -73,7 +73,7 @@ def select(b: Expansion, condition: Node, x: Value, y: Value) -> Node:
 
 @expander("masked_fill")
 def masked_fill(b: Expansion, x: Node, mask: Node, value: Value) -> Node:
-    return select(b, mask, checked(value, x.dtype), x)
+    return select(b, mask, checked(b, value, x.dtype), x)
 
 
 @expander("_to_copy", "prims.convert_element_type")

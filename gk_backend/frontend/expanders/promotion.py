@@ -15,6 +15,16 @@ from gk_backend.frontend.registry import Expansion, Function, Unsupported, expan
 from gk_backend.ir import dtypes
 from gk_backend.ir.composer import Value
 from gk_backend.ir.graph import Node
+from gk_backend.symbolic import sizes
+
+#: The dtypes that do not reach every size, and how far they do.
+_NARROW = {
+    torch.float16: (-65504, 65504),
+    **{
+        each: (torch.iinfo(each).min, torch.iinfo(each).max)
+        for each in (torch.uint8, torch.int8, torch.int16, torch.int32)
+    },
+}
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -31,12 +41,21 @@ def operand(b: Expansion, value: Value, dtype: torch.dtype) -> Term:
     return term(b, value, dtype).to(working_dtype(dtype))
 
 
-def checked(value: Any, dtype: torch.dtype) -> Any:
+def checked(b: Expansion, value: Any, dtype: torch.dtype) -> Any:
     """A `Scalar` argument. Eager refuses most that overflow the dtype, so those are left to it."""
     if isinstance(_real(value), (int, float)) and dtype != torch.bool:
         limits = torch.finfo(dtype) if dtype in dtypes.FLOATS else torch.iinfo(dtype)
         if not (limits.min <= value <= limits.max or (dtype in dtypes.FLOATS and not math.isfinite(value))):
             raise Unsupported(f"{value} does not fit in {dtypes.name(dtype)}")
+    elif isinstance(value, sympy.Expr) and dtype in _NARROW:
+        low, high = _NARROW[dtype]
+        if b.proves_le(low, value) and b.proves_le(value, high):
+            return value
+        if dtype != torch.int32:
+            raise Unsupported(f"a number that is known only at run time may not fit in {dtypes.name(dtype)}")
+        # Sizes often bound int32 indices, and almost always fit, so those ops stay fused.
+        room = sizes.minimum(sizes.sub(high + 1, value), sizes.sub(value, low - 1))
+        b.require_nonzero(sizes.maximum(room, 0), "a value cannot be converted to int32 without overflow")
     return value
 
 

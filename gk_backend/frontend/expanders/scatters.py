@@ -67,7 +67,7 @@ def index_add(b: Expansion, x: Node, dim: int, index: Node, source: Node, alpha:
     if x.dtype == torch.bool:
         source = source if alpha == 1 else b.bit_and(source, converted(b, alpha, torch.bool))
     elif alpha != 1:
-        source = b.mul(source, converted(b, alpha, x.dtype))
+        source = b.mul(source, converted(b, checked(b, alpha, x.dtype), x.dtype))
     return where.write("sum", x, source)
 
 
@@ -88,7 +88,7 @@ def index_copy(b: Expansion, x: Node, dim: int, index: Node, source: Node) -> No
 @expander("index_fill.int_Scalar", "index_fill.int_Tensor")
 def index_fill(b: Expansion, x: Node, dim: int, index: Node, value: Value) -> Node:
     require_valid(index.dtype == torch.int64)
-    fill = converted(b, checked(value, x.dtype), x.dtype)
+    fill = converted(b, checked(b, value, x.dtype), x.dtype)
     return slices(b, x, dim, index, "index_fill", "wrap").write("replace", x, fill)
 
 
@@ -97,7 +97,7 @@ def _scatter_elements(
 ) -> Node:
     if 0 in index.shape:  # an empty index may have any rank and dtype
         return x
-    where, values = elements(b, x, dim, index, label), converted(b, checked(src, x.dtype), x.dtype)
+    where, values = elements(b, x, dim, index, label), converted(b, checked(b, src, x.dtype), x.dtype)
     for axis in range(values.rank):  # the source may be larger than the index
         values = b.narrow(values, axis, 0, where.shape[axis])
     return where.write("replace", x, values) if reduce is None else _reduced(b, where, reduce, x, values, include_self)

@@ -56,9 +56,20 @@ def copy(b: Expansion, x: Node, src: Value, non_blocking: bool = False) -> Node:
     return b.broadcast_to(converted(b, src, x.dtype), x.shape)
 
 
-@expander(*with_copies("view", "_reshape_alias", "squeeze", "unsqueeze"), "_unsafe_view", "reshape")
+@expander(*with_copies("view", "_reshape_alias", "unsqueeze"), "_unsafe_view", "reshape")
 def reshape(b: Expansion, x: Node, *_: Any, **__: Any) -> Node:
     return b.reshape(x, b.result_shape())
+
+
+@expander(*with_copies("squeeze"))
+def squeeze(b: Expansion, x: Node, dims: int | Sequence[int] | None = None) -> Node:
+    """Tracing keeps an axis whose length depends on data. Eager drops it if that is 1."""
+    for dim in range(x.rank) if dims is None or not x.rank else [dims] if isinstance(dims, int) else dims:
+        extent = x.shape[dim]
+        if b.traced(extent) is None and not b.proves_le(2, extent) and extent in b.result_shape():
+            problem = "an axis whose length depends on data has length 1; name only the other axes, or use reshape"
+            b.require_nonzero(sizes.sub(extent, 1), problem)
+    return reshape(b, x)
 
 
 @expander("view.dtype", "view_copy.dtype")
