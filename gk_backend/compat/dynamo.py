@@ -58,5 +58,7 @@ def _void(entries: list[Any]) -> None:
         void = DeletedGuardManagerWrapper(VOIDED)
         void.id_matched_objs = {"<explain>": weakref.ref(trial_run)}
         guards = entry.guard_manager
-        if guards.extra_state is not None:
+        if invalidate := getattr(eval_frame, "_invalidate_cache_entry", None):  # torch 2.16
+            invalidate(guards, void)
+        elif guards.extra_state is not None:
             guards.extra_state.invalidate(entry, void)
