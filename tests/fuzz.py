@@ -12,6 +12,7 @@ import itertools
 import math
 import os
 import random
+import re
 import shlex
 import subprocess
 import sys
@@ -141,8 +142,12 @@ class Program:
         try:
             values = dict(zip(self.inputs, copy_arguments(inputs), strict=True))
             exec("\n".join(line.strip() for line in self.lines), {"torch": torch, "F": F}, values)
-            scale = largest(values.values())
-            return (*observe(self.function(), inputs, self.grad), max(scale, 1)) if scale <= 4 * LARGEST else None
+            if (scale := largest(values.values())) > 4 * LARGEST:
+                return None
+            # Terms that cancel leave the rounding of their magnitudes, however small their sum.
+            sums = re.findall(r"= (\w+)(\.(?:cum)?sum\(.*)", self.source)
+            terms = [eval(f"{name}.abs(){call}", values) for name, call in sums if name in self.inexact]
+            return *observe(self.function(), inputs, self.grad), max(scale, largest(terms) / 50, 1)
         except (RuntimeError, IndexError, ValueError):
             return None
 

@@ -13,6 +13,7 @@ from torch import nn
 
 import gk_backend
 from gk_backend.pipeline import driver
+from gk_backend.targets.cpu.toolchain import Toolchain
 from processes import exit_codes
 from support import compile_strictly, launches
 
@@ -72,7 +73,8 @@ def ddp():
     with patch.object(driver, "plan", wraps=driver.plan) as plan:
         train()
         assert plan.call_count > 2
-        train()  # finds the cache filled
+    with patch.object(Toolchain, "_build_unit", side_effect=AssertionError("the kernels are in the cache")):
+        train()
 
 
 def fsdp2():

@@ -126,12 +126,14 @@ def test_a_folder_that_takes_no_more_still_serves_and_costs_no_kernel(folder, ta
     assert set(folder.iterdir()) == files and not capfd.readouterr().err
 
 
-@pytest.mark.parametrize("opened", ["folder", "parent", "files"])
-def test_nothing_is_loaded_that_another_user_could_have_written(folder, target, work, opened):
+@pytest.mark.parametrize(
+    ("opened", "mode"), [("folder", 0o707), ("folder", 0o770), ("parent", 0o707), ("files", 0o664)]
+)
+def test_nothing_is_loaded_that_another_user_could_have_written(folder, target, work, opened, mode):
     runs_silently(target)
     cold = work.copy()
     for path in {"folder": [folder], "parent": [folder.parent], "files": list(folder.iterdir())}[opened]:
-        path.chmod(0o777)
+        path.chmod(mode)
     messages = warnings_of_a_run(target)
     assert work == cold + cold
     assert ["other users can write" in message for message in messages] == [True] * (opened != "files")

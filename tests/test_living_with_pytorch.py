@@ -308,7 +308,7 @@ def test_a_triton_kernel_of_the_program_is_a_library_call(monkeypatch, through_a
     def run_on_cpu(kernel, x, out, n, grid, warmup):
         interpret(kernel, grid[0], [x, out, n], ["*fp32", "*fp32", "i32"], {})
 
-    monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)
+    monkeypatch.setattr("torch.utils._triton.has_triton", lambda **_: True)
     monkeypatch.setattr(triton.JITFunction, "run", run_on_cpu)
 
     @triton.jit
@@ -549,8 +549,8 @@ def test_memory_does_not_grow_over_ten_thousand_calls():
         gc.collect()
         return len(gc.get_objects()), psutil.Process().memory_info().rss
 
-    objects, resident = memory_after(range(1000, 10, -1))
-    later_objects, later_resident = memory_after(11 + call % 900 for call in range(10_000))
+    objects, resident = memory_after(range(2000, 10, -4))
+    later_objects, later_resident = memory_after(11 + call % 1900 for call in range(10_000))  # most sizes are new
     assert later_objects - objects < 500
     assert later_resident - resident < 10_000 * 1000  # less than a small tensor for each call
 

@@ -4,6 +4,7 @@ import re
 import runpy
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -122,6 +123,26 @@ def test_an_edge_that_a_scatter_drops_is_seen(verified, spoil):
     spoil(lambda result: first(result).mul_(0.99))
     with pytest.raises(VerificationError, match=r"1 of \d+ elements are wrong"):
         compiled(x, index)
+
+
+def test_a_fault_in_backward_is_seen(verified, spoil):
+    loss = verified(lambda x: x.sin().sum())(scaled_rows().requires_grad_())
+    spoil(lambda result: first(result).mul_(1.001))
+    with pytest.raises(VerificationError, match=r"(?s)1 of 256 elements are wrong.*x\.sin\(\)\.sum\(\)"):
+        loss.backward()
+
+
+def test_a_fault_is_reported_even_if_no_script_can_be_written(spoil, monkeypatch, tmp_path):
+    monkeypatch.setattr(torch, "save", Mock(side_effect=OSError("the disk is full")))
+    spoil(lambda result: first(result).zero_())
+    with pytest.raises(VerificationError, match=r"(?s)elements are wrong.*No script .* the disk is full"):
+        compile_strictly(lambda x: x + 1, options={"verify": True, "dump_dir": tmp_path})(scaled_rows())
+
+
+def test_a_kernel_whose_reference_fails_is_said_to_be_unverified():
+    compiled = compile_strictly(lambda x, i: x[i][:1] + 1, options={"verify": True})
+    with pytest.warns(gk_backend.GraphKernelWarning, match="is not verified.* 9 "):
+        assert compiled(torch.ones(3), torch.tensor([0, 9])).tolist() == [2]
 
 
 def cancelling(x, index):
