@@ -151,6 +151,17 @@ def test_entries_that_differ_in_their_guards_on_sizes_are_kept_apart(planned):
     assert planned.call_count <= 2
 
 
+def test_a_guard_with_an_or_voids_no_other_guard():
+    def fn(x):
+        """The view guards that a size is 10, or a multiple of it. The padding guards that the last size is 2."""
+        return F.pad(x, [-1, -1, 3, 1], value=2), x.sin().unflatten(1, (10, -1))
+
+    for last in (2, 5):
+        torch.compiler.reset()
+        x = torch.randn(3, 40, last)
+        torch.testing.assert_close(compile_strictly(fn, dynamic=True)(x), fn(x))
+
+
 @pytest.mark.parametrize("grad", [False, True])
 @pytest.mark.parametrize(
     ("fn", "is_shared"),

@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 import torch
 from torch import fx
+from torch._dynamo.source import LocalSource
 from torch._functorch import config
 from torch._functorch._aot_autograd import autograd_cache
 from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
@@ -90,9 +91,21 @@ def kept_in(store: Store, key: str) -> Iterator[None]:
         torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
         patch.object(autograd_cache, "autograd_cache_key", partial(_quick_key, autograd_cache.autograd_cache_key)),
         patch.object(autograd_cache.AOTAutogradCache, "find_guarded_entry", staticmethod(partial(_find, store))),
+        patch.object(autograd_cache.AOTAutogradCache, "generate_guards_expression", staticmethod(_all_guards)),
         patch.object(autograd_cache.AOTAutogradCache, "_write_to_local_cache", staticmethod(partial(_add, store))),
     ):
         yield
+
+
+def _all_guards(entry: Any) -> str | None:
+    """PyTorch's own text loses guards: it brackets no `or`, and skips each that names a size that was fixed later."""
+    fake_mode, inputs = TracingContext.get().fake_mode, entry.forward_symints
+    if not (fake_mode and (shape_env := fake_mode.shape_env)):
+        return None
+    known = {symbol for size in inputs for symbol in size.node.expr.free_symbols}
+    guards = [guard for guard in shape_env.guards if shape_env.replace(guard.expr).free_symbols <= known]
+    sources = [LocalSource(f"t{position}") for position in range(len(inputs))]
+    return " and ".join(f"({text})" for text in shape_env.produce_guards(inputs, sources, guards=guards)) or None
 
 
 def _entries(store: Store, key: str) -> list[bytes]:
