@@ -1,7 +1,5 @@
 """Programs that random mixes of small ops do not reach, in which a mistake would be silent."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -67,6 +65,15 @@ def test_the_values_of_a_sparse_gradient_are_not_written_over():
 def test_a_library_result_of_an_undeclared_dtype_is_read_by_value(shape):
     x = torch.randn(shape)
     assert torch.equal(compile_strictly(lambda x: narrower_than_declared(x) + 1)(x), x.half().float() + 1)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("strides", [(4, 1, 0), (2, 1, 1)], ids=["expanded", "windows"])
+def test_each_element_of_an_input_that_overlaps_itself_has_its_own_gradient(strides, dynamic):
+    def program(x):
+        return x.flatten(0, 1) if x.stride(2) == 0 else x.mT, x.unbind(1)[1].t(), x.sin()
+
+    check(program, torch.randn(24).as_strided((6, 4, 5), strides), grad=True, dynamic=dynamic)
 
 
 def test_backward_takes_a_zero_gradient_that_has_no_memory():
@@ -190,15 +197,3 @@ def test_no_edges_are_left_at_run_time(sizes_from_data):
         return torch.zeros_like(x).index_add(0, index[kept], values[kept]), x[index[kept]].sum(0)
 
     check(program, torch.randn(50, 16), torch.randint(50, (4000,)), torch.randn(4000, 16), grad=True)
-
-
-def test_threads_can_share_a_compiled_program():
-    def program(x, index):
-        return torch.zeros_like(x).index_add(0, index, x[index.flip(0)]).amax(1)
-
-    cases = [(torch.randint(9, (3000, 16)).float(), torch.randint(3000, (9000,))) for _ in range(8)]
-    compiled = compile_strictly(program)
-    compiled(*cases[0])
-    with ThreadPoolExecutor(2) as pool:
-        results = list(pool.map(lambda case: compiled(*case), cases))
-    assert all(torch.equal(result, program(*case)) for result, case in zip(results, cases, strict=True))

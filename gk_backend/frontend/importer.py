@@ -56,7 +56,12 @@ class _Importer:
         self.memory: dict[fx.Node, Node] = {}  # of the values that are not views
         # These get storage of their own, as in eager, even where the same numbers are in memory already.
         exposing = [step for step in module.graph.nodes if step.op == "output" or sees_storage(step)]
-        self.exposed = {_origin_of_view(operand) for step in exposing for operand in step.all_input_nodes}
+        self.exposed = {_view_chain(operand)[-1] for step in exposing for operand in step.all_input_nodes}
+        self.replayed: set[fx.Node] = set()
+        for result in module.graph.output_node().all_input_nodes:
+            *views, base = _view_chain(result)
+            if views and base.op == "placeholder" and self.reader.overlaps_itself(base.meta.get("val")):
+                self.replayed.update(views)
 
     def run(self) -> LiteGraph:
         for step in self.module.graph.nodes:
@@ -90,6 +95,9 @@ class _Importer:
                 return size
         if operators.written_arguments(step.target):
             return self._mutation(step)
+        if step in self.replayed:
+            # Autograd differentiates a returned view as we made it; `as_strided` would average over shared elements.
+            return self._library_call(step, "it is a returned view of an input whose elements share memory")
         try:
             return self._expand(step)
         except Unsupported as refusal:
@@ -263,12 +271,14 @@ def _operand(step: fx.Node) -> fx.Node:
     return step.all_input_nodes[0]
 
 
-def _origin_of_view(step: fx.Node) -> fx.Node:
+def _view_chain(step: fx.Node) -> list[fx.Node]:
+    """A step, what it is a view of, and so on to the first that is no view."""
+    chain = [step]
     while operators.is_view(step.target) or (
         step.target is operator.getitem and operators.is_view(_operand(step).target)
     ):
-        step = _operand(step)
-    return step
+        chain.append(step := _operand(step))
+    return chain
 
 
 def _results(step: fx.Node) -> list[Any]:

@@ -50,6 +50,18 @@ class SizeReader:
         plain = {clamped: extent for clamped, extent in plain.items() if isinstance(clamped, sizes.Max)}
         return tuple(sizes.substitute(self.size(stride), plain) for stride in tensor.stride())
 
+    def overlaps_itself(self, value: Any) -> bool:
+        """Whether two elements of a tensor may have shared an address while tracing."""
+        if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
+            return False
+        reach = 0
+        axes = zip(self.strides(value), self.shape(value), strict=True)
+        for step, extent in sorted((sizes.hint(s, self._traced), sizes.hint(n, self._traced)) for s, n in axes):
+            if extent > 1 and step <= reach:
+                return True
+            reach += step * (extent - 1)
+        return False
+
     def proves_le(self, a: Size, b: Size) -> bool:
         gap = sizes.sub(b, a)
         if isinstance(gap, int) or sizes.known_le(0, gap) or not gap.is_polynomial():
