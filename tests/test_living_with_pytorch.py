@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import gk_backend
+from processes import exit_codes
 from support import assert_same, check, compile_strictly, launches, library_ops
 
 HALF = {"rtol": 2e-2, "atol": 2e-2}
@@ -504,7 +505,7 @@ def value_and_gradient(run, x, index):
     return y, *torch.autograd.grad(y[:, 0].sum(), x)
 
 
-def test_threads_build_variants_and_call_at_once(target):
+def call_from_threads(target):
     compiled = compile_strictly(message_passing, dynamic=True, target=target)
     many = 4000 if target == "auto" else 20
     cases = [graph_of(many + number, width) for number, width in enumerate([12, 3, 12, 20] * 3)]
@@ -513,6 +514,11 @@ def test_threads_build_variants_and_call_at_once(target):
         results = list(pool.map(lambda case: value_and_gradient(compiled, *case), cases))
     for got, case in zip(results, cases, strict=True):
         assert_same(got, value_and_gradient(message_passing, *case))
+
+
+def test_threads_build_variants_and_call_at_once(target):
+    """In a process of its own: on torch 2.11, calls that interleave leave `dynamic` and `fullgraph` switched on."""
+    assert exit_codes((call_from_threads, target)) == [0]
 
 
 class Augmented(torch.utils.data.Dataset):
