@@ -1,5 +1,6 @@
 """A sample of the workloads passes the audit, and each of its checks catches a planted fault."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -101,11 +102,11 @@ def test_fault_in_the_compiler_options(option, kernel, fault, monkeypatch):
 
 @pytest.mark.parametrize(
     "kernel, slot, fault",
-    [(SOFTMAX, 0, "x: ld"), (SOFTMAX, 1, "y: st"), (SCATTER, 2, "y: atom")],
+    [(SOFTMAX, 0, "x: ld"), (SOFTMAX, 1, "y: st"), (SCATTER, 2, "y: (atom|red)")],
     ids=["ld", "st", "atom"],
 )
 def test_scalar_access(kernel, slot, fault):
-    assert f"scalar access to the aligned rows of {fault}" in faults(kernel, misaligned=[slot])
+    assert re.search(f"scalar access to the aligned rows of {fault}", faults(kernel, misaligned=[slot]))
 
 
 @pytest.mark.parametrize("count", [1_000_002, 1_000_004])

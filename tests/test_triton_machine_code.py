@@ -32,7 +32,8 @@ def ptx_of(kernel, forms=None, **how):
 
 
 def instructions(ptx, pattern):
-    return set(re.findall(rf"\b(?:{pattern})\.[\w.]+", ptx))
+    """Later releases of Triton spell an `atom` whose result is unused `red`."""
+    return set(re.findall(rf"\b(?:{pattern})\.[\w.]+", re.sub(r"\bred\.global", "atom.global", ptx)))
 
 
 @pytest.mark.parametrize("length, aligned, odd", [(ROWS, 640_000, 640_001), ((ROWS + 1) ** 2, 799, 800)], ids=str)
@@ -63,11 +64,11 @@ def test_misaligned_buffer_is_read_by_element():
 @pytest.mark.parametrize("runs", [False, True])
 def test_atomics_are_relaxed_vectors(runs):
     ptx = ptx_of(kernels.scatter(ROWS, EDGES, WIDTH, runs=runs).kernel(**GRAPH))
-    assert instructions(ptx, "atom|red") == {"atom.global.gpu.relaxed.add.v4.f32"}
+    assert instructions(ptx, "atom") == {"atom.global.gpu.relaxed.add.v4.f32"}
 
 
 def test_atomic_extremes_are_relaxed():
-    atomics = instructions(ptx_of(kernels.scatter(ROWS, EDGES, WIDTH, "max").kernel(**GRAPH)), "atom|red")
+    atomics = instructions(ptx_of(kernels.scatter(ROWS, EDGES, WIDTH, "max").kernel(**GRAPH)), "atom")
     assert atomics == {"atom.global.gpu.relaxed.max.s32", "atom.global.gpu.relaxed.min.u32"}
 
 

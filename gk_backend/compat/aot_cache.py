@@ -134,5 +134,6 @@ def _quick_key(full_key: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         patch.object(codecache, "init_backend_registration", lambda: None),
         patch.object(codecache, "torch_key", lambda: f"{torch.__version__} {torch.version.git_version}".encode()),
         patch.object(codecache.CacheBase, "get_system", lambda: {"device": gpu}),
+        patch.dict(vars(codecache.config), _cache_config_serializer=None),
     ):
         return full_key(*args, **kwargs)

@@ -307,7 +307,10 @@ def sinc(x: Term) -> Term:
 
 @formula("angle")
 def angle(x: Term) -> Term:
-    return where(x.is_nan(), x, where(x < 0, x.like(math.pi), 0))
+    # PyTorch's releases differ on whether -0.0 counts as negative.
+    signed_zero = x.floating and bool(torch.tensor(-0.0, device="cpu").angle())
+    sign = x.like(1).map("copysign", x) if signed_zero else x
+    return where(x.is_nan(), x, where(sign < 0, x.like(math.pi), 0))
 
 
 @formula("nextafter", promotes=True)
