@@ -40,6 +40,12 @@ template <class V> GK_INLINE Like<u16, V> upper_halves(V wide) {
         asm("vpermw %1, %g2, %g0" : "=v"(words) : "v"(wide), "v"(from));
         return words;
     }
+#elif defined(GK_AVX2)
+    if constexpr (lanes<V> == 8) {  // bytes move only within halves of a register
+        auto words = (Vec<u16, 16>)wide;
+        auto quarters = (Vec<u64, 4>)shuffle<1, 3, 5, 7, 1, 3, 5, 7, 9, 11, 13, 15, 9, 11, 13, 15>(words, words);
+        return (Vec<u16, 8>)shuffle<0, 2>(quarters, quarters);
+    }
 #endif
     return convert<u16>(wide >> 16);
 }
@@ -53,7 +59,7 @@ template <class S, class R> GK_INLINE Loaded<S, lanes<R>> decode(R raw) {
 
 template <class S, class V> GK_INLINE Like<Raw<S>, V> encode(V v) {
     if constexpr (same<S, f16>) return to_half(cast<f32>(v));
-    else if constexpr (is_bf16<S>) return upper_halves(round_to_upper_half<S>(cast<f32>(v)));
+    else if constexpr (is_bf16<S>) return upper_halves(round_to_upper_half<S, false>(cast<f32>(v)));
     else if constexpr (same<S, b8>) return convert<u8>(-narrow<b8>(v));
     else return convert<S>(cast<Compute<S>>(v));
 }

@@ -443,18 +443,28 @@ template <class V> GK_INLINE Like<u16, V> to_half(V v) {
 #endif
 }
 
-// The nearest bfloat16 in the upper half of each lane; the lower half is arbitrary.
-template <class S, class V> GK_INLINE Like<u32, V> round_to_upper_half(V v) {
-    auto bits = bitcast<u32>(v), rounded = bits + 0x7fff + (bits >> 16 & 1);
+// The nearest bfloat16 in the upper half of each lane. Unless it is `cleared`, the lower half is arbitrary.
+template <class S, bool cleared, class V> GK_INLINE Like<u32, V> round_to_upper_half(V v) {
+    using U = Like<u32, V>;
+    constexpr u32 kept = cleared ? 0xffff0000 : 0xffffffff;
+    U bits = bitcast<u32>(v), rounded = (bits + 0x7fff + (bits >> 16 & 1)) & kept;
 #if defined(GK_AVX512) && defined(__AVX512VNNI__)
-    if constexpr (sizeof(V) >= 16) {  // the same in two instructions: the second adds both halves of its operand
+    if constexpr (sizeof(V) >= 16) {  // the sum in two instructions: the second adds both halves of its operand
         auto halves = (bits & 0x10000) | 0x7fff;
         rounded = bits;
-        asm("vpdpwssd %2, %1, %0" : "+v"(rounded) : "v"(halves), "v"(all<Like<u32, V>>(0x10001)));
+        asm("vpdpwssd %2, %1, %0" : "+v"(rounded) : "v"(halves), "v"(all<U>(0x10001)));
+        rounded &= kept;
+    }
+#elif defined(GK_AVX2)
+    if constexpr (sizeof(V) >= 16) {  // one instruction fewer: round half up, then make a tie even
+        // A tie leaves the lower half zero; any other saturates the mask to 0xffff0000.
+        U up = bits + 0x8000, mask;
+        asm("vpaddusw %2, %1, %0" : "=v"(mask) : "v"(up << 16), "v"(all<U>(0xfffe0000)));
+        rounded = up & mask;
     }
 #endif
     if constexpr (same<S, tame_bf16>) return rounded;
-    else return v != v ? all<Like<u32, V>>(0x7fc00000) : rounded;
+    else return v != v ? all<U>(0x7fc00000) : rounded;
 }
 
 }  // namespace detail
@@ -464,7 +474,7 @@ template <class S, class V> GK_INLINE Vec<Compute<S>, lanes<V>> narrow(V v) {
     using namespace detail;
     if constexpr (same<S, b8>) return not_equal(v, V{});
     else if constexpr (same<S, f16>) return from_half(to_half(cast<f32>(v)));
-    else if constexpr (is_bf16<S>) return bitcast<f32>(round_to_upper_half<S>(cast<f32>(v)) & 0xffff0000);
+    else if constexpr (is_bf16<S>) return bitcast<f32>(round_to_upper_half<S, true>(cast<f32>(v)));
     else if constexpr (same<S, u8>) return cast<i32>(v) & 0xff;
     else if constexpr (same<S, i8>) return ((cast<i32>(v) & 0xff) ^ 0x80) - 0x80;
     else if constexpr (same<S, i16>) return ((cast<i32>(v) & 0xffff) ^ 0x8000) - 0x8000;
