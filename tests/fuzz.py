@@ -21,6 +21,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from gk_backend.base import context
@@ -33,6 +34,15 @@ EXTENTS = [1, 2, 2, 3, 3, 4, 4, 5, 6, 8, 12, 16, 17, 32, 40]
 DTYPES = [torch.float32] * 6 + [torch.float64, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.int8]
 DTYPES += [torch.uint8, torch.bool]
 LARGEST, MOST_ELEMENTS = 2000, 60_000
+
+
+class SumsRoundedOnce(TorchFunctionMode):
+    """Eager rounds partial sums to a half type, such as each thread's, and so is no reference for the total."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is torch.Tensor.sum and args[0].dtype in (torch.float16, torch.bfloat16):
+            return func(*args, dtype=torch.float32).to(args[0].dtype)
+        return func(*args, **kwargs or {})
 
 
 class Program:
@@ -147,7 +157,8 @@ class Program:
             # Terms that cancel leave the rounding of their magnitudes, however small their sum.
             sums = re.findall(r"= (\w+)(\.(?:cum)?sum\(.*)", self.source)
             terms = [eval(f"{name}.abs(){call}", values) for name, call in sums if name in self.inexact]
-            return *observe(self.function(), inputs, self.grad), max(scale, largest(terms) / 50, 1)
+            with SumsRoundedOnce():
+                return *observe(self.function(), inputs, self.grad), max(scale, largest(terms) / 50, 1)
         except (RuntimeError, IndexError, ValueError):
             return None
 

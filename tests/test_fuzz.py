@@ -1,5 +1,6 @@
 """A quick, seeded share of the fuzzer, and proof that it can fail; `make fuzz` runs it for longer."""
 
+import functools
 import random
 import subprocess
 import sys
@@ -10,9 +11,10 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from fuzz import DTYPES, Program, sanitized_environment
+from fuzz import DTYPES, Program, SumsRoundedOnce, sanitized_environment
 from gk_backend.ir import dtypes, folding
 from gk_backend.ir.composer import Composer
+from support import compile_strictly
 
 
 def test_random_programs_match_eager(target, pytestconfig):
@@ -38,6 +40,17 @@ def test_the_programs_reach_every_kind_of_input_and_op():
         runnable = [p for p in programs if getattr(p, flag) and p.in_eager(list(map(p.resized, p.inputs.values())))]
         text = "".join(program.source for program in runnable)
         assert all(op in text for op in (" * ", ".permute(", ".sum(", ".gather(", ".scatter_add(", ".copy_("))
+
+
+def test_a_half_sum_is_rounded_once_where_eager_rounds_each_threads_part(target, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    x = torch.ones(1 << 16, dtype=torch.bfloat16)
+    x[1 << 15 :], x[0] = -1, 3
+    assert x.double().sum() == 2 != x.sum()
+    assert compile_strictly(lambda x: x.sum(), target=target)(x) == 2
+    with SumsRoundedOnce():
+        assert x.sum() == 2
 
 
 _identity, _store = dtypes.identity, Composer.store
