@@ -183,9 +183,9 @@ def test_bert_is_folded_and_small(show, tmp_path, trains):
         page = show(explain(model, torch.zeros(2, 32, dtype=torch.int64)))
     assert (tmp_path / "report.html").stat().st_size < 2_000_000
     assert len(texts(page, ".layer text")) == 1 + trains
-    # As torch 2.11 traces the model, one layer is not like the rest.
-    assert texts(page, ".layer text")[0] in ("repeats 12 times", "repeats 11 times")
-    assert len(texts(page, ".graph:first-of-type g.library")) <= 12
+    # As torch 2.11 traces the model, the mask is built inside the first layer, which is then drawn apart.
+    layers_drawn = {"repeats 12 times": 1, "repeats 11 times": 2}[texts(page, ".layer text")[0]]
+    assert len(texts(page, ".graph:first-of-type g.library")) <= 12 * layers_drawn
     assert page.execute_script(LAYOUT_FAULTS) == []
 
 
