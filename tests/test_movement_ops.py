@@ -115,6 +115,15 @@ def test_pads_that_repeat_the_input(target):
     check_generated(fn, whole(2, 4, 5), target=target)
 
 
+def test_a_join_keeps_its_length_when_only_some_parts_are_known_to_be_empty(target):
+    def fn(x, empty):
+        tail = x[:, 4::2]  # empty too, but its width is an expression
+        orders = (tail, empty), (empty, tail), (tail, empty, tail), (tail * empty, empty)
+        return [join(parts).sum(-1) + 1 for parts in orders for join in (torch.cat, torch.stack)]
+
+    check_generated(fn, whole(5, 4), whole(5, 0), target=target, dynamic=True)
+
+
 def test_a_long_cat_is_a_library_call():
     report = check(lambda x: torch.cat([x + n for n in range(17)]), whole(3), exact=True)
     assert library_ops(report) == {"aten.cat.default"}

@@ -45,7 +45,9 @@ def fold(b: Emitter, node: Node) -> Node | None:
     if node_kind == "view":
         return _fold_view(b, node, source)
     if node_kind == "concat":
-        parts = [part for part in node.inputs if 0 not in part.shape]
+        parts = [part for part in node.inputs if part.shape[node.attrs["axis"]] != 0]
+        if any(0 in part.shape for part in parts):  # the result is empty too, though its shape does not show it
+            return b.constant(0, node.dtype, node.shape)
         return parts[0] if len(parts) == 1 else b.copy(node, parts) if len(parts) < len(node.inputs) else None
     if node_kind == "reduce" and 0 in source.shape:
         return b.constant(dtypes.identity(combiner_of(node), node.dtype), node.dtype, node.shape)

@@ -21,8 +21,10 @@ MOST_PARTS = 16
 @expander("cat.default")
 def cat(b: Expansion, tensors: Sequence[Node], dim: int = 0) -> Node:
     shape, dtype = b.result_shape(), b.result_dtype()
+    if 0 in shape:
+        return b.constant(0, dtype, shape)
     # A tensor of shape (0,) may be joined with one of any rank.
-    parts = [part for part in tensors if part.rank == len(shape) and 0 not in part.shape]
+    parts = [part for part in tensors if part.rank == len(shape) and part.shape[dim] != 0]
     if len(parts) > MOST_PARTS:
         raise Unsupported(f"it joins more than {MOST_PARTS} tensors")
     return b.concat([b.cast(part, dtype) for part in parts], dim) if parts else b.constant(0, dtype, shape)
