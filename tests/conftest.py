@@ -61,6 +61,13 @@ def clean_compiler(request):
         yield
 
 
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(params=["auto", "triton"])
 def target(request):
     """On CPU tensors, "auto" is native code and "triton" is interpreted."""

@@ -150,13 +150,10 @@ def test_missing_compiler_says_what_to_install(tmp_path, monkeypatch, cxx):
         find_toolchain()
 
 
-def test_kernels_share_the_openmp_runtime_of_torch():
+def test_kernels_share_the_openmp_runtime_of_torch(set_threads):
     source = 'extern "C" int omp_get_max_threads(); extern "C" int threads() { return omp_get_max_threads(); }'
     (library,) = find_toolchain().build([source])
     assert isinstance(library, ctypes.CDLL)
     before = torch.get_num_threads()
-    try:
-        torch.set_num_threads(before + 3)
-        assert library.threads() == before + 3
-    finally:
-        torch.set_num_threads(before)
+    set_threads(before + 3)
+    assert library.threads() == before + 3

@@ -1,6 +1,5 @@
 """A quick, seeded share of the fuzzer, and proof that it can fail; `make fuzz` runs it for longer."""
 
-import functools
 import random
 import subprocess
 import sys
@@ -42,9 +41,8 @@ def test_the_programs_reach_every_kind_of_input_and_op():
         assert all(op in text for op in (" * ", ".permute(", ".sum(", ".gather(", ".scatter_add(", ".copy_("))
 
 
-def test_a_half_sum_is_rounded_once_where_eager_rounds_each_threads_part(target, request):
-    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
-    torch.set_num_threads(2)
+def test_a_half_sum_is_rounded_once_where_eager_rounds_each_threads_part(target, set_threads):
+    set_threads(2)
     x = torch.ones(1 << 16, dtype=torch.bfloat16)
     x[1 << 15 :], x[0] = -1, 3
     assert x.double().sum() == 2 != x.sum()

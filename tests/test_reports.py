@@ -53,19 +53,17 @@ def test_record_collects_the_graphs_compiled_in_its_block():
     assert {"input", "partition", "build"} <= set(forward.seconds)
 
 
-def test_a_plan_is_a_launch_on_the_cpu_and_a_sort_for_triton(target):
+def test_a_plan_is_a_launch_on_the_cpu_and_a_sort_for_triton(target, set_threads):
     def gather_and_sum(x, source, destination):
         return torch.zeros_like(x).index_add(0, destination, x[source])
 
     edges = gk_backend.constant_index(torch.randint(20_000, (2, 400_000)))
-    threads = torch.get_num_threads()
     torch.use_deterministic_algorithms(True)
-    torch.set_num_threads(16)
+    set_threads(16)
     try:
         report = gk_backend.explain(gather_and_sum, torch.randn(20_000, 64), *edges, options={"target": target})
     finally:
         torch.use_deterministic_algorithms(False)
-        torch.set_num_threads(threads)
     (graph,) = report.graphs
     assert "plan(" in graph.program.dump()
     assert library_ops(report) == ({"aten.sort.stable"} if target == "triton" else set())

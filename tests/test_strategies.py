@@ -161,19 +161,16 @@ def test_hubs_are_shared_out_and_right(dynamic):
     assert any("_hubs(" in kernel.source for kernel in graph.kernels)
 
 
-def test_deterministic_mode_gives_the_same_bits_at_any_thread_count():
+def test_deterministic_mode_gives_the_same_bits_at_any_thread_count(set_threads):
     def program(x, score, src, dst):
         pooled = x.new_zeros(4).index_add(0, dst % 4, score[src, 0])
         return attention(x, score, src, dst), pooled, x.sum(0), x.sum()
 
-    args, before, results = attention_inputs(2000, 30_000, hubs=True), torch.get_num_threads(), []
-    try:
-        with deterministic():
-            for threads in (1, 2, 5):
-                torch.set_num_threads(threads)
-                results.append(compile_strictly(program)(*args))
-    finally:
-        torch.set_num_threads(before)
+    args, results = attention_inputs(2000, 30_000, hubs=True), []
+    with deterministic():
+        for threads in (1, 2, 5):
+            set_threads(threads)
+            results.append(compile_strictly(program)(*args))
     torch.testing.assert_close(results[1:], [results[0]] * 2, rtol=0, atol=0)
 
 
