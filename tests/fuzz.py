@@ -36,12 +36,16 @@ DTYPES += [torch.uint8, torch.bool]
 LARGEST, MOST_ELEMENTS = 2000, 60_000
 
 
-class SumsRoundedOnce(TorchFunctionMode):
-    """Eager rounds partial sums to a half type, such as each thread's, and so is no reference for the total."""
+class CorrectedEager(TorchFunctionMode):
+    """Eager, steered around the cases in which it is no reference. `test_fuzz.py` shows each."""
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
+        # It rounds partial sums to a half type, such as each thread's.
         if func is torch.Tensor.sum and args[0].dtype in (torch.float16, torch.bfloat16):
             return func(*args, dtype=torch.float32).to(args[0].dtype)
+        # It misplaces the updates of an expanded index that is narrower than the destination.
+        if func in (torch.Tensor.scatter_add, torch.Tensor.scatter_reduce, torch.Tensor.gather):
+            args = (*args[:2], args[2].contiguous(), *args[3:])
         return func(*args, **kwargs or {})
 
 
@@ -157,7 +161,7 @@ class Program:
             # Terms that cancel leave the rounding of their magnitudes, however small their sum.
             sums = re.findall(r"= (\w+)(\.(?:cum)?sum\(.*)", self.source)
             terms = [eval(f"{name}.abs(){call}", values) for name, call in sums if name in self.inexact]
-            with SumsRoundedOnce():
+            with CorrectedEager():
                 return *observe(self.function(), inputs, self.grad), max(scale, largest(terms) / 50, 1)
         except (RuntimeError, IndexError, ValueError):
             return None

@@ -1,5 +1,6 @@
 """A quick, seeded share of the fuzzer, and proof that it can fail; `make fuzz` runs it for longer."""
 
+import contextlib
 import random
 import subprocess
 import sys
@@ -7,10 +8,11 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from fuzz import DTYPES, Program, SumsRoundedOnce, sanitized_environment
+from fuzz import DTYPES, CorrectedEager, Program, sanitized_environment
 from gk_backend.ir import dtypes, folding
 from gk_backend.ir.composer import Composer
 from support import compile_strictly
@@ -47,8 +49,26 @@ def test_a_half_sum_is_rounded_once_where_eager_rounds_each_threads_part(target,
     x[1 << 15 :], x[0] = -1, 3
     assert x.double().sum() == 2 != x.sum()
     assert compile_strictly(lambda x: x.sum(), target=target)(x) == 2
-    with SumsRoundedOnce():
+    with CorrectedEager():
         assert x.sum() == 2
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_expanded_index_narrower_than_the_destination_reaches_only_its_columns(target, dynamic):
+    def program(x, rows, updates):
+        index = rows[:, None].expand_as(updates)
+        replaced = x.scatter_reduce(0, index, updates, "sum", include_self=False)
+        return x.scatter_add(0, index, updates), replaced, x.gather(0, index)
+
+    x, rows, updates = torch.ones(3, 40, requires_grad=True), torch.tensor([1, 1]), torch.arange(40.0).view(2, 20)
+    total = F.pad(updates.sum(0, keepdim=True), (0, 20, 1, 1))
+    compiled = compile_strictly(program, target=target, dynamic=dynamic, options={"verify": True})
+    for fn, mode in (compiled, contextlib.nullcontext()), (program, CorrectedEager()):
+        with mode:
+            added, replaced, gathered = fn(x, rows, updates)
+        assert torch.equal(added, total + 1)
+        assert torch.equal(replaced, total.where(total > 0, 1))
+        assert torch.equal(torch.autograd.grad(gathered, x, updates)[0], total)
 
 
 _identity, _store = dtypes.identity, Composer.store
