@@ -47,8 +47,8 @@ notebooks: $(READY)
 	$(BIN)/python notebooks/execute.py
 
 audit: $(READY)
-	$(BIN)/python benchmarks/launches.py --run
-	$(BIN)/python benchmarks/audit.py $(ARGS)
+	$(BIN)/python tools/launches.py --run
+	$(BIN)/python tools/audit.py $(ARGS)
 
 test-versions: test-oldest test-newest
 

@@ -7,9 +7,11 @@ Triton launches go to a stand-in driver, so a real driver's own time is not incl
 from __future__ import annotations
 
 import statistics
+import sys
 import timeit
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -18,6 +20,9 @@ from gk_backend.base.options import Options
 from gk_backend.compat import triton_compiler
 from gk_backend.runtime.kernels import KernelRunner
 from gk_backend.targets.registry import target_for
+
+sys.path.append(str(Path(__file__).resolve().parent.parent / "tools"))
+
 from stand_in_driver import StandIn
 
 LENGTH = 64

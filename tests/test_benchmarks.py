@@ -92,7 +92,7 @@ def test_an_unreached_check_is_a_problem_and_an_unreached_race_is_not():
 def test_gpu_check_on_the_interpreter(tmp_path):
     pytest.importorskip("triton")
     out = tmp_path / "results.json"
-    run_script("gpu_check.py", "--interpret", "--budget=1200", f"--out={out}")
+    run_script("../tools/gpu_check.py", "--interpret", "--budget=1200", f"--out={out}")
     results = json.loads(out.read_text())
     assert {name for name, result in results["checks"].items() if result["launches"]} == CHECKS.keys()
     assert "ms" in results["races"]["gcn[bfloat16]"]["graphkernel"]
@@ -101,5 +101,5 @@ def test_gpu_check_on_the_interpreter(tmp_path):
 @pytest.mark.gpu
 def test_gpu_check_on_the_gpu(tmp_path):
     out = tmp_path / "results.json"
-    run_script("gpu_check.py", *CHECKS, f"--out={out}")
+    run_script("../tools/gpu_check.py", *CHECKS, f"--out={out}")
     assert json.loads(out.read_text())["card"] == torch.cuda.get_device_name()

@@ -21,7 +21,7 @@ from gk_backend.targets.triton.compiled import machine_code
 from machine_code import MachineCode
 from triton_kernels import EDGES, ROWS, WIDTH, Sketch, source_of
 
-BENCHMARKS = Path(__file__).resolve().parent.parent / "benchmarks"
+TOOLS = Path(__file__).resolve().parent.parent / "tools"
 SCATTER = kernels.scatter(ROWS, EDGES, WIDTH).kernel(rows=10_000, edges=160_000, width=64)
 SOFTMAX = kernels.softmax(10_000, 128).kernel()
 MULTIPLY_ADD = kernels.multiply_add(10_000, 128).kernel()
@@ -45,7 +45,7 @@ def unary(op):
 
 def run_script(*arguments):
     """In a process of its own, since tracing fake CUDA tensors replaces PyTorch's CUDA device guard."""
-    done = subprocess.run([sys.executable, *arguments], cwd=BENCHMARKS, capture_output=True, text=True, check=False)
+    done = subprocess.run([sys.executable, *arguments], cwd=TOOLS, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 

@@ -12,19 +12,10 @@ from unittest import mock
 import torch
 
 import triton_kernels as kernels
-from stand_in_driver import StandIn
+from stand_in_driver import LaunchCallback, StandIn
 from triton_kernels import ROWS, WIDTH, source_of
 
 C_TYPES = {"i32": ctypes.c_int32, "i64": ctypes.c_int64, "fp32": ctypes.c_float, "fp64": ctypes.c_double}
-
-
-class LaunchConfig(ctypes.Structure):
-    _fields_ = (
-        ("grid", ctypes.c_uint * 3),
-        ("block", ctypes.c_uint * 3),
-        ("shared_bytes", ctypes.c_uint),
-        ("stream", ctypes.c_void_p),
-    )
 
 
 @dataclass
@@ -45,7 +36,7 @@ def main():
     cuda, arrivals, argument_types = StandIn(), [], []
     library = cuda.install()
 
-    @ctypes.CFUNCTYPE(None, ctypes.POINTER(LaunchConfig), ctypes.c_size_t, ctypes.POINTER(ctypes.c_void_p))
+    @LaunchCallback
     def on_launch(config, function, arguments):
         config = config.contents
         values = [kind.from_address(arguments[position]).value for position, kind in enumerate(argument_types)]

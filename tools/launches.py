@@ -15,6 +15,7 @@ import sys
 
 from tabulate import tabulate
 
+import _paths  # noqa: F401
 from gk_backend.inspector.report import GraphReport
 from gk_backend.ir.graph import Node
 from gk_backend.program.steps import Call, Copy, Launch, names_used

@@ -20,6 +20,7 @@ from dataclasses import replace
 import torch
 from triton.backends.compiler import GPUTarget
 
+import _paths  # noqa: F401
 from gk_backend.base.errors import CompileError
 from gk_backend.inspector.report import GraphReport
 from gk_backend.program.steps import Launch, Program

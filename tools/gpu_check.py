@@ -22,6 +22,7 @@ from pathlib import Path
 
 import torch
 
+import _paths  # noqa: F401
 from checkout import ROOT, use_this_checkout
 from kernel_checks import CHECKS, run_check
 from race import line, race, speedup
