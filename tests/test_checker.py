@@ -133,6 +133,13 @@ def test_a_later_sweep_may_not_read_the_input():
     rejected(replace(program, steps=steps), "another sweep")
 
 
+def test_a_reduction_that_is_repeated_inside_the_stores_loops():
+    def body(b, x, h):
+        return [b.sub(h, b.add(*(b.reduce("max", h, [axis], keep_dims=True) for axis in (1, 2))))]
+
+    rejected(planted(planned(body, shape=(300, 20, 20))), "again after part of it is overwritten")
+
+
 def test_two_outputs_may_not_share_an_input():
     rejected(planted(planned(lambda b, x, h: [b.exp(h), b.neg(h)]), allocations=(0, 1)), "two outputs")
 

@@ -122,7 +122,7 @@ def test_nests_share_a_launch(forms):
 def test_softmax_may_overwrite_its_input(forms):
     x = torch.randn(9, 50)
     want = x.softmax(1)
-    run(kernels.softmax(9, 50).kernel(), x, x, forms=forms)
+    run(kernels.softmax(9, 50).kernel(aliased=("x", "y")), x, x, forms=forms)
     assert_close(x, want)
 
 

@@ -33,10 +33,12 @@ def test_writing_over_what_another_program_reads():
         run(kernel, x, x)
 
 
-def test_writing_over_what_only_the_same_program_reads():
-    x = torch.arange(8.0)
-    run(kernels.doublings([ROWS]).kernel(rows=8), x, x)
+def test_writing_over_what_only_the_same_program_reads_takes_a_barrier():
+    kernel, x = kernels.doublings([ROWS]).kernel(aliased=("x0", "y0"), rows=8), torch.arange(8.0)
+    run(kernel, x, x)
     assert torch.equal(x, 2 * torch.arange(8.0))
+    with pytest.raises(RaceError, match="reads and writes element . of x0/y0 with no barrier"):
+        run(kernel, x, x, edit=("tl.debug_barrier()", "pass"))
 
 
 def test_sum_that_lost_its_atomic():
@@ -63,7 +65,7 @@ def test_only_an_atomic_maximum_may_read_its_target():
     run(kernel, x, index, y)
     assert y[:, 0].tolist() == [6, 2, 4, 0]
     with pytest.raises(RaceError, match=r"reads element . of x/y, which program . updates"):
-        run(kernel, y, index, y)
+        run(kernel, y, index, y, edit=("gk.atomic_", "tl.debug_barrier(); gk.atomic_"))
 
 
 def test_writing_an_input():

@@ -1,5 +1,7 @@
 """Kernels written directly in the Kernel IR, so that the Triton tests do not depend on what fusion chooses."""
 
+from dataclasses import replace
+
 import sympy
 import torch
 
@@ -59,9 +61,10 @@ class Sketch:
         self.nests.append(Nest.of(owner, stores))
         return self
 
-    def kernel(self, device="cpu", **hints):
+    def kernel(self, device="cpu", aliased=(), **hints):
         symbols = tuple(map(sizes.symbol, hints))
-        parts = tuple(self.buffers.values()), tuple(self.nests), symbols, tuple(hints.values())
+        buffers = (replace(buffer, aliased=name in aliased) for name, buffer in self.buffers.items())
+        parts = tuple(buffers), tuple(self.nests), symbols, tuple(hints.values())
         return Kernel(self.name, *parts, torch.device(device), ("model.py:7: y = f(x)",))
 
 

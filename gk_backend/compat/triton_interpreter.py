@@ -55,6 +55,9 @@ class Watcher(Protocol):
     def order(self, programs: int) -> Sequence[int]:
         """The order in which to run the programs."""
 
+    def barrier(self) -> None:
+        """A program starts, or all its warps wait for each other."""
+
     def touch(
         self, program: int, function: str, verb: str, addresses: np.ndarray, width: int, values: np.ndarray | None
     ) -> None:
@@ -100,6 +103,10 @@ class _Builder(interpreter.InterpreterBuilder):
         # The interpreter's atomics read raw memory, which a broadcast array does not have.
         pointers, value, mask = (replace(x, data=x.data.copy()) for x in (pointers, value, mask))
         return super().create_atomic_rmw(operation, pointers, value, mask, *rest)
+
+    def create_barrier(self) -> None:
+        if self.watcher is not None:
+            self.watcher.barrier()
 
     def _touch(self, verb: str, pointers: Any, mask: Any, value: Any = None) -> None:
         live = ... if mask.data.all() else mask.data.astype(bool, copy=False)
@@ -254,4 +261,5 @@ def interpret(
         typed = [_argument(argument, name) for argument, name in zip(arguments, types, strict=True)]
         for program in watcher.order(programs) if watcher else range(programs):
             _BUILDER.set_grid_idx(program, 0, 0)
+            _BUILDER.create_barrier()
             function.fn(*typed, **constants)

@@ -145,15 +145,16 @@ class Buffer:
     dtype: torch.dtype
     written: bool = False
     on_host: bool = False  # a one-element CPU tensor in a GPU kernel, to be passed by value
+    aliased: bool = False  # an output that some launch writes over an input, or that input
 
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
     """One launch. Its nests are independent of each other, and every size in them is a polynomial in `sizes`.
 
-    Two buffers may be the same memory, when a store overwrites a dead input. That input is then read only at the
-    store's own address, so it is enough to emit the stores last: after the earlier sweeps, and after every load in
-    their loop body.
+    Two `aliased` buffers may be the same memory, when a store overwrites a dead input. That input is then read only
+    at the store's own address, so it is enough to emit the stores last: after the earlier sweeps, and after every
+    load in their loop body, by whichever thread.
     """
 
     name: str

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from gk_backend.base.errors import CompileError
 from gk_backend.ir.graph import Node
-from gk_backend.kernel.values import Access, Nest, Store, Value
+from gk_backend.kernel.values import Access, Nest, Store, Value, reachable
 from gk_backend.program.steps import Alloc, Call, Copy, Free, Launch, Program, Reuse, Step, View
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Size
@@ -175,6 +175,8 @@ class _Replay:
                     _demand(written <= {store.access.slot}, f"two outputs of one kernel are written to {where}")
                     for slot in loaded:
                         _check_overlap(nest, store, target, slot, tensors[slot])
+                        if step.unit.machine.target == "triton":
+                            _check_inner_reductions(nest, store, slot, tensors[slot].node.name)
                 self.write(target, target.means)
 
 
@@ -199,6 +201,15 @@ def _check_overlap(nest: Nest, store: Store, target: _Tensor, slot: int, source:
                 _demand(same_origin and load.address == address, f"{name} is read at another address than is written")
                 _demand(not spread, f"{name} is broadcast, so several threads read an element that one overwrites")
                 _demand(not in_sweep or set(sink.axes) == set(store.axes), f"another sweep reads {name}")
+
+
+def _check_inner_reductions(nest: Nest, store: Store, slot: int, name: str) -> None:
+    """Triton keeps no table of results, so it repeats a reduction in each step of the loops around it."""
+    dense = {axis for axis in nest.inner if not axis.ragged}
+    for total in nest.values:
+        if total.op == "reduce" and total.axes & dense and set(total.attr.axes) & set(store.axes):
+            slots = {value.attr.slot for value in reachable([total]) if value.op == "load"}
+            _demand(slot not in slots, f"a reduction may read {name} again after part of it is overwritten")
 
 
 def _loads_for(sink: Store, nest: Nest, store: Store) -> Iterator[tuple[Access, bool, bool]]:

@@ -13,13 +13,14 @@ from dataclasses import replace
 from gk_backend.base.context import Context
 from gk_backend.ir.graph import Node
 from gk_backend.kernel.values import Nest, Store, Value
-from gk_backend.program.steps import Alloc, Call, Copy, Launch, Program, Reuse, Step, View
+from gk_backend.program.steps import Alloc, Call, Copy, Launch, Program, Reuse, Step, Unit, View
 from gk_backend.symbolic import sizes
 
 
 def tensor_inplace(program: Program, context: Context) -> Program:
     planner = _Planner(program)
     reuses: dict[str, Reuse] = {}
+    aliased: dict[Unit, set[int]] = {}
     for number, launch in enumerate(program.steps):
         if isinstance(launch, Launch):
             for output in (name for name in launch.writes if name not in launch.reads):
@@ -32,7 +33,10 @@ def tensor_inplace(program: Program, context: Context) -> Program:
                     if not refusal:
                         planner.taken.add(planner.storage[source])
                         reuses[output] = Reuse(planner.values[output], source, _is_copy_of(launch, source))
+                        if source in launch.buffers and not reuses[output].as_is:
+                            aliased.setdefault(launch.unit, set()).update(map(launch.buffers.index, (source, output)))
                         break
+    units = {unit: _with_aliased(unit, slots) for unit, slots in aliased.items()}
     steps: list[Step] = []
     for step in program.steps:
         match step:
@@ -42,11 +46,18 @@ def tensor_inplace(program: Program, context: Context) -> Program:
                 name in reuses and reuses[name].as_is for name in step.writes if name not in step.reads
             ):
                 pass
+            case Launch(unit) if unit in units:
+                steps.append(replace(step, unit=units[unit]))
             case Copy(destination, source) if source in reuses and reuses[source].base == destination:
                 pass
             case _:
                 steps.append(step)
     return replace(program, steps=steps)
+
+
+def _with_aliased(unit: Unit, slots: set[int]) -> Unit:
+    buffers = tuple(replace(buffer, aliased=slot in slots) for slot, buffer in enumerate(unit.kernel.buffers))
+    return replace(unit, kernel=replace(unit.kernel, buffers=buffers))
 
 
 class _Planner:
@@ -113,7 +124,8 @@ class _Planner:
             return f"the kernel may raise an error, which must leave {source} as it was"
         if source not in launch.buffers:
             return None
-        return _overlap(nest, launch.buffers.index(source), launch.buffers.index(output), source)
+        slots = launch.buffers.index(source), launch.buffers.index(output)
+        return _overlap(nest, *slots, source, tabulates=launch.unit.machine.target == "cpu")
 
 
 def _same_size(a: Node, b: Node) -> bool:
@@ -122,7 +134,7 @@ def _same_size(a: Node, b: Node) -> bool:
     return a.dtype.itemsize == b.dtype.itemsize and sizes.span(a.shape, a.strides) == sizes.span(b.shape, b.strides)
 
 
-def _overlap(nest: Nest, source: int, output: int, name: str) -> str | None:
+def _overlap(nest: Nest, source: int, output: int, name: str, tabulates: bool) -> str | None:
     """Why a kernel could read an element of the source after it has stored over it, if it could."""
     (store,) = (store for store in nest.stores if store.access.slot == output)
     if any(load.slot == source and load.address != store.access.address for load in nest.loads()):
@@ -135,7 +147,16 @@ def _overlap(nest: Nest, source: int, output: int, name: str) -> str | None:
         return f"{name} is broadcast, so several threads read each element"
     if any(_sweeps_apart(store, other) and not tainted.isdisjoint(other.operands) for other in nest.stores):
         return f"another sweep of the kernel reads {name}"
+    if not tabulates and any(_crosses(store, value, nest) for value in tainted):
+        return f"a reduction across the rows of {name} may be repeated after some are written"
     return None
+
+
+def _crosses(store: Store, value: Value, nest: Nest) -> bool:
+    """Whether a reduction over an axis of a store may run inside the loop over it. Ragged loops are outermost."""
+    if value.op != "reduce" or set(value.attr.axes).isdisjoint(store.axes):
+        return False
+    return any(not axis.ragged for axis in value.axes.difference(nest.owner))
 
 
 def _sweeps_apart(store: Store, other: Store) -> bool:

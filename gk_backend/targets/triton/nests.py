@@ -13,6 +13,7 @@ from gk_backend.kernel.values import Access, Buffer, Nest, Reduction, Store, Val
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Axis, Index
 from gk_backend.targets.triton import formulas, online
+from gk_backend.targets.triton.barriers import Barriers
 from gk_backend.targets.triton.tiles import Tile, Tiles, grouped, joined
 from gk_backend.targets.triton.tiling import Tiling, run_axis, spanned
 
@@ -29,6 +30,7 @@ class NestPrinter:
         outermost = {parent for axis in looped if axis.ragged for parent in axis.axes}
         self.sweeps = Sweeps(sorted(looped, key=lambda axis: axis not in outermost))
         self.accumulators: dict[Value, Tile] = {}
+        self.barriers = Barriers(self.code, buffers)
 
     @property
     def known(self) -> dict[Value, Tile]:
@@ -66,13 +68,14 @@ class NestPrinter:
                 self._start(reduction)
             for axis, body in phase.loops().items():
                 self._compute([*loaded_in(axis.limits), *self.sweeps.invariants(axis, body, self.known)])
-                with self.tiles.loop(axis):
+                with self.tiles.loop(axis), self.barriers.loop():
                     self._run(body)
             sinks = phase.here()
             self._compute(operand for sink in sinks for operand in sink.operands)
             for reduction in (sink for sink in sinks if isinstance(sink, Value)):
                 self._accumulate(reduction)
-            self._store_all([sink for sink in sinks if isinstance(sink, Store)])
+            for store in (sink for sink in sinks if isinstance(sink, Store)):
+                self._store(store)
             for reduction in phase.started:
                 lanes, is_online = self.accumulators.pop(reduction), reduction.combiner in online.STATES
                 self.known[reduction] = lanes if is_online else self._collapsed(reduction.attr, lanes)
@@ -144,6 +147,7 @@ class NestPrinter:
             text = buffer.name if mask is None else f"tl.where({mask.text}, {buffer.name}, 0)"
             return self._define(f"{text} != 0" if buffer.dtype == torch.bool else text, mask)
         pointer = self._pointer(value.attr, mask.axes if mask else frozenset())
+        self.barriers.before(value.attr)
         text = f"tl.load({pointer.text})" if mask is None else f"tl.load({pointer.text}, {mask.text}, 0)"
         stored = torch.int8 if buffer.dtype == torch.bool else buffer.dtype
         return self._define(formulas.cast(text, stored, value.dtype), pointer)
@@ -201,18 +205,6 @@ class NestPrinter:
             text = formulas.reduced(reduction.combiner, text, dim)
         return Tile(self.code.assign("v", text), kept)
 
-    def _store_all(self, stores: Sequence[Store]) -> None:
-        if any(map(self._may_overwrite_broadcast, stores)):
-            self.code.line("tl.debug_barrier()  # an output may share memory with an input that every warp reads")
-        for store in stores:
-            self._store(store)
-
-    def _may_overwrite_broadcast(self, store: Store) -> bool:
-        if store.combiner or all(load.address != store.access.address for load in self.nest.loads()):
-            return False
-        axes = spanned(store, self.nest)
-        return any(axes < value.axes for value in self.nest.values)
-
     def _store(self, store: Store) -> None:
         buffer, axes = self.buffers[store.access.slot], spanned(store, self.nest)
         value = self.known[store.value]
@@ -222,6 +214,7 @@ class NestPrinter:
             value, ends = self._combined_runs(store, along, self.tiles.spread(value, axes), conditions)
             conditions.append(ends)
         pointer, mask = self._pointer(store.access, axes).text, self.tiles.mask(conditions)
+        self.barriers.before(store)
         if store.atomic and store.combiner in ("sum", "max", "min"):
             self.code.line(
                 formulas.atomic(store.combiner, buffer.dtype, pointer, value.text, mask.text if mask else "None")

@@ -1,4 +1,4 @@
-"""Finds the races of an interpreted launch, which running its programs one after another would hide."""
+"""Finds the races of an interpreted launch, which running its programs in turn, and each without warps, would hide."""
 
 from __future__ import annotations
 
@@ -41,7 +41,10 @@ def uses_of(kernel: Kernel) -> tuple[Use, ...]:
 
 
 class _Shadow:
-    """For each cell of a storage, the lowest and highest program that touched it in each way."""
+    """For each cell of a storage, the lowest and highest program that touched it in each way, and when.
+
+    Time counts programs and barriers. Two accesses at the same time may be made by different warps, in either order.
+    """
 
     def __init__(self, sharers: Sequence[tuple[str, Use, torch.Tensor]]) -> None:
         names, uses, tensors = zip(*sharers, strict=True)
@@ -54,19 +57,27 @@ class _Shadow:
             verb: np.full(cells, np.iinfo(np.int32).max, np.int32) for verb in ("reads", "writes", "updates")
         }
         self.highest = {verb: np.full(cells, -1, np.int32) for verb in self.lowest}
+        self.latest = {verb: np.full(cells, -1, np.int32) for verb in self.lowest}
         self.bits = np.zeros(cells, np.uint64)
 
-    def touch(self, program: int, verb: str, addresses: np.ndarray, width: int, values: np.ndarray | None) -> None:
+    def touch(
+        self, program: int, now: int, verb: str, addresses: np.ndarray, width: int, values: np.ndarray | None
+    ) -> None:
         cells = (addresses.astype(np.int64) - self.addresses.start) // self.cell
         if values is not None:
-            self._write(program, cells, values.view(f"u{values.itemsize}"))
+            self._write(program, now, cells, values.view(f"u{values.itemsize}"))
         cells = cells[:, None] + np.arange(max(1, width // self.cell))
+        for earlier in (other for other in self.latest if other != verb):
+            for cell in cells[self.latest[earlier][cells] == now][:1]:
+                raise RaceError(f"program {program} {earlier} and {verb} element {cell} of {self.name} with no barrier")
+        self.latest[verb][cells] = now
         self.lowest[verb][cells] = np.minimum(self.lowest[verb][cells], program)
         self.highest[verb][cells] = np.maximum(self.highest[verb][cells], program)
 
-    def _write(self, program: int, cells: np.ndarray, bits: np.ndarray) -> None:
+    def _write(self, program: int, now: int, cells: np.ndarray, bits: np.ndarray) -> None:
         writers = self.highest["writes"][cells]
-        clashes = (writers >= 0) & (writers != program) & (self.bits[cells] != bits)
+        unordered = ((writers >= 0) & (writers != program)) | (self.latest["writes"][cells] == now)
+        clashes = unordered & (self.bits[cells] != bits)
         self.bits[cells] = bits
         clashes |= self.bits[cells] != bits  # among the lanes of this store
         if clashes.any():
@@ -87,6 +98,7 @@ class RaceWatcher:
     """Watches one launch. Making one poisons the outputs, so that an element which no program writes shows."""
 
     def __init__(self, buffers: Sequence[tuple[str, Use, torch.Tensor]]) -> None:
+        self._now = 0
         storages: dict[int, list[tuple[str, Use, torch.Tensor]]] = {}
         for name, use, tensor in buffers:
             storages.setdefault(tensor.untyped_storage().data_ptr(), []).append((name, use, tensor))
@@ -101,12 +113,15 @@ class RaceWatcher:
         order = random.Random(programs).sample(range(programs), programs)
         return order[::-1] if order == sorted(order) else order
 
+    def barrier(self) -> None:
+        self._now += 1
+
     def touch(
         self, program: int, function: str, verb: str, addresses: np.ndarray, width: int, values: np.ndarray | None
     ) -> None:
         shadow = next((shadow for shadow in self._shadows if int(addresses[0]) in shadow.addresses), None)
         if shadow is not None:
-            shadow.touch(program, "updates" if function in _PEEKING else verb, addresses, width, values)
+            shadow.touch(program, self._now, "updates" if function in _PEEKING else verb, addresses, width, values)
         elif verb != "reads":
             raise RaceError(f"program {program} {verb} an input")
 
