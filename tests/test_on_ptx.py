@@ -80,6 +80,15 @@ def test_counters_show_a_strided_load():
     assert counters.total("atom", "red").requests == 0
 
 
+def trace_for_the_first_time():
+    check(lambda x: torch.cat((x, x)).sin(), torch.randn(5, 8), target="triton")
+
+
+def test_dynamo_may_start_after_the_stand_in():
+    """It then reads the functions of `torch.cuda` that the stand-in has replaced."""
+    from_ptx(trace_for_the_first_time)
+
+
 def gather_out_of_range():
     compile_strictly(lambda x, at: x[at] * 2, target="triton")(torch.randn(5, 8), torch.tensor([1, 5]))
 

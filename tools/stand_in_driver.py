@@ -64,7 +64,9 @@ class StandIn(threading.local):
         driver.get_current_stream = lambda device: self.stream + device
         driver.get_device_capability = lambda device: divmod(int(os.environ.get("HOLLOW_CC", 90)), 10)
         triton.runtime.driver.set_active(driver)
-        torch.cuda._exchange_device = torch.cuda._maybe_exchange_device = self._exchange_device
+        # Dynamo keeps a table by these functions, so they must be two.
+        torch.cuda._exchange_device = lambda device: self._exchange_device(device)
+        torch.cuda._maybe_exchange_device = lambda device: self._exchange_device(device)
         triton_compiler.device_queries = lambda: (driver.get_current_device, driver.get_current_stream)
         return library
 
