@@ -11,6 +11,7 @@ pytest.importorskip("triton")
 import triton_kernels as kernels
 from gk_backend.base.errors import CompileError
 from gk_backend.base.machine import H100
+from gk_backend.compat import triton_interpreter
 from gk_backend.compat.triton_interpreter import StrayAccessError
 from gk_backend.runtime.target import Source
 from gk_backend.symbolic.index import Index
@@ -161,15 +162,12 @@ def test_index_under_a_false_guard_is_no_error():
     assert torch.equal(y, torch.stack([x[4], torch.zeros(12), x[0]]))
 
 
-def test_bad_index_touches_no_memory_even_if_the_assertion_comes_late(monkeypatch):
-    from gk_backend.compat import triton_interpreter
-
-    patches = [
-        (o, n, (lambda *_, **__: None) if n == "device_assert" else new) for o, n, new in triton_interpreter._patches()
-    ]
-    monkeypatch.setattr(triton_interpreter, "_patches", lambda: patches)
+def test_bad_index_touches_no_memory_before_the_assertion_at_the_end(monkeypatch):
+    monkeypatch.setattr(triton_interpreter, "EARLY_ASSERT", None)
+    monkeypatch.setattr("gk_backend.targets.triton.interpreted._as_eager_error", lambda failure: failure)
     memory = torch.zeros(9, 4)
-    run(kernels.scatter(3, 4, 4).kernel(), torch.ones(4, 4), torch.tensor([-1, 1, 3, 2**32]), memory[3:6])
+    with pytest.raises(RuntimeError, match="scatter_reduce: index out of range"):
+        run(kernels.scatter(3, 4, 4).kernel(), torch.ones(4, 4), torch.tensor([-1, 1, 3, 2**32]), memory[3:6])
     assert memory.sum(1).tolist() == [0, 0, 0, 0, 4, 0, 0, 0, 0]
 
 

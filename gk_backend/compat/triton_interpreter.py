@@ -36,6 +36,8 @@ _LIBDEVICE: dict[str, Callable[..., torch.Tensor]] = {
         )
     },
 }
+#: A device function of this name does nothing when it is compiled, and is `tl.device_assert` here.
+EARLY_ASSERT = "assert_if_interpreted"
 _ABSENT = object()
 
 
@@ -122,10 +124,10 @@ class _Builder(interpreter.InterpreterBuilder):
             self.watcher.touch(program, self.function, verb, touched.ravel(), width, values)
 
 
-def _device_assert(condition: Any, message: str = "", mask: Any = None) -> None:
+def _device_assert(condition: Any, message: str = "", mask: Any = None, depth: int = 1) -> None:
     failed = ~condition.handle.data if mask is None else ~condition.handle.data & mask.handle.data
     if failed.any():
-        variables = inspect.stack(context=0)[1].frame.f_locals
+        variables = inspect.stack(context=0)[depth].frame.f_locals
         raise DeviceAssertionError(message, {name: _first_where(failed, item) for name, item in variables.items()})
 
 
@@ -187,6 +189,9 @@ _BUILDER = _Builder()
 
 
 def _call(function: Any, *args: Any, **kwargs: Any) -> Any:
+    if function.fn.__name__ == EARLY_ASSERT:
+        condition, message, mask = args
+        return _device_assert(condition, message, mask, depth=2)
     caller, _BUILDER.function = _BUILDER.function, function.fn.__name__
     try:
         return function.fn(*args, **kwargs)

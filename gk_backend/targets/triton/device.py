@@ -56,10 +56,22 @@ def clamp(position: tl.tensor, extent: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def assert_if_interpreted(condition: tl.tensor, message: tl.constexpr, mask: tl.tensor) -> None:
+    """A GPU asserts at the kernel's end. The interpreter raises here, where it has the culprit at hand."""
+
+
+@triton.jit
 def check_index(index: tl.tensor, low: tl.tensor, size: tl.tensor, live: tl.tensor, message: tl.constexpr) -> tl.tensor:
-    """Which lanes are in range. A failed assertion stops other threads only later, so accesses need this mask too."""
+    """Which lanes are in range."""
     valid = (index >= low) & (index < size)
-    tl.device_assert(valid, message, mask=live)
+    assert_if_interpreted(valid, message, live)
+    return valid
+
+
+@triton.jit
+def check_divisor(divisor: tl.tensor, live: tl.tensor, message: tl.constexpr) -> tl.tensor:
+    valid = divisor != 0
+    assert_if_interpreted(valid, message, live)
     return valid
 
 

@@ -10,7 +10,7 @@ from gk_backend.base.options import self_checks
 from gk_backend.compat import triton_compiler
 from gk_backend.compat.triton_interpreter import DeviceAssertionError, StrayAccessError, interpret
 from gk_backend.runtime.target import Run, Source
-from gk_backend.targets.triton.nests import OUT_OF_RANGE
+from gk_backend.targets.triton.assertions import OUT_OF_RANGE
 from gk_backend.targets.triton.printer import Launch
 from gk_backend.targets.triton.races import LARGEST_WATCHED, RaceError, RaceWatcher
 from gk_backend.targets.triton.tiling import coarsened, divided

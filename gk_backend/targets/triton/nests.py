@@ -13,12 +13,10 @@ from gk_backend.kernel.values import Access, Buffer, Nest, Reduction, Store, Val
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Axis, Index
 from gk_backend.targets.triton import formulas, online
+from gk_backend.targets.triton.assertions import OUT_OF_RANGE, Assertions
 from gk_backend.targets.triton.barriers import Barriers
 from gk_backend.targets.triton.tiles import Tile, Tiles, grouped, joined
 from gk_backend.targets.triton.tiling import Tiling, run_axis, spanned
-
-#: Ends the message of a failed bounds check.
-OUT_OF_RANGE = ": index out of range"
 
 
 class NestPrinter:
@@ -30,7 +28,7 @@ class NestPrinter:
         outermost = {parent for axis in looped if axis.ragged for parent in axis.axes}
         self.sweeps = Sweeps(sorted(looped, key=lambda axis: axis not in outermost))
         self.accumulators: dict[Value, Tile] = {}
-        self.barriers = Barriers(self.code, buffers)
+        self.barriers, self.assertions = Barriers(self.code, buffers), Assertions(tiles)
 
     @property
     def known(self) -> dict[Value, Tile]:
@@ -61,6 +59,7 @@ class NestPrinter:
             start = f"tl.full({self.tiles.shape(rows)}, {identity}, {formulas.type_name(total.dtype)})"
             self.accumulators[total] = Tile(self.code.assign("carry", start), rows)
         self._run(self.sweeps.stores(self.nest.stores, ()))
+        self.assertions.finish()
 
     def _run(self, tasks: Sequence[Task]) -> None:
         for phase in self.sweeps.phases(tasks, self.known):
@@ -68,7 +67,7 @@ class NestPrinter:
                 self._start(reduction)
             for axis, body in phase.loops().items():
                 self._compute([*loaded_in(axis.limits), *self.sweeps.invariants(axis, body, self.known)])
-                with self.tiles.loop(axis), self.barriers.loop():
+                with self.assertions.loop(), self.tiles.loop(axis), self.barriers.loop():
                     self._run(body)
             sinks = phase.here()
             self._compute(operand for sink in sinks for operand in sink.operands)
@@ -109,8 +108,7 @@ class NestPrinter:
             case "checked":
                 return self._checked(value, args[0])
             case "divisor":
-                message = f"{value.attr.label}: ZeroDivisionError"
-                self.code.line(f"tl.device_assert({args[0].text} != 0, {message!r}, mask={self._live(value)})")
+                self._verified(value, "check_divisor", args[0], [], f"{value.attr.label}: ZeroDivisionError")
                 return args[0]
             case "running":
                 return self._running(value, args[0])
@@ -152,9 +150,13 @@ class NestPrinter:
         stored = torch.int8 if buffer.dtype == torch.bool else buffer.dtype
         return self._define(formulas.cast(text, stored, value.dtype), pointer)
 
-    def _live(self, check: Value) -> str:
-        mask = self.tiles.mask(self.tiles.conditions(check.axes, next(iter(check.args[1:]), None)))
-        return mask.text if mask else "None"
+    def _verified(self, check: Value, function: str, operand: Tile, limits: Sequence[str], message: str) -> Tile:
+        """The lanes that pass a check. The others fail the kernel, unless they are padding or their guard is false."""
+        live = self.tiles.mask(self.tiles.conditions(check.axes, next(iter(check.args[1:]), None)))
+        arguments = ", ".join([operand.text, *limits, live.text if live else "None", repr(message)])
+        valid = joined(self.code.assign("valid", f"gk.{function}({arguments})"), operand)
+        self.assertions.require(valid, live, message)
+        return valid
 
     def _checked(self, value: Value, index: Tile) -> Tile:
         """Unlike other values, the result is held in the index type."""
@@ -163,8 +165,9 @@ class NestPrinter:
         index = self.tiles.named("v", joined(formulas.cast(index.text, value.args[0].dtype, compared), index))
         size = self.tiles.size(check.extent)
         low = self.tiles.size(sizes.mul(-1, check.extent)) if check.wraps else "0"
-        call = f"gk.check_index({index.text}, {low}, {size}, {self._live(value)}, {check.label + OUT_OF_RANGE!r})"
-        self.tiles.scope.masks[value] = joined(self.code.assign("valid", call), index)
+        self.tiles.scope.masks[value] = self._verified(
+            value, "check_index", index, [low, size], check.label + OUT_OF_RANGE
+        )
         index = self.tiles.named("i", joined(formulas.cast(index.text, compared, index_type), index))
         wrapped = f"tl.where({index.text} < 0, {index.text} + {size}, {index.text})"
         return self.tiles.named("i", joined(wrapped, index)) if check.wraps else index

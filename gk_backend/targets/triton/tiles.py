@@ -34,6 +34,9 @@ class Code:
     def line(self, text: str) -> None:
         self.lines.append("    " * self._depth + text)
 
+    def insert(self, position: int, texts: Iterable[str]) -> None:
+        self.lines[position:position] = ["    " * self._depth + text for text in texts]
+
     def assign(self, stem: str, text: str) -> str:
         name = self.name(stem)
         self.line(f"{name} = {text}")
