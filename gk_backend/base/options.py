@@ -11,6 +11,7 @@ from typing import Any
 OPTIONAL_PASSES = (
     "absorb_updates",
     "segment_atomic_add",
+    "integer_extremes",
     "split_reductions",
     "merge",
     "pack",

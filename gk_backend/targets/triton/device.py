@@ -118,21 +118,22 @@ def _signed_nans(value: tl.tensor, negative: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def atomic_float_max(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+def atomic_float_max(pointer: tl.tensor, unaligned: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
     """Triton's atomic orders floats by their bits, so only a positive NaN wins.
 
     Reading first rescues a negative NaN that is already there, and spares the atomics that cannot win.
+    `unaligned` holds the same addresses, which Triton does not know to be aligned.
     """
     seen = tl.load(pointer, mask)
     best = _signed_nans(maximum(value, seen), False)
-    tl.atomic_max(pointer, best, best != seen if mask is None else mask & (best != seen), sem="relaxed")
+    tl.atomic_max(unaligned, best, best != seen if mask is None else mask & (best != seen), sem="relaxed")
 
 
 @triton.jit
-def atomic_float_min(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+def atomic_float_min(pointer: tl.tensor, unaligned: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
     seen = tl.load(pointer, mask)
     best = _signed_nans(minimum(value, seen), True)
-    tl.atomic_min(pointer, best, best != seen if mask is None else mask & (best != seen), sem="relaxed")
+    tl.atomic_min(unaligned, best, best != seen if mask is None else mask & (best != seen), sem="relaxed")
 
 
 @triton.jit

@@ -132,7 +132,13 @@ def scanned(combiner: str, block: str, dim: int) -> str:
     return f"tl.associative_scan({block}, {dim}, {_REDUCERS[combiner]})"
 
 
-def atomic(combiner: str, dtype: torch.dtype, pointer: str, value: str, mask: str) -> str:
+def atomic(combiner: str, dtype: torch.dtype, pointer: str, value: str, mask: str, rank: int) -> str:
+    """`rank` is that of the pointers if they are contiguous along some dimension, and otherwise 0."""
+    if combiner == "sum" and dtype == torch.float32:
+        return f'tl.atomic_add({pointer}, {value}, {mask}, sem="relaxed")'
+    # The others move one element a thread. Triton 3.6 still gives each thread a run of aligned neighbours, so that
+    # a warp's request is strided, unless it is told of no alignment.
+    unaligned = f"tl.multiple_of({pointer}, {[dtype.itemsize] * rank})" if rank else pointer
     if combiner != "sum" and dtype in dtypes.FLOATS:
-        return f"gk.atomic_float_{combiner}({pointer}, {value}, {mask})"
-    return f'tl.atomic_{"add" if combiner == "sum" else combiner}({pointer}, {value}, {mask}, sem="relaxed")'
+        return f"gk.atomic_float_{combiner}({pointer}, {unaligned}, {value}, {mask})"
+    return f'tl.atomic_{"add" if combiner == "sum" else combiner}({unaligned}, {value}, {mask}, sem="relaxed")'

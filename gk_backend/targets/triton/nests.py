@@ -216,15 +216,15 @@ class NestPrinter:
         if along is not None:
             value, ends = self._combined_runs(store, along, self.tiles.spread(value, axes), conditions)
             conditions.append(ends)
-        pointer, mask = self._pointer(store.access, axes).text, self.tiles.mask(conditions)
+        pointer, mask = self._pointer(store.access, axes), self.tiles.mask(conditions)
         self.barriers.before(store)
         if store.atomic and store.combiner in ("sum", "max", "min"):
-            self.code.line(
-                formulas.atomic(store.combiner, buffer.dtype, pointer, value.text, mask.text if mask else "None")
-            )
+            contiguous = any(store.access.address.stride(axis) == 1 for axis in axes)
+            operands = pointer.text, value.text, mask.text if mask else "None"
+            self.code.line(formulas.atomic(store.combiner, buffer.dtype, *operands, contiguous * len(self.tiles.order)))
         elif store.combiner in (None, "replace"):
             text = formulas.cast(value.text, store.value.dtype, buffer.dtype)
-            self.code.line(f"tl.store({pointer}, {text}{f', {mask.text}' if mask else ''})")
+            self.code.line(f"tl.store({pointer.text}, {text}{f', {mask.text}' if mask else ''})")
         else:
             raise CompileError(
                 f"the Triton target has no {'' if store.atomic else 'non-'}atomic {store.combiner} store"
