@@ -1,9 +1,6 @@
 """A sample of the workloads passes the audit, and each of its checks catches a planted fault."""
 
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -19,9 +16,9 @@ from gk_backend.symbolic.index import Index
 from gk_backend.targets.triton.buckets import Forms
 from gk_backend.targets.triton.compiled import machine_code
 from machine_code import MachineCode
+from stand_ins import HOLLOW, TOOLS, output_of
 from triton_kernels import EDGES, ROWS, WIDTH, Sketch, source_of
 
-TOOLS = Path(__file__).resolve().parent.parent / "tools"
 SCATTER = kernels.scatter(ROWS, EDGES, WIDTH).kernel(rows=10_000, edges=160_000, width=64)
 SOFTMAX = kernels.softmax(10_000, 128).kernel()
 MULTIPLY_ADD = kernels.multiply_add(10_000, 128).kernel()
@@ -43,11 +40,8 @@ def unary(op):
     return s.nest([i], s.store("y", [i], s.op(op, s.load("x", [i])))).kernel()
 
 
-def run_script(*arguments):
-    """In a process of its own, since tracing fake CUDA tensors replaces PyTorch's CUDA device guard."""
-    done = subprocess.run([sys.executable, *arguments], cwd=TOOLS, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+def run_script(name, *arguments):
+    return output_of(*HOLLOW, TOOLS / name, *arguments)
 
 
 def test_sample_of_the_workloads():

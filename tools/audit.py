@@ -15,12 +15,12 @@ import math
 import re
 import sys
 from collections.abc import Hashable, Iterator
-from dataclasses import replace
 
 import torch
 from triton.backends.compiler import GPUTarget
 
 import _paths  # noqa: F401
+from checkout import use_this_checkout
 from gk_backend.base.errors import CompileError
 from gk_backend.inspector.report import GraphReport
 from gk_backend.program.steps import Launch, Program
@@ -29,7 +29,7 @@ from gk_backend.symbolic import sizes
 from gk_backend.targets.triton.compiled import machine_code
 from gk_backend.targets.triton.target import TritonTarget
 from machine_code import MachineCode
-from planning import chosen, planned
+from planning import chosen, planned, require_cuda
 from referee import describe
 from workloads import Workload
 
@@ -70,13 +70,7 @@ class Audit:
     def workload(self, work: Workload, dtype: torch.dtype, dynamic: bool) -> list[str]:
         """Prints a line for each kernel, and returns the faults."""
         graphs = planned(work, GPU_SCALE, dtype, dynamic)
-        # Without a GPU, only a forward pass can be traced from CUDA tensors.
-        forward = (
-            planned(replace(work, train=False), GPU_SCALE, dtype, dynamic)
-            if work.train and work.group != "graph"
-            else []
-        )
-        faults = unfused(graphs + forward)
+        faults = unfused(graphs)
         for program in (graph.program for graph in graphs if graph.program):
             for launch in {launch.unit: launch for launch in program.launches}.values():
                 faults += [f"{launch.unit.kernel.name}: {fault}" for fault in self._launch(launch, program)]
@@ -104,6 +98,8 @@ def main() -> int:
     parser.add_argument("--shapes", choices=["static", "dynamic"], help="default: both")
     parser.add_argument("--sm90-only", action="store_true", help="skip the other GPUs")
     options = parser.parse_args()
+    require_cuda()
+    use_this_checkout()
     dtypes = [options.dtype] if options.dtype else ["float32", "bfloat16"]
     shapes = [options.shapes] if options.shapes else ["static", "dynamic"]
     audit, faults = Audit(not options.sm90_only), []

@@ -13,14 +13,17 @@ import argparse
 import math
 import sys
 
+import _paths  # noqa: F401
+
+# isort: split
 from tabulate import tabulate
 
-import _paths  # noqa: F401
+from checkout import use_this_checkout
 from gk_backend.inspector.report import GraphReport
 from gk_backend.ir.graph import Node
 from gk_backend.program.steps import Call, Copy, Launch, names_used
 from gk_backend.symbolic import sizes
-from planning import chosen, planned
+from planning import chosen, planned, require_cuda
 from rehearsal import rehearsed
 
 GROUPS, SCALE, BUDGET = ["segment", "dense"], 16, 52
@@ -62,6 +65,8 @@ def main() -> int:
     parser.add_argument("only", nargs="*", help="names of workloads or groups")
     parser.add_argument("--run", action="store_true", help="also run each plan small, and check it against eager")
     options = parser.parse_args()
+    require_cuda()
+    use_this_checkout()
     only, rows, failed = options.only, [], False
     for name, work in chosen(only or GROUPS).items():
         graphs = planned(work, SCALE)

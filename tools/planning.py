@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -14,6 +17,7 @@ import gk_backend
 from gk_backend.backend import plan_only
 from gk_backend.base.options import Options
 from gk_backend.inspector.report import GraphReport
+from stand_in_driver import under_hollow
 from workloads import WORKLOADS, Size, Workload
 
 OPTIONS = {"strict": True, "target": "triton"}
@@ -21,6 +25,15 @@ OPTIONS = {"strict": True, "target": "triton"}
 
 class _Planned(Exception):
     """Ends a call whose graph could not run: some ops ask for the device even of fake tensors."""
+
+
+def require_cuda() -> None:
+    """Without a device, the script starts again under `hollow`."""
+    if not torch.cuda.is_available():
+        if under_hollow():
+            sys.exit("PyTorch finds no CUDA device even under hollow; is CUDA_VISIBLE_DEVICES empty?")
+        hollow = str(Path(__file__).with_name("hollow"))
+        os.execv(hollow, [hollow, sys.executable, *sys.orig_argv[1:]])
 
 
 def chosen(names: Sequence[str]) -> dict[str, Workload]:
@@ -34,16 +47,14 @@ def chosen(names: Sequence[str]) -> dict[str, Workload]:
 def planned(
     work: Workload, scale: float, dtype: torch.dtype = torch.float32, dynamic: bool = False
 ) -> list[GraphReport]:
-    """From fake CUDA tensors, which trace to other ops than CPU tensors, wherever PyTorch can trace those."""
+    """From fake CUDA tensors, which trace to other ops than CPU tensors. Autograd asks their device for its streams."""
     torch.compiler.reset()
     with torch.set_grad_enabled(work.train):
         if work.group == "graph":  # its graphs break on data, which fake tensors do not have
             fn, args = work.build(Size(1, "cpu", dtype))
             return gk_backend.explain(fn, *args, options=OPTIONS, dynamic=dynamic).graphs
-        # Autograd asks a CUDA tensor's device for its streams.
-        device = "cpu" if work.train and not torch.cuda.is_available() else "cuda"
         with FakeTensorMode(allow_non_fake_inputs=True), patch.object(torch.nn.Module, "_apply", _convert_tensors):
-            fn, args = work.build(Size(scale, device, dtype))
+            fn, args = work.build(Size(scale, "cuda", dtype))
         with gk_backend.record() as report, suppress(_Planned):
             torch.compile(fn, backend=_plan_and_stop, dynamic=dynamic, fullgraph=True)(*args)
     return report.graphs

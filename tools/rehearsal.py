@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -11,7 +12,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import gk_backend
 from contender import Contender, tensors
 from gk_backend.inspector.report import GraphReport
+from gk_backend.ir.graph import LiteGraph
+from gk_backend.kernel.values import Kernel
 from gk_backend.pipeline import driver
+from gk_backend.targets.triton.buckets import Bucket
 from gk_backend.targets.triton.target import TritonTarget
 from referee import referee
 from workloads import Size, Workload
@@ -33,10 +37,10 @@ def rehearsed(work: Workload, scale: float) -> list[GraphReport]:
     assert len(enlarged) == len(pairs), "one small size stands for two large ones"
     plan, variant = driver.plan, TritonTarget.variant
 
-    def plan_large(graph, *rest):
+    def plan_large(graph: LiteGraph, *rest: Any) -> Any:
         return plan(replace(graph, hints={symbol: enlarged.get(n, n) for symbol, n in graph.hints.items()}), *rest)
 
-    def large_variant(target, kernel, sizes):
+    def large_variant(target: TritonTarget, kernel: Kernel, sizes: tuple[int, ...]) -> Bucket:
         return replace(variant(target, kernel, sizes), growth=0, forms=variant(target, kernel, kernel.hints).forms)
 
     check = referee(fn, args, work.train, torch.float32)
