@@ -6,8 +6,9 @@ READY := $(VENV)/.ready
 # The versions that CI runs; setup.py states the wider ranges that users may install.
 TORCH ?= torch==2.14.1 torchvision==0.29.1
 PINS := transformers==5.27.1 torch-geometric==2.8.1 ruff==0.17.8 mypy==2.5.0
+GRAPHS ?= 200
 
-.PHONY: demo test test-all pytest lint bench audit fuzz opinfo notebooks test-oldest test-newest test-versions
+.PHONY: demo test test-all pytest lint bench audit ptx card-pack rehearse fuzz opinfo notebooks test-oldest test-newest test-versions
 
 demo: $(READY)
 	$(BIN)/python benchmarks/demo.py
@@ -47,8 +48,20 @@ notebooks: $(READY)
 	$(BIN)/python notebooks/execute.py
 
 audit: $(READY)
-	$(BIN)/python tools/launches.py --run
-	$(BIN)/python tools/audit.py $(ARGS)
+	tools/hollow $(BIN)/python tools/launches.py --run
+	tools/hollow $(BIN)/python tools/audit.py $(ARGS)
+
+ptx: $(READY)
+	$(BIN)/python tools/on_ptx.py tools/sweep.py $(ARGS)
+	$(BIN)/python tools/on_ptx.py tests/fuzz.py --target triton --graphs $(GRAPHS)
+
+card-pack:
+	$(PYTHON) tools/card_pack.py
+
+# CARD_PYTHON may name an interpreter that has only what a GPU machine has.
+rehearse: $(if $(CARD_PYTHON),card-pack,$(READY))
+	tools/hollow $(or $(CARD_PYTHON),$(BIN)/python) tools/gpu_check.py $(ARGS)
+	$(or $(CARD_PYTHON),$(BIN)/python) tools/on_ptx.py tools/gpu_check.py $(ARGS)
 
 test-versions: test-oldest test-newest
 

@@ -59,6 +59,26 @@ class Contender:
         return seen
 
 
+class ConstantIndexContender(Contender):
+    """graphkernel, told that the indices are constant. That promise is renewed whenever they are rewritten."""
+
+    def observed(self) -> list[torch.Tensor]:
+        self._declare()
+        return super().observed()
+
+    def observed_anew(self) -> list[torch.Tensor]:
+        seen = super().observed_anew()
+        self._declare()
+        return seen
+
+    def _declare(self) -> None:
+        from gk_backend import constant_index
+
+        for t in tensors(self.args):
+            if t.dtype in (torch.int32, torch.int64):
+                constant_index(t)
+
+
 class PrebuiltContender(Contender):
     """A peer that may prepare from the inputs outside the timed call, as by building a sparse matrix."""
 

@@ -24,7 +24,7 @@ from functools import partial
 import torch
 
 from checkout import use_this_checkout
-from contender import Contender, PrebuiltContender, tensors
+from contender import ConstantIndexContender, Contender, PrebuiltContender, tensors
 from measure import copy_seconds, keep_freed_memory, peak_bytes, seconds
 from referee import describe, referee
 from workloads import WORKLOADS, Size, Workload
@@ -33,14 +33,24 @@ SECONDS_PER_TURN = 0.03
 
 
 def race(
-    work: Workload, size: Size, backends: list[str], dynamic: bool = False, target: str = "auto", rounds: int = 9
+    work: Workload,
+    size: Size,
+    backends: list[str],
+    dynamic: bool = False,
+    target: str = "auto",
+    rounds: int = 9,
+    constant_indices: bool = False,
+    referee: Callable[..., Callable[[list[torch.Tensor]], None]] = referee,
 ) -> dict[str, dict]:
     """One row for each contender: its figures, or why it failed."""
     torch.manual_seed(0)
     torch.compiler.reset()
     fn, args = work.build(size)
     check = referee(fn, args, work.train, size.dtype)
-    entries = {name: partial(Contender, fn, args, work.train, name, dynamic, target) for name in backends}
+    entries = {
+        name: partial(contender_type(name, constant_indices), fn, args, work.train, name, dynamic, target)
+        for name in backends
+    }
     entries |= {name: partial(PrebuiltContender, prepare, args, work.train) for name, prepare in work.prebuilt.items()}
     rows, ready = {}, {}
     for name, enter in entries.items():
@@ -57,6 +67,10 @@ def race(
     if not isinstance(fn, torch.nn.Module):
         rows["floor"] = {"ms": floor_ms(Contender(fn, args, work.train), size.device)}
     return rows
+
+
+def contender_type(backend: str, constant_indices: bool) -> type[Contender]:
+    return ConstantIndexContender if constant_indices and backend == "graphkernel" else Contender
 
 
 def qualify(contender: Contender, check: Callable[[list[torch.Tensor]], None], device: str) -> tuple[Contender, float]:
@@ -102,6 +116,7 @@ def main() -> int:
     parser.add_argument("--scale", type=float, default=1.0)
     parser.add_argument("--dynamic", action="store_true")
     parser.add_argument("--target", default="auto", help="graphkernel's option of that name")
+    parser.add_argument("--constant-indices", action="store_true", help="declare them so to graphkernel")
     parser.add_argument("--json", help="also write every figure to this file")
     options = parser.parse_args()
     backends = options.backends.split(",")
@@ -115,7 +130,9 @@ def main() -> int:
     keep_freed_memory()
     results = {}
     for name, work in chosen.items():
-        results[name] = race(work, size, backends, options.dynamic, options.target)
+        results[name] = race(
+            work, size, backends, options.dynamic, options.target, constant_indices=options.constant_indices
+        )
         print(line(name, results[name], backends), flush=True)
     if options.json:
         with open(options.json, "w") as file:

@@ -7,6 +7,10 @@ import torch
 from contender import Contender, floats
 
 
+class WrongValues(AssertionError):
+    pass
+
+
 def layouts(found: list[torch.Tensor]) -> list[tuple]:
     """Each tensor's shape, dtype, and the strides that address anything."""
     return [
@@ -45,8 +49,6 @@ def referee(fn, args, train: bool, dtype: torch.dtype):
             raise AssertionError("the results differ in count, shape, dtype or strides")
         for i, (error, limit) in enumerate(zip(errors(got, exact), allowed, strict=True)):
             if not error <= limit:
-                raise AssertionError(
-                    f"wrong result in call {1 + i // len(got)}: error {error:.1e}, allowed {limit:.1e}"
-                )
+                raise WrongValues(f"wrong result in call {1 + i // len(got)}: error {error:.1e}, allowed {limit:.1e}")
 
     return check

@@ -1,22 +1,15 @@
 """The benchmarks run, and refuse to time a wrong result."""
 
 import json
-import os
 import subprocess
 import sys
-import time
-from functools import partial
 from pathlib import Path
 
 import pytest
-import torch
 
 import chart
 from contender import Contender
-from gpu_check import problems
-from kernel_checks import CHECKS
 from race import race, speedup
-from worker import Worker
 from workloads import WORKLOADS, Size
 
 BENCHMARKS = Path(__file__).resolve().parent.parent / "benchmarks"
@@ -70,36 +63,6 @@ def test_race_does_not_time_a_wrong_result(cheat):
     assert speedup({"bias_gelu": rows}, cheat, ["eager"]) == 0
 
 
-def test_worker_outlives_a_crash_and_stops_a_hang():
-    worker = Worker(set_up=dict)
-    try:
-        assert worker.run(partial(os._exit, 3), timeout=300) == {"failed": "the process died with status 3"}
-        assert worker.run(partial(dict, launches=1), timeout=300) == {"launches": 1}
-        assert "ValueError" in worker.run(partial(int, "one"), timeout=300)["failed"]
-        assert worker.run(partial(time.sleep, 3600), timeout=0) == {"timed_out_s": 0}
-    finally:
-        worker.stop()
-
-
-def test_an_unreached_check_is_a_problem_and_an_unreached_race_is_not():
-    unreached = {"skipped": "not reached"}
-    checks = {"passed": {"launches": 1}, "unreached check": unreached}
-    races = {"unreached race": unreached, "lost": {"eager": {"ms": 1}, "graphkernel": {"failed": "wrong result"}}}
-    assert problems({"checks": checks, "races": races}) == ["unreached check", "lost"]
-
-
-@pytest.mark.slow
-def test_gpu_check_on_the_interpreter(tmp_path):
-    pytest.importorskip("triton")
-    out = tmp_path / "results.json"
-    run_script("../tools/gpu_check.py", "--interpret", "--budget=1200", f"--out={out}")
-    results = json.loads(out.read_text())
-    assert {name for name, result in results["checks"].items() if result["launches"]} == CHECKS.keys()
-    assert "ms" in results["races"]["gcn[bfloat16]"]["graphkernel"]
-
-
-@pytest.mark.gpu
-def test_gpu_check_on_the_gpu(tmp_path):
-    out = tmp_path / "results.json"
-    run_script("../tools/gpu_check.py", *CHECKS, f"--out={out}")
-    assert json.loads(out.read_text())["card"] == torch.cuda.get_device_name()
+def test_constant_indices_are_declared_anew_when_the_referee_rewrites_them():
+    rows = race(WORKLOADS["gcn"], Size(0.02), ["graphkernel"], rounds=1, constant_indices=True)
+    assert "ms" in rows["graphkernel"], rows

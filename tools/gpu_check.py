@@ -1,166 +1,154 @@
 #!/usr/bin/env python3
-"""Check every kind of kernel against eager on a GPU, then race eager and Inductor in float32 and bfloat16.
+"""Check every kind of kernel against eager on a GPU, and race eager and Inductor, the most valuable steps first.
 
-    gpu_check.py                  everything that fits into the time budget
-    gpu_check.py scatter gcn      the steps whose names contain one of these words
-    gpu_check.py --interpret      small, on CPU tensors in Triton's interpreter; its times mean nothing
+    gpu_check.py                      everything that fits into the time budget
+    gpu_check.py --resume FILE        what an earlier run left undone or failed
+    gpu_check.py smoke gcn            the sections with these titles, and the steps whose names contain these words
+    gpu_check.py --list               the sections and their steps
 
-It needs no network and no installation. The results file is rewritten after every step, and a step that hangs
-or crashes costs only itself. The exit status is 1 if anything of ours failed or a kernel went unchecked.
+Under tools/hollow or tools/on_ptx.py it is a rehearsal, whose times mean nothing.
+
+It needs no network and no installation: see `make card-pack`. The results file is rewritten after every step, and a
+step that hangs or crashes costs only itself. The exit status is 1 if a step failed or a kernel went unchecked.
 """
 
 from __future__ import annotations
 
 import argparse
-import json
-import re
+import os
 import sys
-import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 import _paths  # noqa: F401
-from checkout import ROOT, use_this_checkout
-from kernel_checks import CHECKS, run_check
-from race import line, race, speedup
-from worker import Worker
-from workloads import WORKLOADS, Size
+from card import results as records
+from card.sections import Section, sections
+from card.venue import GPU_SCALE, Venue, find_venue
+from card.worker import Crew
+from checkout import use_this_checkout
 
-OURS = "graphkernel"
-DTYPES = "float32", "bfloat16"
-STEP_LIMIT_S = 120
-GPU_SCALE, INTERPRETER_SCALE, INTERPRETER_CHECK_SCALE = 16, 0.001, 0.01
-INTERPRETER_RACES = "gcn", "bias_gelu"
-# In order of importance, since the budget may end before the list does.
-GROUP_ROUNDS = ("segment", "dense"), ("segment_more", "dense_more"), ("model", "graph")
-MODEL_PACKAGES = "transformers", "torchvision", "torch_geometric"
-
-Steps = dict[str, Callable[[], dict]]
+BUDGET_SECONDS, STEP_SECONDS = 540, 120
+REHEARSAL_BUDGET_SECONDS, REHEARSAL_STEP_SECONDS = 7200, 600
+#: Most checks need far less of the card's memory, and the largest about 20 GiB.
+BYTES_PER_WORKER = 8 << 30
 
 
-def check_steps(interpret: bool) -> Steps:
-    size, target = (Size(INTERPRETER_CHECK_SCALE), "triton") if interpret else (Size(1, "cuda"), "auto")
-    return {name: partial(run_check, case, size, target) for name, case in CHECKS.items()}
+class Run:
+    def __init__(self, venue: Venue, results: dict[str, Any], out: Path, crew: Crew) -> None:
+        self.venue, self.results, self.out, self.crew = venue, results, out, crew
+
+    def say(self, text: str) -> None:
+        print(text if self.venue.is_card else f"[rehearsal] {text}", flush=True)
+
+    def save(self) -> None:
+        self.results["standings"] = records.standings(self.results.get("races", {}), self.venue)
+        records.write(self.out, self.results, self.venue)
+
+    def section(self, section: Section) -> None:
+        kept = self.results[section.key]
+        steps = {name: step for name, step in section.steps.items() if not records.is_done(kept[name], self.venue)}
+        if steps:
+            self.say(f"---- {section.title}: {len(steps)} steps")
+        for name, result in self.crew.run({name: section.warm_ups[name] for name in steps if name in section.warm_ups}):
+            if "failed" in result:  # the step itself decides: this may have been for want of memory
+                self.say(f"warming up for {name} failed: {result['failed']}")
+        for name, result in self.crew.run(steps, alone=section.timed):
+            kept[name] = result
+            self.save()
+            self.say(records.outcome(name, result, self.venue))
+
+    def everything(self, chosen: Sequence[Section]) -> None:
+        for section in chosen:
+            for name in section.steps:
+                self.results.setdefault(section.key, {}).setdefault(name, records.NOT_REACHED)
+        self.save()
+        for section in chosen:
+            self.section(section)
+            outcomes = [self.results[section.key][name] for name in section.steps]
+            if section.title == "smoke" and len(outcomes) > 1 and all("failed" in each for each in outcomes):
+                self.say("Every smoke check failed, so the rest is not worth the card's time.")
+                return
+
+    def summary(self, failed: Sequence[str]) -> None:
+        self.say(f"---- against the best of {', '.join(self.venue.peers)}")
+        for group, row in self.results["standings"].items():
+            self.say(records.standing_line(group, row))
+        self.say(f"Not passed: {', '.join(failed)}" if failed else "Nothing failed.")
+        self.say(f"Results are in {self.out}")
 
 
-def race_steps(interpret: bool, scale: float, backends: list[str]) -> Steps:
-    device, settings = ("cpu", {"target": "triton", "rounds": 1}) if interpret else ("cuda", {})
-    return {
-        f"{name}[{dtype}]": partial(
-            race_if_installed, name, Size(scale, device, getattr(torch, dtype)), backends, settings
-        )
-        for groups in GROUP_ROUNDS
-        for dtype in DTYPES
-        for name, work in WORKLOADS.items()
-        if work.group in groups and (not interpret or name in INTERPRETER_RACES)
-    }
+def selected(everything: Sequence[Section], words: Sequence[str]) -> list[Section]:
+    """Raises a ValueError for a word that selects nothing."""
+    titles = {section.title for section in everything}
+    parts = [word for word in words if word not in titles]
+    if unknown := [part for part in parts if not any(part in name for each in everything for name in each.steps)]:
+        raise ValueError(f"no section or step is named {' or '.join(unknown)}; see --list")
+
+    def narrowed(section: Section) -> Section:
+        if not words or section.title in words:
+            return section
+        return replace(section, steps={n: s for n, s in section.steps.items() if any(part in n for part in parts)})
+
+    return [section for section in map(narrowed, everything) if section.steps]
 
 
-def race_if_installed(name: str, size: Size, backends: list[str], settings: dict) -> dict:
-    try:
-        return race(WORKLOADS[name], size, backends, **settings)
-    except ModuleNotFoundError as missing:
-        if missing.name not in MODEL_PACKAGES:
-            raise
-        return {"skipped": f"{missing.name} is not installed"}
+def worker_count(venue: Venue) -> int:
+    cores = len(os.sched_getaffinity(0))
+    room = torch.cuda.get_device_properties(0).total_memory // BYTES_PER_WORKER if venue.is_card else cores
+    return max(1, min(cores, room))
 
 
-def outcome(name: str, result: dict, backends: list[str]) -> str:
-    if OURS in result:
-        return line(f"{name:40}", result, backends)
-    if "launches" in result:
-        return f"{name:40} | ok, {result['launches']} launches {' '.join(result['library_calls'])}"
-    if "timed_out_s" in result:
-        return f"{name:40} | stopped after {result['timed_out_s']} s"
-    return f"{name:40} | " + (f"FAILED {result['failed']}" if "failed" in result else f"skipped: {result['skipped']}")
-
-
-def problems(results: dict) -> list[str]:
-    """Checks that did not pass, and races that we failed or that hung."""
-    unchecked = [name for name, result in results["checks"].items() if "launches" not in result]
-    return unchecked + [
-        name
-        for name, result in results["races"].items()
-        if "failed" in result.get(OURS, result) or result.get("timed_out_s") == STEP_LIMIT_S
-    ]
-
-
-def speedups(races: dict[str, dict], peers: list[str]) -> dict[str, dict]:
-    """For each group and dtype, our geometric mean over the best peer, on the races that were run."""
-    groups: dict[str, dict] = {}
-    for step, rows in races.items():
-        name, bracket, dtype = step.partition("[")
-        if OURS in rows:
-            groups.setdefault(WORKLOADS[name].group + bracket + dtype, {})[name] = rows
-    return {group: {"speedup": speedup(rows, OURS, peers), "workloads": len(rows)} for group, rows in groups.items()}
-
-
-def versions() -> dict[str, str | None]:
-    import triton
-
-    return {"torch": str(torch.__version__), "triton": triton.__version__, "cuda": torch.version.cuda}
-
-
-def parse_arguments() -> argparse.Namespace:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("only", nargs="*", help="words to look for in the names of the steps")
-    parser.add_argument("--interpret", action="store_true")
-    parser.add_argument("--scale", type=float, help=f"size of the raced workloads (default {GPU_SCALE})")
-    parser.add_argument("--budget", type=float, default=540, help="seconds for the whole run (default %(default)s)")
-    parser.add_argument("--out", type=Path, help="the results file (default benchmarks/results/CARD.json)")
-    options = parser.parse_args()
-    if not options.interpret and not torch.cuda.is_available():
-        parser.error("there is no CUDA device; --interpret runs without one")
-    options.scale = options.scale or (INTERPRETER_SCALE if options.interpret else GPU_SCALE)
-    return options
+    parser.add_argument("words", nargs="*", help="titles of sections, or parts of the names of steps")
+    parser.add_argument("--list", action="store_true", help="only name the steps")
+    parser.add_argument("--interpret", action="store_true", help="rehearse in Triton's interpreter")
+    parser.add_argument("--scale", type=float, help=f"size of the raced workloads (default {GPU_SCALE} on a card)")
+    parser.add_argument("--budget", type=float, help=f"seconds for the run (default {BUDGET_SECONDS} on a card)")
+    parser.add_argument("--workers", type=int, help="processes that compile and check at once (default: as fit)")
+    parser.add_argument("--resume", type=Path, metavar="FILE", help="keep the steps that passed in these results")
+    parser.add_argument("--out", type=Path, help="the results file (default benchmarks/results/CARD.json on a card)")
+    return parser
 
 
 def main() -> int:
-    options = parse_arguments()
-    deadline = time.monotonic() + options.budget
-    card = "Triton interpreter" if options.interpret else torch.cuda.get_device_name()
-    peers = ["eager"] if options.interpret else ["eager", "inductor"]
-    backends = [*peers, OURS]
-    sections = {
-        "checks": check_steps(options.interpret),
-        "races": race_steps(options.interpret, options.scale, backends),
-    }
-    chosen = [
-        (section, name, step)
-        for section, steps in sections.items()
-        for name, step in steps.items()
-        if not options.only or any(word in name for word in options.only)
-    ]
-    if not chosen:
-        sys.exit(f"no step's name contains {' or '.join(options.only)}")
-
-    results = {"card": card, **versions(), "scale": options.scale, "checks": {}, "races": {}}
-    for section, name, _ in chosen:
-        results[section][name] = {"skipped": "not reached"}
-    out = options.out or ROOT / "benchmarks" / "results" / (re.sub(r"\W+", "-", card.lower()) + ".json")
-    out.parent.mkdir(parents=True, exist_ok=True)
-
-    print(f"{card}; a race shows time, peak memory and first call for {', '.join(backends)}", flush=True)
-    worker = Worker(use_this_checkout)
+    parser = make_parser()
+    options = parser.parse_args()
+    venue = find_venue(options.interpret or options.list)
+    if venue is None:
+        parser.error("there is no CUDA device; `make rehearse` runs without one")
+    venue = replace(venue, race_scale=options.scale or venue.race_scale)
+    out = options.out or records.default_path(venue)
+    if not venue.is_card and records.CARD_RESULTS in out.resolve().parents:
+        parser.error(f"{records.CARD_RESULTS} is for the results of real cards")
     try:
-        for section, name, step in chosen:
-            if (left := deadline - time.monotonic()) > 0:
-                results[section][name] = worker.run(step, min(left, STEP_LIMIT_S))
-            results["speedups"] = speedups(results["races"], peers)
-            out.write_text(json.dumps(results, indent=1) + "\n")
-            print(outcome(name, results[section][name], backends), flush=True)
-    finally:
-        worker.stop()
+        chosen = selected(sections(venue), options.words)
+        results = records.read(options.resume, venue) if options.resume else records.setting(venue)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    if options.list:
+        print(*(f"{section.title}: {' '.join(section.steps)}" for section in chosen), sep="\n")
+        return 0
 
-    for group, row in results["speedups"].items():
-        print(
-            f"{group}: {row['speedup']:.2f}x as fast as the best of {', '.join(peers)} on {row['workloads']} workloads"
-        )
-    failed = problems(results)
-    print(f"Not passed: {', '.join(failed)}" if failed else "Nothing failed.", f"Results are in {out}", sep="\n")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the workers fill the cores already
+    if not venue.has_values:
+        os.environ["HOLLOW_ZEROS"] = "1"
+    budget, limit = (
+        (BUDGET_SECONDS, STEP_SECONDS) if venue.is_card else (REHEARSAL_BUDGET_SECONDS, REHEARSAL_STEP_SECONDS)
+    )
+    budget = budget if options.budget is None else options.budget
+    run = Run(venue, results, out, Crew(options.workers or worker_count(venue), use_this_checkout, budget, limit))
+    run.say(f"{venue.name}; a race shows time, peak memory and first call for {', '.join(venue.peers)} and graphkernel")
+    try:
+        run.everything(chosen)
+    finally:
+        run.crew.stop()
+    run.summary(failed := records.problems(results, chosen, venue))
     return int(bool(failed))
 
 

@@ -132,6 +132,7 @@ static pthread_mutex_t allocations_lock = PTHREAD_MUTEX_INITIALIZER;
 // Pages that nothing touches cost nothing, so tensors may have a GPU's sizes.
 static int allocate(void **pointer, size_t bytes, enum cudaMemoryType type) {
   bytes = bytes ? bytes : 1;
+  if (bytes > MEMORY_BYTES) return fail(cudaErrorMemoryAllocation);
   char *start = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (start == MAP_FAILED) return fail(cudaErrorMemoryAllocation);
   Allocation *made = malloc(sizeof *made);
@@ -185,12 +186,16 @@ int cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
 }
 
 // Small copies are real, so that `.cuda()` and `.item()` carry values. A large one would touch its pages.
-int cudaMemcpyAsync(void *target, const void *source, size_t bytes) {
-  if (bytes < 4 << 20) memmove(target, source, bytes);
+// With HOLLOW_ZEROS set, nothing reaches the device: a count that no kernel wrote is then 0, and not some old value.
+int cudaMemcpyAsync(void *target, const void *source, size_t bytes, enum cudaMemcpyKind kind) {
+  int is_dropped = bytes >= 4 << 20 || (kind == cudaMemcpyHostToDevice && getenv("HOLLOW_ZEROS"));
+  if (!is_dropped) memmove(target, source, bytes);
   return cudaSuccess;
 }
 
-int cudaMemcpy(void *target, const void *source, size_t bytes) { return cudaMemcpyAsync(target, source, bytes); }
+int cudaMemcpy(void *target, const void *source, size_t bytes, enum cudaMemcpyKind kind) {
+  return cudaMemcpyAsync(target, source, bytes, kind);
+}
 
 // ---- streams, events and graphs ----
 

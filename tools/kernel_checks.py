@@ -1,4 +1,4 @@
-"""Small programs that between them produce every kind of kernel, and their comparison with eager.
+"""Small programs that between them produce every kind of kernel; `checking` runs them.
 
 A builder returns `(fn, [args, ...])`. It is called once for each side, because copies would lose storage offsets.
 Scatters add small whole numbers where they can, so that the order of the atomics does not show.
@@ -6,112 +6,34 @@ Scatters add small whole numbers where they can, so that the order of the atomic
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
-from contender import tensors
-from referee import layouts
+from checking import DROPPED, Check, Program
+from gk_backend import constant_index
 from workloads import Size
 
 HALVES = torch.float16, torch.bfloat16
 FLOATS = torch.float32, torch.float64, *HALVES
 INTEGERS = torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
-COMBINERS = "sum", "mean", "prod", "amax", "amin"
-TOLERANCE = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+#: A CUDA graph is warmed up, then captured, and only then replayed; a backward pass lags behind.
+REPLAYED_CALLS = 5
 
-
-@dataclass(frozen=True)
-class Check:
-    build: Callable[[Size], tuple[Callable, list[tuple]]]
-    dtype: torch.dtype
-    exact: bool = False
-    dynamic: bool = False
-    deterministic: bool = False
-    raises: bool = False
-    mode: str | None = None
-
-
+Builder = Callable[[Size], Program]
 CHECKS: dict[str, Check] = {}
 
 
-def check(*dtypes: torch.dtype, **settings):
-    def register(build):
+def check(*dtypes: torch.dtype, **settings: Any) -> Callable[[Builder], Builder]:
+    def register(build: Builder) -> Builder:
         for dtype in dtypes or (torch.float32,):
             CHECKS[f"{build.__name__}[{str(dtype).removeprefix('torch.')}]"] = Check(build, dtype, **settings)
         return build
 
     return register
-
-
-def run_check(case: Check, size: Size, target: str) -> dict:
-    """What was generated for a program; raises unless it does as eager does."""
-    import gk_backend
-
-    def build():
-        torch.manual_seed(0)
-        return case.build(replace(size, dtype=case.dtype))
-
-    torch.compiler.reset()
-    (eager, eager_calls), (fn, calls) = build(), build()
-    options = {"strict": True, "target": target} | ({"mode": case.mode} if case.mode else {})
-    compiled = torch.compile(fn, backend="graphkernel", dynamic=case.dynamic, fullgraph=True, options=options)
-    with gk_backend.record() as report:
-        for eager_args, args in zip(eager_calls, calls, strict=True):
-            if case.raises:
-                _assert_rejected(compiled, args)
-            else:
-                _assert_like_eager(case, compiled, args, _observe(eager, eager_args))
-    launches = sum(graph.launches for graph in report.graphs)
-    assert launches, "no kernel was generated"
-    left = {str(call.op) for graph in report.graphs for call in graph.library_calls}
-    return {"launches": launches, "library_calls": sorted(left)}
-
-
-def _observe(fn: Callable, args: tuple) -> list[torch.Tensor]:
-    """Results, gradients of the arguments that require them, and the arguments afterwards."""
-    results, gradients = tensors(fn(*args)), []
-    if leaves := [t for t in tensors(args) if t.requires_grad]:
-        generator = torch.Generator().manual_seed(1)
-        seeds = [torch.randint(-2, 3, t.shape, generator=generator).to(t) for t in results]
-        gradients = torch.autograd.grad(results, leaves, seeds)
-    return [t.detach() for t in (*results, *gradients, *tensors(args))]
-
-
-def _assert_like_eager(case: Check, compiled: Callable, args: tuple, expected: list[torch.Tensor]) -> None:
-    with _determinism(case.deterministic):
-        found = _observe(compiled, args)
-        for _ in range(3 if case.deterministic else 0):
-            assert all(map(torch.equal, _observe(compiled, args), found)), "the bits changed between runs"
-    assert layouts(found) == layouts(expected), "the results differ in count, shape, dtype or strides"
-    for got, want in zip(found, expected, strict=True):
-        rtol = 0 if case.exact else TOLERANCE.get(want.dtype, 0)
-        atol = rtol * want.nan_to_num(0, 0, 0).abs().max().item() if rtol and want.numel() else 0
-        torch.testing.assert_close(got, want, rtol=rtol, atol=atol, equal_nan=True)
-
-
-def _assert_rejected(compiled: Callable, args: tuple) -> None:
-    try:
-        compiled(*args).cpu()  # a device assertion shows only once the host waits
-    except torch._dynamo.exc.TorchDynamoException:
-        raise
-    except (IndexError, RuntimeError) as error:
-        if "illegal memory access" in str(error):
-            raise
-    else:
-        raise AssertionError("returned a value")
-
-
-@contextlib.contextmanager
-def _determinism(wanted: bool) -> Iterator[None]:
-    torch.use_deterministic_algorithms(wanted)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
 
 
 def _whole(s: Size, *shape: int, grad: bool = False) -> torch.Tensor:
@@ -128,7 +50,7 @@ def _edges(s: Size, count: int = 20_011) -> tuple[int, torch.Tensor, torch.Tenso
 
 
 @check(*FLOATS, exact=True)
-def float_arithmetic(s):
+def float_arithmetic(s: Size) -> Program:
     """Exact, so a contracted multiply-add, an approximate division or a skipped rounding shows."""
 
     def fn(a, b):
@@ -140,7 +62,7 @@ def float_arithmetic(s):
 
 
 @check(*FLOATS)
-def float_functions(s):
+def float_functions(s: Size) -> Program:
     def fn(x):
         positive = x.abs() + 0.5
         return (
@@ -159,7 +81,7 @@ def float_functions(s):
 
 
 @check(*INTEGERS, exact=True)
-def integer_arithmetic(s):
+def integer_arithmetic(s: Size) -> Program:
     def fn(a, b):
         return a * b - a, a // b, a % b, (a & b) ^ 5, a.maximum(b), a < b, a.float()
 
@@ -168,7 +90,7 @@ def integer_arithmetic(s):
 
 
 @check(torch.bool, exact=True)
-def boolean_logic(s):
+def boolean_logic(s: Size) -> Program:
     def fn(a, b):
         return a + b, a & ~b, a ^ b, a.any(0), b.all(1), a.sum(1)
 
@@ -177,7 +99,7 @@ def boolean_logic(s):
 
 
 @check(exact=True)
-def casts(s):
+def casts(s: Size) -> Program:
     return (lambda x: [x.to(dtype) for dtype in (torch.float64, *HALVES, *INTEGERS[1:], torch.bool)]), [
         (s.randn(s.n(100_003)) * 20,)
     ]
@@ -187,7 +109,7 @@ def casts(s):
 
 
 @check(exact=True)
-def views(s):
+def views(s: Size) -> Program:
     def fn(x, row):
         return x[1:, ::2] * 2, x.view(-1, 4, 16).permute(1, 0, 2).reshape(4, -1) + 1, row.expand_as(x) - x.flip(1)
 
@@ -195,7 +117,7 @@ def views(s):
 
 
 @check(torch.float32, torch.bfloat16, exact=True)
-def transposes(s):
+def transposes(s: Size) -> Program:
     def fn(a, b, image):
         return a + b.t(), (image * 2).contiguous(memory_format=torch.channels_last)
 
@@ -204,7 +126,7 @@ def transposes(s):
 
 
 @check(exact=True)
-def cat_and_pad(s):
+def cat_and_pad(s: Size) -> Program:
     def fn(a, b):
         return torch.cat((-a, b * 2), 1) + 1, torch.cat((a, a * a)), F.pad(b + 1, (2, 3, 1, 0), value=-7.0)
 
@@ -212,7 +134,7 @@ def cat_and_pad(s):
 
 
 @check(torch.float32, torch.bfloat16, exact=True)
-def misaligned_inputs(s):
+def misaligned_inputs(s: Size) -> Program:
     """One compiled kernel meets an aligned pointer first, and then pointers that a vector load would fault on."""
     rows = s.n(1024)
     calls = [(_whole(s, rows * 64 + 8)[offset : offset + rows * 64].view(rows, 64),) for offset in (0, 1, 3)]
@@ -226,45 +148,45 @@ def _reductions(x, axis):
     return x.sum(axis), x.amax(axis), x.argmin(axis), x.var(axis)
 
 
-@check(*FLOATS)
-def persistent_reduction(s):
+@check(*FLOATS, needs=("whole",))
+def persistent_reduction(s: Size) -> Program:
     return (lambda x: _reductions(x, 1)), [(s.randn(s.n(2003), 100),)]
 
 
-@check(torch.float32, torch.bfloat16)
-def looped_reduction(s):
+@check(torch.float32, torch.bfloat16, needs=("loop",))
+def looped_reduction(s: Size) -> Program:
     return (lambda x: _reductions(x, 1)), [(s.randn(s.n(300), 40_003),)]
 
 
-@check(torch.float32, torch.bfloat16)
-def split_reduction(s):
+@check(torch.float32, torch.bfloat16, needs=("split",))
+def split_reduction(s: Size) -> Program:
     return (lambda x: _reductions(x, 0)), [(s.randn(s.n(8_000_003)) + 1,)]
 
 
 @check(torch.float32, torch.bfloat16)
-def column_reduction(s):
+def column_reduction(s: Size) -> Program:
     return (lambda x: _reductions(x, 0)), [(s.randn(s.n(50_021), 70),)]
 
 
 @check(torch.float32, torch.bfloat16)
-def softmax_with_gradient(s):
+def softmax_with_gradient(s: Size) -> Program:
     return (lambda x: (x.softmax(1), x.log_softmax(1))), [(s.randn(s.n(1001), 333, grad=True),)]
 
 
-@check(torch.float32, torch.bfloat16)
-def online_softmax(s):
+@check(torch.float32, torch.bfloat16, needs=("online softmax",))
+def online_softmax(s: Size) -> Program:
     x = s.randn(s.n(300), 40_003)
     x[0, :30_000] = -torch.inf
     return (lambda x: (x.softmax(1), x.logsumexp(1), x[0].logsumexp(0))), [(x,)]
 
 
-@check(exact=True)
-def scans(s):
+@check(exact=True, needs=("scan",))
+def scans(s: Size) -> Program:
     return (lambda x: (x.cumsum(1), x.cumsum(0), *x.cummax(1))), [(_whole(s, s.n(1001), 3001),)]
 
 
 @check()
-def pooling_with_gradient(s):
+def pooling_with_gradient(s: Size) -> Program:
     def fn(x):
         return F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 3, 2, 1), F.adaptive_avg_pool2d(x, 5)
 
@@ -272,19 +194,19 @@ def pooling_with_gradient(s):
 
 
 @check()
-def wide_cross_entropy(s):
+def wide_cross_entropy(s: Size) -> Program:
     rows = s.n(200)
     return (lambda x, y: F.cross_entropy(x, y)), [(s.randn(rows, 32_003, grad=True), s.ids(32_003, rows))]
 
 
 @check(torch.float32, torch.bfloat16)
-def layer_norm_with_gradient(s):
+def layer_norm_with_gradient(s: Size) -> Program:
     args = s.randn(s.n(4001), 384, grad=True), s.randn(384, grad=True), s.randn(384, grad=True)
     return (lambda x, weight, bias: F.layer_norm(x, (384,), weight, bias)), [args]
 
 
 @check()
-def other_norms_with_gradient(s):
+def other_norms_with_gradient(s: Size) -> Program:
     def fn(x, weight):
         return F.rms_norm(x, (11,)), F.group_norm(x, 4, weight), F.batch_norm(x, None, None, weight, training=True)
 
@@ -295,7 +217,7 @@ def other_norms_with_gradient(s):
 
 
 @check(torch.float32, torch.bfloat16, exact=True)
-def gathers(s):
+def gathers(s: Size) -> Program:
     def fn(x, src, columns):
         return x[src - 2] * 2, x.index_select(0, src.int()) + 1, F.embedding(src, x) - 1, x.gather(1, columns) * 3
 
@@ -303,19 +225,18 @@ def gathers(s):
     return fn, [(s.randn(nodes, 20), src, s.ids(20, nodes, 7))]
 
 
-@check(*FLOATS, torch.int32, torch.int64, exact=True)
-def scatter_add(s):
+@check(*FLOATS, torch.int32, torch.int64, exact=True, needs=("atomic", "atomics"))
+def scatter_add(s: Size) -> Program:
     nodes, src, dst = _edges(s)
     return (lambda x, src, dst: x.index_add(0, dst, x[src] * 2).relu()), [(_whole(s, nodes, 64), src, dst)]
 
 
-@check(torch.float32, torch.bfloat16, torch.int64)
-def scatter_combiners(s):
-    def fn(base, messages, dst):
+def _combining(s: Size, combiners: tuple[str, ...]) -> Program:
+    def fn(base: Tensor, messages: Tensor, dst: Tensor) -> list[Tensor]:
         index = dst[:, None].expand_as(messages)
         return [
             base.scatter_reduce(0, index, messages, combiner, include_self=include_self)
-            for combiner in COMBINERS
+            for combiner in combiners
             for include_self in (True, False)
         ]
 
@@ -324,8 +245,24 @@ def scatter_combiners(s):
     return fn, [(_whole(s, nodes, 7), powers_of_two[s.ids(4, len(dst), 7)], dst)]
 
 
-@check(exact=True)
-def scatter_extrema_with_nan(s):
+@check(torch.float32, torch.bfloat16, torch.int64, needs=("segmented",))
+def segmented_combiners(s: Size) -> Program:
+    """A product needs a plan of the index, which the others then share."""
+    return _combining(s, ("sum", "mean", "prod", "amax", "amin"))
+
+
+@check(torch.float32, torch.int64, needs=("atomic", "atomics"))
+def atomic_mean(s: Size) -> Program:
+    return _combining(s, ("mean",))
+
+
+@check(torch.float64, torch.bfloat16, torch.int64, exact=True, needs=("atomic", "atomics"))
+def atomic_maximum(s: Size) -> Program:
+    return _combining(s, ("amax",))
+
+
+@check(exact=True, needs=("atomic", "atomics"))
+def scatter_extrema_with_nan(s: Size) -> Program:
     def fn(base, messages, dst):
         return base.scatter_reduce(0, dst, messages, "amax"), base.scatter_reduce(0, dst, messages, "amin")
 
@@ -335,8 +272,8 @@ def scatter_extrema_with_nan(s):
     return fn, [(s.randn(nodes), messages, dst)]
 
 
-@check(exact=True)
-def scatter_shapes(s):
+@check(exact=True, needs=("atomic", "elect"))
+def scatter_shapes(s: Size) -> Program:
     def fn(x, columns, row, column, order):
         along_last_axis = x.scatter_add(1, columns, x * 2)
         two_indices = x.index_put((row, column), x[row, column], accumulate=True)
@@ -347,13 +284,26 @@ def scatter_shapes(s):
     return fn, [(_whole(s, nodes, 20), s.ids(20, nodes, 20), row, s.ids(20, len(row)), order)]
 
 
-@check(exact=True)
-def scatter_under_contention(s):
+@check(exact=True, needs=("partials",))
+def scatter_under_contention(s: Size) -> Program:
     def fn(values, bucket, rows, hub):
         return values.new_zeros(16).scatter_add(0, bucket, values), rows.new_zeros(500, 32).index_add(0, hub, rows)
 
-    count, edges = s.n(1_000_003), s.n(50_021)
+    count, edges = max(70_001, s.n(1_000_003)), s.n(50_021)
     return fn, [(_whole(s, count), s.ids(16, count), _whole(s, edges, 32), s.ids(1, edges) + 7)]
+
+
+@check(torch.float32, torch.int64, exact=True, needs=("runs", "combined runs"))
+def scatter_runs(s: Size) -> Program:
+    """Sorted ids make long runs, which cross programs; the others make runs of one or two."""
+
+    def fn(base: Tensor, messages: Tensor, bins: Tensor) -> list[Tensor]:
+        index = bins[:, None].expand_as(messages)
+        return [base.scatter_reduce(0, index, messages, combiner) for combiner in ("sum", "amax", "amin")]
+
+    rows = s.n(301)
+    bins = s.ids(rows, 200 * rows + 3)
+    return fn, [(_whole(s, rows, 12), _whole(s, len(bins), 12), ids) for ids in (bins.sort().values, bins)]
 
 
 def _attention(x, score, src, dst):
@@ -366,13 +316,13 @@ def _attention(x, score, src, dst):
 
 
 @check()
-def segment_softmax_with_gradient(s):
+def segment_softmax_with_gradient(s: Size) -> Program:
     nodes, src, dst = _edges(s)
     return _attention, [(s.randn(nodes, 4, 16, grad=True), s.randn(nodes, 4, grad=True), src, dst)]
 
 
 @check()
-def bags_with_gradient(s):
+def bags_with_gradient(s: Size) -> Program:
     def fn(table, items, starts):
         return F.embedding_bag(items, table, starts, mode="mean"), F.embedding(items, table).tanh()
 
@@ -381,8 +331,8 @@ def bags_with_gradient(s):
     return fn, [(s.randn(rows, 20, grad=True), items, starts)]
 
 
-@check(deterministic=True)
-def deterministic_scatter(s):
+@check(deterministic=True, needs=("segmented",))
+def deterministic_scatter(s: Size) -> Program:
     def fn(x, src, dst):
         return torch.zeros_like(x).index_add(0, dst, x[src].tanh()), x.square().sum()
 
@@ -390,11 +340,107 @@ def deterministic_scatter(s):
     return fn, [(s.randn(nodes, 48, grad=True), src, s.skewed_ids(nodes, len(dst)))]
 
 
+# ---- random numbers ----
+
+
+def _two_dropouts(x: Tensor) -> tuple[Tensor, Tensor]:
+    return F.dropout(x, DROPPED), F.dropout(x, DROPPED)
+
+
+def _ones(s: Size) -> Tensor:
+    return torch.ones(max(100, s.n(4001)), 130, device=s.device, dtype=s.dtype, requires_grad=True)
+
+
+@check(torch.float32, torch.bfloat16, drops=True, needs=("random bits",))
+def dropout(s: Size) -> Program:
+    return _two_dropouts, [(_ones(s),)] * 2
+
+
+# ---- 64-bit offsets ----
+
+
+def _beyond_32_bits(s: Size) -> tuple[Tensor, Tensor]:
+    """A table, and rows of it: most are beyond element 2**31. On a CPU it is small, and the form is forced."""
+    rows = 2**21 + 1001 if s.device == "cuda" else 1003
+    width = 1024 if s.device == "cuda" else 64
+    picked = torch.cat((rows - 1 - s.ids(1000, 300), s.ids(rows, 100)))
+    return torch.randint(-100, 100, (rows, width), device=s.device, dtype=s.dtype), picked
+
+
+@check(torch.int8, exact=True, dynamic=True, needs=("64-bit",))
+def wide_offsets(s: Size) -> Program:
+    """The first call is small, so on a GPU the second must change to another variant."""
+
+    def fn(table: Tensor, picked: Tensor) -> tuple[Tensor, ...]:
+        return table + 1, (table ^ 5).amax(1), table[picked] * 2, table[:, 3] - 1
+
+    table, picked = _beyond_32_bits(s)
+    return fn, [(table[:500].clone(), picked % 500), (table, picked)]
+
+
+@check(exact=True, needs=("64-bit", "atomics"))
+def wide_scatter(s: Size) -> Program:
+    table, picked = _beyond_32_bits(s)
+    updates = _whole(s, len(picked), table.shape[1])
+    return (lambda table, picked, updates: table.index_add_(0, picked, updates * 2)[-1000:] + 1), [
+        (table, picked, updates)
+    ]
+
+
+# ---- CUDA graphs: CPU tensors have none, and check only the values ----
+
+
+def _convolve(x: Tensor, src: Tensor, dst: Tensor) -> Tensor:
+    return torch.zeros_like(x).index_add(0, dst, x[src] * 2).relu()
+
+
+def _new_graphs(s: Size, grad: bool = False) -> list[tuple[Any, ...]]:
+    """Each call has other contents, so a replay that reads stale inputs shows."""
+    graphs = [_edges(s) for _ in range(REPLAYED_CALLS)]
+    return [(_whole(s, nodes, 16, grad=grad), src, dst) for nodes, src, dst in graphs]
+
+
+@check(exact=True, mode="reduce-overhead", replays=1)
+def replayed_inference(s: Size) -> Program:
+    return _convolve, _new_graphs(s)
+
+
+@check(exact=True, mode="reduce-overhead", replays=2)
+def replayed_training(s: Size) -> Program:
+    return _convolve, _new_graphs(s, grad=True)
+
+
+@check(drops=True, mode="reduce-overhead", replays=2, needs=("random bits",))
+def replayed_dropout(s: Size) -> Program:
+    return _two_dropouts, [(_ones(s),)] * REPLAYED_CALLS
+
+
+@check(exact=True, deterministic=True, mode="reduce-overhead", replays=1, needs=("segmented",))
+def replayed_constant_index(s: Size) -> Program:
+    """The plan of the first index must not be replayed for the second."""
+    features, sources, targets = zip(*_new_graphs(s), strict=True)
+    edges = [(constant_index(sources[n]), constant_index(targets[n])) for n in (0, 1)]
+    return _convolve, [(x, src, dst) for src, dst in edges for x in features[:2]]
+
+
+@check(exact=True, mode="max-autotune", replays=1)
+def replayed_after_tuning(s: Size) -> Program:
+    return _convolve, _new_graphs(s)
+
+
 # ---- the launcher ----
 
 
+@check(exact=True, needs=("packed",))
+def small_kernels_in_one_launch(s: Size) -> Program:
+    def fn(a: Tensor, b: Tensor, c: Tensor) -> tuple[Tensor, ...]:
+        return a * 2, b + 1, c.sum(1)
+
+    return fn, [(_whole(s, 1000), _whole(s, 37, 5), _whole(s, 21, 70))]
+
+
 @check(exact=True)
-def in_place_writes(s):
+def in_place_writes(s: Size) -> Program:
     def fn(x, square, table, dst):
         x[:, 3:9].mul_(2)
         square.copy_(square - square.t())
@@ -406,7 +452,7 @@ def in_place_writes(s):
 
 
 @check(dynamic=True)
-def dynamic_shapes(s):
+def dynamic_shapes(s: Size) -> Program:
     def fn(x, src, dst):
         return torch.zeros_like(x).index_add(0, dst, x[src]).softmax(1), x.sum(0), torch.cat((x, x.exp()))
 
@@ -415,14 +461,14 @@ def dynamic_shapes(s):
 
 
 @check(mode="reduce-overhead")
-def cpu_scalars_in_cuda_graphs(s):
+def cpu_scalars_in_cuda_graphs(s: Size) -> Program:
     """A replayed graph must see each call's scalar, and not the one that it captured."""
     calls = [(s.randn(s.n(1001), 64), torch.tensor(step + 0.5)) for step in range(5)]
     return (lambda x, scale: (x * scale).softmax(1) + scale), calls
 
 
 @check(raises=True)
-def index_out_of_range(s):
+def index_out_of_range(s: Size) -> Program:
     nodes, src, dst = _edges(s)
     dst[-1] = nodes
     return (lambda x, src, dst: x.index_add(0, dst, x[src])), [(s.randn(nodes, 8), src, dst)]

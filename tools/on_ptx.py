@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Run a script with the kernels of target="triton" executed from their PTX. It needs no GPU.
 
-    on_ptx.py tools/kernel_checks.py scatter_add
-    on_ptx.py --counters benchmarks/race.py gcn --target=triton --backends=graphkernel --scale=0.01
+    on_ptx.py tools/sweep.py checks
+    on_ptx.py --counters tools/sweep.py gcn
     on_ptx.py -m pytest tests/test_triton_programs.py
 
 The processes that the script starts are included. The exit status is the script's, and the last line counts the

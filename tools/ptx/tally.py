@@ -12,6 +12,10 @@ TALLY_VARIABLE = "GK_PTX_TALLY"
 COUNTERS_VARIABLE = "GK_PTX_COUNTERS"
 
 
+def is_under_on_ptx() -> bool:
+    return TALLY_VARIABLE in os.environ
+
+
 def install_device() -> None:
     from ptx import device
 
