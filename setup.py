@@ -17,7 +17,7 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.10",
     packages=find_namespace_packages(include=["gk_backend", "gk_backend.*"]),
-    package_data={"": ["py.typed", "*.h"], "gk_backend.inspector.html.templates": ["*"]},
+    package_data={"": ["py.typed", "*.h", "*.json"], "gk_backend.inspector.html.templates": ["*"]},
     install_requires=[
         "torch>=2.11",
         "sympy",

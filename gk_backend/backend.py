@@ -17,18 +17,27 @@ from gk_backend.frontend.recompute import partition
 from gk_backend.pipeline import progress
 from gk_backend.pipeline.cache_key import cache_key
 from gk_backend.pipeline.driver import compile_fx, is_too_large
+from gk_backend.pipeline.inputs import Inputs
+from gk_backend.pipeline.streams import by_stream, uses_streams
 from gk_backend.runtime import cache
 
 
 def graphkernel(
     module: fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
-    parsed = parse_options({**(options or {}), **({"mode": mode} if mode else {})})
-    key = cache_key(parsed, {value.device for value in inputs if isinstance(value, torch.Tensor)})
-    compile_graph = partial(compile_fx, options=parsed)
+    return _compiled(module, inputs, parse_options({**(options or {}), **({"mode": mode} if mode else {})}))
+
+
+def _compiled(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
+    if uses_streams(module):
+        # Replays share their memory, so two of them must not run at once.
+        return by_stream(module, inputs, partial(_compiled, options=options.without_replay()))
+    known = Inputs(inputs, options.target)
+    key = cache_key(options, {value.device for value in inputs if isinstance(value, torch.Tensor)}, known.declared)
+    compile_graph = partial(compile_fx, options=options, inputs=known)
     with progress.showing("tracing"):
         kept_in = None if key is None else (cache, key)
-        return aot.trace(module, inputs, compile_graph, _partition, decompositions(parsed.disables), kept_in)
+        return aot.trace(module, inputs, compile_graph, _partition, decompositions(options.disables), kept_in)
 
 
 def _partition(joint: fx.GraphModule, inputs: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
@@ -53,6 +62,6 @@ def parse_options(given: Mapping[str, Any] | None) -> Options:
 
 def plan_only(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> None:
     """Take forward and backward through the pipeline for its listeners' sake, and build nothing."""
-    plan_graph = partial(compile_fx, options=options, build=False)
+    plan_graph = partial(compile_fx, options=options, inputs=Inputs(inputs, options.target), build=False)
     with progress.showing("tracing"):
         aot.trace(module, inputs, plan_graph, _partition, decompositions(options.disables), backward_now=True)

@@ -24,8 +24,9 @@ from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from gk_backend import constant_index
 from gk_backend.base import context
-from gk_backend.passes import scatter_strategy, split_reductions
+from gk_backend.passes import scatter_strategy, segments, split_reductions
 from gk_backend.targets.cpu import loops
 from gk_backend.targets.cpu.toolchain import find_toolchain
 from support import assert_same, compile_strictly, copy_arguments
@@ -66,6 +67,7 @@ class Program:
         made = [name for name in self.values if name.startswith("v")] or list(self.values)
         self.results = list(dict.fromkeys([made[-1], *rng.sample(made, min(len(made), rng.randint(0, 5)))]))
         self.growth = {extent: rng.choice([0, 1, extent]) for extent in sorted({*EXTENTS, 150}) if extent > 1}
+        self.declares_indices = rng.random() < 0.5
 
     def extent(self):
         return 0 if self.rng.random() < 0.01 else 150 if self.rng.random() < 0.05 else self.rng.choice(EXTENTS)
@@ -189,7 +191,7 @@ class Program:
             for inputs in calls:
                 if expected := self.in_eager(inputs):
                     want, want_gradients, scale = expected
-                    got, got_gradients = observe(compiled, inputs, self.grad)
+                    got, got_gradients = observe(compiled, inputs, self.grad, self.declares_indices)
                     if strides(got) != strides(want) and self.is_traced_with_other_strides(inputs):
                         continue
                     assert_same(
@@ -212,9 +214,11 @@ def largest(tensors):
     return torch.stack(magnitudes).max().item() if magnitudes else 0
 
 
-def observe(fn, inputs, grad):
+def observe(fn, inputs, grad, declares_indices=False):
     """The results with the inputs as the call leaves them, and the gradients."""
     args = [x.requires_grad_(grad and x.is_floating_point()) for x in copy_arguments(inputs)]
+    for index in (x for x in args if declares_indices and x.dtype in (torch.int32, torch.int64)):
+        constant_index(index)
     with torch.set_grad_enabled(grad):
         results = fn(*args)
     outputs, leaves = ([x for x in tree_leaves(tree) if x.requires_grad] for tree in (results, args))
@@ -229,7 +233,8 @@ def plans_as_if_large(on=True):
     real = context.machine_for
     with contextlib.ExitStack() as stack:
         if on:
-            stack.enter_context(mock.patch.object(scatter_strategy, "FEW_UPDATES", 0))
+            stack.enter_context(mock.patch.multiple(scatter_strategy, FEW_UPDATES=0, SCATTERED_READS=0))
+            stack.enter_context(mock.patch.object(segments, "SHORTEST_PIECE", 1))
             stack.enter_context(mock.patch.multiple(loops, LONG_RUNNING=0, SUM_TERMS=2))
             stack.enter_context(
                 mock.patch.multiple(split_reductions, SMALL=0, COLUMN_CHUNKS=(2, 3), ROW_CHUNKS=(5, 20))

@@ -1,16 +1,11 @@
-"""Autotuning, and replay as a CUDA graph."""
+"""Autotuning. `test_replay.py` has the replay as a CUDA graph."""
 
-import pickle
 from unittest import mock
 
-import pytest
 import torch
 
-from gk_backend.base.context import Context
-from gk_backend.compat import cuda_graphs
-from gk_backend.ir.composer import Composer
-from gk_backend.pipeline import replay, tuning
-from gk_backend.pipeline.passes import plan
+from gk_backend import constant_index, record
+from gk_backend.pipeline import tuning
 from support import check, compile_strictly
 
 TUNE = {"mode": "max-autotune"}
@@ -56,36 +51,13 @@ def test_timing_leaves_the_random_stream_alone():
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-2)
 
 
-def doubling_on(device):
-    b = Composer()
-    b.device = torch.device(device)
-    b.parameter([4], torch.float32)
-    x = b.parameter([4], torch.float32)
-    b.writes[x] = b.mul(x, 2)
-    return plan(b.get(), Context())
-
-
-def test_only_a_program_on_one_gpu_is_replayed():
-    assert replay.replayed(len, doubling_on("cpu"), "inference") is len
-    wrapped = pickle.loads(pickle.dumps(replay.replayed(len, doubling_on("cuda:1"), "inference")))
-    with mock.patch.object(cuda_graphs, "replaying", return_value=sum) as replaying:
-        assert [wrapped([1, 2]), wrapped([3, 4])] == [3, 7]
-    replaying.assert_called_once_with(len, [1, 2], "inference", 1, (), [1])
-
-
-def test_pytorch_accepts_the_request_to_replay():
-    from torch._inductor import cudagraph_trees
-
-    def record(run, inputs, *args, **kwargs):
-        return run, run(inputs)
-
-    with mock.patch.object(cudagraph_trees, "cudagraphify", autospec=True, side_effect=record):
-        assert cuda_graphs.replaying(lambda xs: xs[0] + 1, [1], "forward", 0, (), [])([1]) == 2
-
-
-@pytest.mark.gpu
-def test_replay_sees_new_inputs():
-    compiled = compile_strictly(lambda x: (x * 2).softmax(1), options={"mode": "reduce-overhead"})
-    for _ in range(4):
-        x = torch.randn(8, 70, device="cuda")
-        torch.testing.assert_close(compiled(x), (x * 2).softmax(1))
+def test_the_tuner_times_every_way_to_scatter_on_a_gpu():
+    total, x, src, dst = *torch.randint(-9, 9, (2, 6, 8)).float(), *torch.randint(6, (2, 4000))
+    constant_index(dst)
+    with mock.patch.object(tuning, "_seconds", return_value=1.0) as timer, record() as report:
+        compile_strictly(accumulate, target="triton", options=TUNE)(total, x, src, dst)
+    (race,) = (decision.reason for decision in report.graphs[0].decisions if decision.stage == "autotune")
+    # The default is `runs`.
+    assert all(f", {name} scatters took" in race for name in ("segmented", "unsplit segmented", "partials", "atomic"))
+    plans = (value for call in timer.call_args_list for value in call.args[0].program.values().values())
+    assert {"recipe" in value.attrs for value in plans if value.op == "plan"} == {True}

@@ -137,8 +137,9 @@ def attention_inputs(nodes, edges, hubs=False):
 
 
 def test_segment_softmax_and_its_weighted_sum_are_one_kernel_on_one_plan(target):
+    edges = 700 if target == "auto" else 250  # among more, a GPU expects long segments, and splits them
     with deterministic():
-        (graph,) = check(attention, *attention_inputs(90, 700), target=target).graphs
+        (graph,) = check(attention, *attention_inputs(90, edges), target=target).graphs
     assert (len(graph.program.launches), plans_of(graph)) == (1, 1)
 
 

@@ -9,6 +9,9 @@ import torch
 from gk_backend.base.machine import DETERMINISTIC_THREADS, Machine, cpu_with, machine_for
 from gk_backend.base.options import Options
 
+#: For each input that is a constant index, its position and whether some value in it is very frequent.
+Declared = tuple[tuple[int, bool], ...]
+
 
 @dataclass(frozen=True)
 class Decision:
@@ -25,6 +28,7 @@ class Context:
     options: Options = field(default_factory=Options)
     deterministic: bool = field(default_factory=torch.are_deterministic_algorithms_enabled)
     strategy: str | None = None  # for every scatter that can take it, in place of the estimated best
+    declared: Declared = ()
     decisions: list[Decision] = field(default_factory=list)
     _machines: dict[torch.device, Machine] = field(default_factory=dict)
 

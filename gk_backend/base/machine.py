@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -17,13 +19,17 @@ class Machine:
     bytes_per_second: float
     ops_per_second: float
     cache_bytes: int
+    atomic_sectors_per_second: float = 0  # 32-byte sectors that atomics update, at random rows
+    sorted_per_second: float = 0  # entries of an index that are grouped by row
 
     @property
     def has_atomics(self) -> bool:
         return self.target == "triton"
 
 
-H100 = Machine("triton", 132, 3e-6, 3e12, 3e13, 50 << 20)
+#: The card that other cards are scaled from. `tools/calibrate.py` writes this file from a card's measurements.
+GPU_FIGURES = Path(__file__).with_name("gpu_figures.json")
+H100 = Machine("triton", **json.loads(GPU_FIGURES.read_text(encoding="utf-8"))["figures"])
 DETERMINISTIC_THREADS = 8
 
 
@@ -46,4 +52,6 @@ def machine_for(device: torch.device, target: str) -> Machine:
         H100.bytes_per_second * share,
         H100.ops_per_second * share,
         card.L2_cache_size,
+        H100.atomic_sectors_per_second * share,
+        H100.sorted_per_second * share,
     )

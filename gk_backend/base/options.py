@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 #: The passes that `disable_passes` may name.
@@ -56,6 +56,17 @@ class Options:
         for name in parsed.get("disable_passes", ()):
             _chosen("disable_passes", name, OPTIONAL_PASSES)
         return Options(**parsed)
+
+    @property
+    def replays(self) -> bool:
+        return self.mode in ("reduce-overhead", "max-autotune")
+
+    @property
+    def tunes(self) -> bool:
+        return self.mode.startswith("max-autotune")
+
+    def without_replay(self) -> Options:
+        return replace(self, mode="max-autotune-no-cudagraphs" if self.tunes else "default")
 
     def runs(self, pass_name: str) -> bool:
         return pass_name not in self.disable_passes

@@ -20,8 +20,12 @@ def operator_name(target: Any) -> str | None:
 
 def resolve(target: str | Callable[..., Any]) -> Callable[..., Any]:
     """The function behind `operator_name`, without the overload's Python wrapper."""
-    found: Any = reduce(getattr, target.split("."), torch.ops) if isinstance(target, str) else target
+    found: Any = _named(target) if isinstance(target, str) else target
     return found._op if type(found) is OpOverload else found
+
+
+def _named(name: str) -> Any:
+    return reduce(getattr, name.split("."), torch.ops)
 
 
 def is_view(target: Any) -> bool:
@@ -36,6 +40,10 @@ def written_arguments(target: Any) -> list[tuple[int, str]]:
 
 def is_random(target: Any) -> bool:
     return isinstance(target, OpOverload) and torch.Tag.nondeterministic_seeded in target.tags
+
+
+def is_pointwise(name: str) -> bool:
+    return name.startswith("aten.") and torch.Tag.pointwise in _named(name).tags
 
 
 def returns_new_tensors(target: Any) -> bool:

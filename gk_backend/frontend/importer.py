@@ -56,10 +56,10 @@ class _Importer:
         self.memory: dict[fx.Node, Node] = {}  # of the values that are not views
         # These get storage of their own, as in eager, even where the same numbers are in memory already.
         exposing = [step for step in module.graph.nodes if step.op == "output" or sees_storage(step)]
-        self.exposed = {_view_chain(operand)[-1] for step in exposing for operand in step.all_input_nodes}
+        self.exposed = {view_chain(operand)[-1] for step in exposing for operand in step.all_input_nodes}
         self.replayed: set[fx.Node] = set()
         for result in module.graph.output_node().all_input_nodes:
-            *views, base = _view_chain(result)
+            *views, base = view_chain(result)
             if views and base.op == "placeholder" and self.reader.overlaps_itself(base.meta.get("val")):
                 self.replayed.update(views)
 
@@ -240,7 +240,8 @@ class _Importer:
             return {**untyped, "size": self.reader.size(value)} if symbols.is_size(value) else untyped
         self.b.device, opaque = value.device, _is_opaque(value)
         strides = None if opaque else self.reader.strides(value)
-        return {"shape": self.reader.shape(value), "dtype": value.dtype, "strides": strides, "opaque": opaque}
+        flags = {"opaque": opaque, **({"sparse": True} if value.layout != torch.strided or value.is_nested else {})}
+        return {"shape": self.reader.shape(value), "dtype": value.dtype, "strides": strides, **flags}
 
     def _base(self, step: fx.Node) -> fx.Node:
         return self.bases.get(step, step)
@@ -271,7 +272,7 @@ def _operand(step: fx.Node) -> fx.Node:
     return step.all_input_nodes[0]
 
 
-def _view_chain(step: fx.Node) -> list[fx.Node]:
+def view_chain(step: fx.Node) -> list[fx.Node]:
     """A step, what it is a view of, and so on to the first that is no view."""
     chain = [step]
     while operators.is_view(step.target) or (

@@ -67,7 +67,7 @@ def choose_roots(graph: LiteGraph, context: Context) -> list[Node]:
                 context.decide("inline", node.name, "computed once", reason)
         if node in roots:
             # Segments of one plan end up in one kernel, which cannot store what lies along their edges.
-            kernel: Hashable = node.inputs[1:2] if node.op == "segment" else node
+            kernel: Hashable = node.inputs[1:3][-1:] if node.op == "segment" else node
             readings[node] = {(kernel, 0): graph.hint(node.numel)}
         for position, operand in enumerate(node.inputs):
             share = _share(graph, node, position)

@@ -12,7 +12,7 @@ from gk_backend.fusion.inline import in_memory
 from gk_backend.ir.graph import LiteGraph, Node
 from gk_backend.ir.ops import kind
 from gk_backend.pipeline.compiled import is_native_plan
-from gk_backend.program.steps import Call, Copy, Launch, Program, Reuse, Step, View
+from gk_backend.program.steps import Call, Copy, Launch, Program, Reuse, Step, View, is_kept_plan
 
 
 class Input(NamedTuple):
@@ -57,7 +57,7 @@ def call_of(step: Step, program: Program) -> tuple[str, str] | None:
     if isinstance(step, Copy):
         return "aten.copy_.default", "an input's new value could not be written in place"
     if isinstance(step, Call) and step.value.op == "plan" and not is_native_plan(step, program):
-        return "aten.sort.stable", "a scatter needs its index grouped by row"
+        return None if is_kept_plan(step.value) else ("aten.sort.stable", "a scatter needs its index grouped by row")
     if isinstance(step, Call) and "reason" in step.value.attrs:
         target = step.value.attrs["target"]
         return getattr(target, "__name__", str(target)), step.value.attrs["reason"]
@@ -129,7 +129,7 @@ class Flow:
 
     def _call(self, step: View | Call, call: tuple[str, str] | None) -> None:
         value, operands = step.value, [step.base] if isinstance(step, View) else step.operands
-        if call is None and value.op != "plan":  # a view, an item of a tuple, or arithmetic on sizes
+        if call is None and (value.op != "plan" or is_kept_plan(value)):  # it does no work, like a view
             self.sources[value.name] = list(dict.fromkeys(s for name in operands for s in self.sources.get(name, ())))
             return
         name, reason = call or ("plan", "")

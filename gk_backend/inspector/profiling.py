@@ -27,6 +27,8 @@ from gk_backend.inspector.flow import call_of
 from gk_backend.inspector.snapshot import preserved, trial_arguments
 from gk_backend.pipeline.compiled import CompiledGraph
 from gk_backend.pipeline.driver import compile_fx
+from gk_backend.pipeline.inputs import Inputs
+from gk_backend.pipeline.streams import by_stream, uses_streams
 from gk_backend.program.steps import Launch, Program
 
 WARM_UP_CALLS = 2
@@ -118,12 +120,13 @@ class _Stopwatch:
         return any(unit.machine.target == "triton" and unit.kernel.device.type == "cpu" for unit in units)
 
     def backend(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        return aot.trace(module, inputs, self._compile, partition, decompositions(self._options.disables))
+        if uses_streams(module):
+            return by_stream(module, inputs, self.backend)
+        known = Inputs(inputs, self._options.target)
+        compile_graph = partial(compile_fx, options=self._options, inputs=known, finish=self._timed)
+        return aot.trace(module, inputs, compile_graph, partition, decompositions(self._options.disables))
 
-    def _compile(self, module: fx.GraphModule, kind: str) -> aot.Boxed:
-        graph = compile_fx(module, kind, self._options)
-        if not isinstance(graph, CompiledGraph):
-            return graph
+    def _timed(self, graph: CompiledGraph) -> aot.Boxed:
         watched = graph.watched(partial(self._span, len(self._programs)))
         self._programs.append(graph.program)
         return lambda inputs: (graph if self._laps is None else watched)(inputs)

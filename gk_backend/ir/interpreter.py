@@ -114,9 +114,10 @@ def _scan(node: Node, x: torch.Tensor, combiner: str, axis: int, dtype: torch.dt
 
 def _segment(node: Node, values: Tensor, offsets: Tensor, *plan: Tensor, combiner: str, label: str, **_: Any) -> Tensor:
     offsets = _checked(offsets, len(values) + 1, "reject", label)
-    lengths = offsets.diff().clamp(min=0)
+    starts, stops = offsets.unbind(1) if offsets.dim() == 2 else (offsets[:-1], offsets[1:])
+    lengths = (stops - starts).clamp(min=0)
     rows = torch.repeat_interleave(lengths)
-    positions = torch.arange(len(rows), device=rows.device) + (offsets[:-1] - lengths.cumsum(0) + lengths)[rows]
+    positions = torch.arange(len(rows), device=rows.device) + (starts - lengths.cumsum(0) + lengths)[rows]
     return _by_row(values[plan[0][positions] if plan else positions], rows, len(lengths), combiner)
 
 
@@ -130,6 +131,10 @@ def _checked(index: Tensor, size: int, policy: str, label: str) -> Tensor:
 def plan(index: Tensor, count: int, policy: str, label: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     rows, order = _checked(index, count, policy, label).sort(stable=True)
     return torch.searchsorted(rows, torch.arange(count + 1, device=index.device)).to(dtype), order.to(dtype)
+
+
+def _plan(node: Node, *operands: Tensor, recipe: Any = None, sizes: Any = (), **attrs: Any) -> tuple[Tensor, Tensor]:
+    return plan(recipe(operands, sizes) if recipe else operands[0], **attrs)
 
 
 def _addresses(
@@ -197,7 +202,7 @@ _REFERENCES: dict[str, Callable[..., Any]] = {
     "segment": _segment,
     "take": _take,
     "scatter": _scatter,
-    "plan": lambda node, index, **attrs: plan(index, **attrs),
+    "plan": _plan,
     "store": _store,
     "as_strided": _as_strided,
     "extern": _extern,

@@ -5,8 +5,8 @@
 | `slice` | x | `out[i] = x[starts + steps * i]` |
 | `take` | x, indices | axis `d` of x is read at the next index if `axes[d]` is None, else at output axis `axes[d]` |
 | `scatter` | base, values, mask, indices | the transpose of `take`, combined into a copy of base |
-| `plan` | index | `(offsets, order)`: the positions in `index`, grouped by their value |
-| `segment` | values, offsets, [order, index] | row `n` combines rows `order[offsets[n]:offsets[n + 1]]` |
+| `plan` | index, or the inputs of its `recipe` | `(offsets, order)`: the index's positions, grouped by their value |
+| `segment` | values, offsets, [order, [index]] | row `n` combines rows `order[offsets[n]:offsets[n + 1]]` |
 | `strips` | x | combines each run of `chunk` positions along `axis` |
 | `scan` | x | the running sum, prod, max or min along `axis`, as `dtype`, in a contiguous buffer |
 | `store` | x | x in a buffer of its own, with the given strides |
@@ -14,6 +14,8 @@
 | `extern` | any | a library call |
 
 An index has the rank of the values that it selects, with size 1 along the axes where it does not vary.
+Offsets may instead be a start and a stop for each row. A segment that is given the index has only members whose
+index is its own number.
 """
 
 from __future__ import annotations
@@ -191,8 +193,9 @@ def _strips(equate: Equate, x: Node, combiner: str, axis: int, chunk: Size) -> T
 @_rule("reduce", "segment")
 def _segment(equate: Equate, values: Node, offsets: Node, *plan: Node, combiner: str, **_: Any) -> Type:
     _accumulates(values)
-    require(offsets.rank == 1 and offsets.dtype in (torch.int32, torch.int64), "the offsets are not a row of integers")
-    return Type((sizes.sub(offsets.shape[0], 1), *values.shape[1:]), values.dtype)
+    fits = offsets.rank and offsets.shape[1:] in ((), (2,)) and offsets.dtype in (torch.int32, torch.int64)
+    require(fits, "the offsets are not a row of integers, or of pairs of them")
+    return Type((sizes.sub(offsets.shape[0], int(offsets.rank == 1)), *values.shape[1:]), values.dtype)
 
 
 @_rule("scan", "scan")
@@ -227,8 +230,8 @@ def _scatter(
 
 
 @_rule("extern", "plan")
-def _plan(equate: Equate, index: Node, **_: Any) -> Type:
-    require(index.rank == 1, "the index is not one-dimensional")
+def _plan(equate: Equate, index: Node, *others: Node, **attrs: Any) -> Type:
+    require("recipe" in attrs or index.rank == 1, "the index is not one-dimensional")
     return Type((), None)
 
 

@@ -21,9 +21,9 @@ class Dag:
         self._ragged: dict[Hashable, Axis] = {}
         self._axis_count = 0
 
-    def axis(self, extent: Size, start: Index | None = None, stop: Index | None = None) -> Axis:
+    def axis(self, extent: Size, start: Index | None = None, stop: Index | None = None, typical: int = 0) -> Axis:
         """A new axis; ragged axes with equal limits are the same one."""
-        axis = Axis(self._axis_count, extent, start, stop)
+        axis = Axis(self._axis_count, extent, start, stop, typical)
         self._axis_count += 1
         return self._ragged.setdefault((extent, start, stop), axis) if axis.ragged else axis
 
@@ -118,7 +118,8 @@ class Rewriter:
         if isinstance(atom, Loaded):
             return Index.of(Loaded(self._values[atom.value], None if atom.extent is None else self.resize(atom.extent)))
         if atom not in self._axes:
-            self._axes[atom] = Index.of(self.dag.axis(self.resize(atom.extent), *map(self.index, atom.limits)))
+            start, stop = map(self.index, atom.limits) if atom.ragged else (None, None)
+            self._axes[atom] = Index.of(self.dag.axis(self.resize(atom.extent), start, stop, atom.typical))
         return self._axes[atom]
 
     def _access(self, access: Access) -> Access:

@@ -237,17 +237,21 @@ class Lowering:
         """The ragged axis over a segment's members, and each member's row."""
         values, offsets, *plan = node.inputs
         rows = values.shape[0]
-        limits = [self.value(offsets, (segment + step,), guard) for step in (0, 1)]
+        ends = [(segment + step,) if offsets.rank == 1 else (segment, ZERO + step) for step in (0, 1)]
+        limits = [self.value(offsets, at, guard) for at in ends]
         if not plan:  # the program's own offsets cannot be trusted
             check = Check(node.attrs["label"], sizes.add(rows, 1))
-            member = self.dag.axis(rows, *(self._checked(limit, guard, check) for limit in limits))
+            start, stop = (self._checked(limit, guard, check) for limit in limits)
+            member = self.dag.axis(rows, start, stop, node.attrs.get("typical", 0))
             return (member,), Index.of(member)
-        order, index = plan
-        member = self.dag.axis(rows, *(Index.of(Loaded(limit, None)) for limit in limits))
-        row = Index.of(Loaded(self.value(order, (Index.of(member),)), rows))
-        own_index = self.value(index, (row,))
-        if member in own_index.axes:
-            self._segment_of[own_index] = segment, node.shape[0], node.attrs["policy"]
+        order, *indices = plan
+        start, stop = (Index.of(Loaded(limit, None)) for limit in limits)
+        member = self.dag.axis(rows, start, stop)
+        edge = self.value(order, (Index.of(member),))
+        row = edge.attr if edge.op == "index" else Index.of(Loaded(edge, rows))
+        for own_index in (self.value(index, (row,)) for index in indices):
+            if member in own_index.axes:
+                self._segment_of[own_index] = segment, node.shape[0], node.attrs["policy"]
         return (member,), row
 
     def _inner_axes(self, extents: Sequence[Size], taken: Iterable[Axis]) -> list[Index]:

@@ -1,13 +1,11 @@
-"""The geometry of a scatter, and its rewrite as a reduction over planned segments."""
+"""The geometry of a scatter."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import Any
-
-import torch
 
 from gk_backend.ir import dtypes
 from gk_backend.ir.composer import Composer
@@ -78,6 +76,11 @@ class Scatter:
         return [axis for axis, n in enumerate(self.values.shape) if axis not in self.attrs["axes"] and n != 1]
 
     @property
+    def has_index_per_element(self) -> bool:
+        """Whether an axis that could move along with an edge has an index of its own at each position."""
+        return any(self.attrs["axes"][axis] is not None and self.base.shape[axis] != 1 for axis in self.row_axes)
+
+    @property
     def index_is_row(self) -> bool:
         """Whether the one index can be planned as it is."""
         plain = not self.masked and self.attrs["policy"] != "skip"
@@ -92,49 +95,5 @@ class Scatter:
         return (index, self.edges, self.rows) if self.index_is_row else id(self.attrs)
 
 
-def segmented(b: Composer, scatter: Scatter, policy: str, label: str) -> Node:
-    """`scatter(base, values, index)` as `combine(base, segment(values, plan(index)))`."""
-    base, combiner = scatter.base, scatter.attrs["combiner"]
-    rows, edges = scatter.rows, scatter.edges
-    if scatter.index_is_row:
-        index, count = scatter.indices[0], rows
-    else:
-        index, count, policy = _row_of_each_edge(b, scatter), sizes.add(rows, 1), "reject"
-    index = b.reshape(b.broadcast_to(index, scatter.edge_shape), [edges])
-    dtype = torch.int32 if b.hint(edges) < 1 << 29 else torch.int64
-    plan = b.node("plan", [b.store(index)], count=count, policy=policy, label=label, dtype=dtype)
-    offsets, order = (
-        b.node("tuple_get_item", [plan], name, index=i, shape=(length,), dtype=dtype, strides=(1,))
-        for i, (name, length) in enumerate([("offsets", sizes.add(count, 1)), ("order", edges)])
-    )
-    width = [base.shape[axis] for axis in scatter.carried]
-    values = b.reshape(b.transpose(scatter.values, [*scatter.edge_axes, *scatter.carried.values()]), [edges, *width])
-    operands = [values, b.narrow(offsets, 0, 0, sizes.add(rows, 1)), order, index]
-    total = b.node("segment", operands, combiner=combiner, policy=policy, label=label)
-    layout = [*scatter.row_axes, *scatter.carried]
-    total = b.reshape(total, [base.shape[axis] for axis in layout])
-    return onto(b, combiner, base, b.transpose(total, [layout.index(axis) for axis in range(base.rank)]))
-
-
 def onto(b: Composer, combiner: str, base: Node, total: Node) -> Node:
     return total if fill_value(base) == dtypes.identity(combiner, base.dtype) else b.combine(combiner, base, total)
-
-
-def _row_of_each_edge(b: Composer, scatter: Scatter) -> Node:
-    """Checked, flat row numbers. Edges that are left out go to one more row, which nothing reads."""
-    shape, policy, remaining = scatter.edge_shape, scatter.attrs["policy"], iter(scatter.indices)
-    live = b.broadcast_to(unbroadcast(scatter.mask), shape)
-    digits = []
-    for target in scatter.row_axes:
-        axis, extent = scatter.attrs["axes"][target], scatter.base.shape[target]
-        if axis is not None:
-            digits.append(b.along(b.iota(shape[axis]), axis, len(shape)))
-            continue
-        index = b.cast(next(remaining), torch.int64)
-        if policy == "skip":
-            live = b.bit_and(live, b.bit_and(b.greater_equal(index, 0), b.less(index, extent)))
-        else:
-            index = b.take(b.iota(extent), [b.select(live, index, 0)], [None], shape, policy, scatter.attrs["label"])
-        digits.append(index)
-    steps = sizes.dense_strides([scatter.base.shape[axis] for axis in scatter.row_axes])
-    return b.select(live, reduce(b.add, map(b.mul, digits, steps)), scatter.rows)

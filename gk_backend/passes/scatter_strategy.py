@@ -12,13 +12,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from gk_backend.base.machine import Machine
 from gk_backend.ir import dtypes
 from gk_backend.ir.folding import fill_value, unbroadcast
 from gk_backend.passes.scatter_form import Scatter
+from gk_backend.passes.segments import Grouping
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Size
 
@@ -31,6 +32,17 @@ FEW_GPU_CELLS = 1 << 10
 GPU_COPIES = 32
 #: From this many updates a row, a GPU expects equal indices to follow each other.
 CROWDED_ROW = 128
+SECTOR = 32
+#: Sectors that an edge reads out of order once a plan has moved it: its source and its weight, say, and the plan.
+SCATTERED_READS = 3
+#: Launches that group an index on each call. A sort is several, and so is the check of its range.
+GROUPING_LAUNCHES = {"keep": 0, "search": 2, "sort": 16}
+#: Launches that splitting its long segments adds to a scatter.
+SPLITTING_LAUNCHES = 2
+#: A sort on every call must be expected to save this many times what it costs.
+SORTING_MARGIN = 2
+#: The autotuner's name for segments that are each left to one program, however long.
+UNSPLIT = "unsplit segmented"
 
 
 class Choice(NamedTuple):
@@ -63,12 +75,42 @@ def on_trial(strategy: str | None, scatter: Scatter, hint: Callable[[Size], int]
     copies = GPU_COPIES if machine.has_atomics else machine.workers
     fits = {
         "segmented": True,
+        UNSPLIT: machine.has_atomics,
         "partials": copies * hint(scatter.rows) <= hint(scatter.edges),
         "serial": not machine.has_atomics,
         "atomic": machine.has_atomics,
         "runs": machine.has_atomics and meeting == 1,
     }
-    return Choice(strategy, "it is being timed", copies if strategy == "partials" else 1) if fits[strategy] else None
+    choice = Choice(strategy.removeprefix("unsplit "), "it is being timed", copies if strategy == "partials" else 1)
+    return choice if fits[strategy] else None
+
+
+def worth_a_plan(
+    scatters: Sequence[Scatter], grouping: Grouping, splits: bool, hint: Callable[[Size], int], machine: Machine
+) -> Choice | None:
+    """For GPU scatters with one index, which would use atomics: the choice, if segments are estimated faster."""
+    if grouping == "sort" and len(scatters) < 2:
+        return None
+    edges = hint(scatters[0].edges)
+    reordering = 0 if grouping == "search" else edges * SCATTERED_READS * SECTOR / machine.bytes_per_second
+
+    def saving(scatter: Scatter) -> float:
+        row_bytes = hint(scatter.width) * scatter.base.dtype.itemsize
+        atomics = edges * -(-row_bytes // SECTOR) / machine.atomic_sectors_per_second
+        # Atomics need their buffer filled, but leave the other rows of a table alone, which segments write again.
+        is_filled = fill_value(scatter.base) is not None
+        untouched = 0 if is_filled else 2 * row_bytes * max(0, hint(scatter.rows) - edges) / machine.bytes_per_second
+        return atomics - reordering - untouched + (is_filled - splits * SPLITTING_LAUNCHES) * machine.launch_seconds
+
+    cost = GROUPING_LAUNCHES[grouping] * machine.launch_seconds
+    if grouping == "sort":
+        cost = SORTING_MARGIN * (cost + edges / machine.sorted_per_second)
+    reasons = {
+        "keep": "its index is constant, so the plan is made once",
+        "search": "its index is sorted by construction, so no sort is needed",
+        "sort": f"{len(scatters)} scatters share one sort of the index",
+    }
+    return Choice("segmented", reasons[grouping]) if sum(map(saving, scatters)) > cost else None
 
 
 def _on_gpu(scatter: Scatter, hint: Callable[[Size], int], deterministic: bool) -> Choice:
@@ -92,7 +134,7 @@ def _on_cpu(scatter: Scatter, hint: Callable[[Size], int], threads: int, cache_b
         return Choice("serial", "there are too few updates to pay for a plan")
     if fill_value(scatter.base) is None and 4 * edges < rows:
         return Choice("serial", "most rows get no update")
-    if any(scatter.attrs["axes"][axis] is not None and scatter.base.shape[axis] != 1 for axis in scatter.row_axes):
+    if scatter.has_index_per_element:
         return Choice("serial", "each element has its own index, and threads can share out the other axes")
     last = max((axis for axis, extent in enumerate(scatter.base.shape) if extent != 1), default=0)
     if last not in scatter.carried and width >= WIDE_ROW:

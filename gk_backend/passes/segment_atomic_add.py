@@ -3,7 +3,7 @@
     y = scatter(zeros, messages, index)   ->   buffer = store(zeros)
                                                y = scatter(buffer, messages, index, strategy=atomic)
 
-Where threads own rows instead, as on a CPU, the scatter becomes a reduction that its consumers can join too:
+Where threads or programs own rows instead, the scatter becomes a reduction that its consumers can join too:
 
                                           ->   offsets, order = plan(index)
                                                y = segment(messages, offsets, order)
@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
@@ -23,14 +23,34 @@ from gk_backend.ir.composer import Composer
 from gk_backend.ir.folding import unbroadcast
 from gk_backend.ir.graph import LiteGraph, Node
 from gk_backend.ir.ops import kind
-from gk_backend.passes.scatter_form import Scatter, onto, segmented
-from gk_backend.passes.scatter_strategy import Choice, choose, on_trial
+from gk_backend.passes.index_facts import is_sorted, only_rearranges, sources
+from gk_backend.passes.scatter_form import Scatter, onto
+from gk_backend.passes.scatter_strategy import UNSPLIT, Choice, choose, on_trial, worth_a_plan
+from gk_backend.passes.segments import Grouping, Plan, piece_length, planned, segmented
 from gk_backend.symbolic import sizes
 
 
 def segment_atomic_add(graph: LiteGraph, context: Context) -> LiteGraph:
     scatters = {node: Scatter.of(node.inputs, node.attrs) for node in graph.ordered_nodes() if node.op == "scatter"}
     return Composer().rebuild(graph, _Rewrite(graph, scatters, context)) if scatters else graph
+
+
+def index_inputs(graph: LiteGraph, context: Context) -> list[int]:
+    """The inputs that a GPU would treat otherwise if they were declared constant."""
+    nodes = (node for node in graph.ordered_nodes() if node.op == "scatter" and node.attrs["combiner"] != "replace")
+    scatters = (Scatter.of(node.inputs, node.attrs) for node in nodes if context.machine(node.device).has_atomics)
+    return sorted({position for scatter in scatters for position in _index_inputs(graph, scatter)})
+
+
+def _index_inputs(graph: LiteGraph, scatter: Scatter) -> list[int]:
+    return sources(graph, [*scatter.indices, scatter.mask], [scatter.rows, scatter.edge_shape])
+
+
+class _Group(NamedTuple):
+    policy: str
+    label: str
+    grouping: Grouping
+    splits: bool
 
 
 class _Rewrite:
@@ -43,18 +63,44 @@ class _Rewrite:
             or choose(scatter, graph.hint, context.machine(node.device), context.deterministic)
             for node, scatter in scatters.items()
         }
-        planned = {scatters[node].plan_key for node, choice in self.choices.items() if choice.strategy == "segmented"}
-        # One plan serves ops that wrap negative indices and ops that reject them, as the program fails anyway.
-        self.strictest: dict[Hashable, dict[str, Any]] = {}
+        sharing: dict[Hashable, list[Node]] = {}
         for node, scatter in scatters.items():
-            if scatter.plan_key in planned and scatter.attrs["combiner"] != "replace":
-                if self.choices[node].strategy != "segmented":
-                    self.choices[node] = Choice("segmented", "another scatter plans the same index")
-                strictest = self.strictest.setdefault(scatter.plan_key, scatter.attrs)
-                if scatter.attrs["policy"] == "reject" != strictest["policy"]:
-                    self.strictest[scatter.plan_key] = scatter.attrs
+            if scatter.attrs["combiner"] != "replace":
+                sharing.setdefault(scatter.plan_key, []).append(node)
+        self.groups = {key: group for key, nodes in sharing.items() if (group := self._grouped(graph, nodes))}
+        self.plans: dict[Hashable, Plan] = {}
+        for node, scatter in scatters.items():
             context.decide("segment_atomic_add", f"{scatter.attrs['label']} ({node.name})", *self.choices[node][:2])
         self.partials: dict[Node, tuple[Node, Node]] = {}  # the base and the private copies of a rewritten scatter
+
+    def _grouped(self, graph: LiteGraph, nodes: list[Node]) -> _Group | None:
+        """Whether the scatters that one plan could serve use it. Either all do, or none."""
+        scatters, machine = [self.scatters[node] for node in nodes], self.context.machine(nodes[0].device)
+        # One plan serves ops that wrap negative indices and ops that reject them, as the program fails anyway.
+        strictest = min(scatters, key=lambda scatter: scatter.attrs["policy"] != "reject")
+        grouping, splits = self._grouping(graph, strictest) if machine.has_atomics else ("sort", False)
+        strategies = {self.choices[node].strategy for node in nodes}
+        choice: Choice | None = Choice("segmented", "another scatter plans the same index")
+        if "segmented" not in strategies:
+            is_open = machine.has_atomics and self.context.strategy is None and "partials" not in strategies
+            can_gain = is_open and strictest.meeting_axes and not strictest.has_index_per_element
+            choice = worth_a_plan(scatters, grouping, splits, graph.hint, machine) if can_gain else None
+        if choice is None:
+            return None
+        self.choices.update({node: choice for node in nodes if self.choices[node].strategy != "segmented"})
+        return _Group(strictest.attrs["policy"], strictest.attrs["label"], grouping, splits)
+
+    def _grouping(self, graph: LiteGraph, scatter: Scatter) -> tuple[Grouping, bool]:
+        """How a GPU would group an index, and whether it would split long segments."""
+        declared, index = dict(self.context.declared), scatter.indices[0]
+        is_short = isinstance(scatter.edges, int) and scatter.edges <= 2 * piece_length(scatter.edges)
+        may_split = not is_short and self.context.strategy != UNSPLIT
+        is_plain = scatter.index_is_row and index.numel == scatter.edges
+        inputs = _index_inputs(graph, scatter)
+        if inputs and declared.keys() >= set(inputs):
+            is_even = is_plain and only_rearranges(index) and not any(declared[position] for position in inputs)
+            return "keep", may_split and not is_even
+        return "search" if is_plain and is_sorted(index, scatter.attrs["policy"] == "wrap") else "sort", may_split
 
     def __call__(self, b: Composer, node: Node, inputs: list[Node]) -> Node | None:
         if node.op != "scatter":
@@ -63,8 +109,11 @@ class _Rewrite:
         if 0 in scatter.values.shape:
             return None
         if choice.strategy == "segmented":
-            strictest = self.strictest[self.scatters[node].plan_key]
-            return segmented(b, scatter, strictest["policy"], strictest["label"])
+            key = self.scatters[node].plan_key
+            group = self.groups[key]
+            if key not in self.plans:
+                self.plans[key] = planned(b, scatter, group.policy, group.label, group.grouping)
+            return segmented(b, scatter, self.plans[key], group.splits)
         if choice.strategy == "partials":
             return self._through_partials(b, node, scatter, choice.copies)
         if choice.strategy == "elect":

@@ -11,6 +11,7 @@ from pathlib import Path
 import sympy
 import torch
 
+from gk_backend.base.context import Declared
 from gk_backend.base.errors import CompileError
 from gk_backend.base.machine import Machine, machine_for
 from gk_backend.base.options import Options, self_checks
@@ -21,7 +22,7 @@ from gk_backend.targets.registry import target_for
 PACKAGE = Path(__file__).parent.parent
 
 
-def cache_key(options: Options, devices: Iterable[torch.device]) -> str | None:
+def cache_key(options: Options, devices: Iterable[torch.device], declared: Declared = ()) -> str | None:
     """None while someone watches the compiler: a hit would show them nothing, or another program's source lines.
 
     Only Programs are stored under this key. Their kernels are found by their text, under keys of their own.
@@ -31,7 +32,7 @@ def cache_key(options: Options, devices: Iterable[torch.device]) -> str | None:
     machines = [machine_for(device, options.target) for device in sorted({torch.device("cpu"), *devices}, key=str)]
     settings = (options, torch.get_num_threads(), torch.are_deterministic_algorithms_enabled(), self_checks())
     versions = _source_hash(PACKAGE), sys.version, sympy.__version__  # pickles hold code and SymPy's objects
-    return digest(*versions, repr(settings), repr([(each, _can_build(each)) for each in machines]))
+    return digest(*versions, repr((settings, declared)), repr([(each, _can_build(each)) for each in machines]))
 
 
 def _can_build(machine: Machine) -> bool:

@@ -54,9 +54,13 @@ class CompiledGraph:
 
     def watched(self, span: Callable[[int], AbstractContextManager[Any]]) -> Run:
         """A second launcher for the same kernels, so that the first pays nothing for being open to profiling."""
+        return self.launcher_of(self.program, span)
+
+    def launcher_of(self, part: Program, span: Callable[[int], AbstractContextManager[Any]] | None = None) -> Run:
+        """Runs a program that is made of this one's steps, on the same kernels."""
         if self._run is None:
             self.load()
-        return Launcher(self.program, watched=True).load({**self._callables(), "span": span})
+        return Launcher(part, watched=span is not None).load({**self._callables(), **({"span": span} if span else {})})
 
     def _profiler_range(self, number: int) -> AbstractContextManager[Any]:
         """Library calls show in the profiler by themselves."""
@@ -67,7 +71,10 @@ class CompiledGraph:
 
     def _callables(self) -> dict[str, Callable[..., Any]]:
         callables = {runner.unit.kernel.name: runner.for_sizes for runner in self.runners}
-        return {**callables, "plan": plans.keeping(self._planner())}
+        planner = self._planner()
+        # What a captured graph allocates cannot be kept, so it has only the plans that were known to be constant.
+        may_be_captured = self.program.options.replays and planner is plans.plan_by_sorting
+        return {**callables, "plan": planner if may_be_captured else plans.keeping(planner)}
 
     def _native_plan_dtypes(self) -> set[tuple[Any, torch.dtype]]:
         """Of the index and of the plan."""

@@ -5,23 +5,26 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache
 
 from torch import fx
 
-from gk_backend.base.context import Context
+from gk_backend.base.context import Context, Decision, Declared
 from gk_backend.base.errors import CompileError, GraphKernelWarning, warn_once
 from gk_backend.base.options import Options
 from gk_backend.compat.aot import Boxed
 from gk_backend.frontend.importer import import_graph
 from gk_backend.ir.graph import LiteGraph
-from gk_backend.pipeline import progress, trace
+from gk_backend.passes.segment_atomic_add import index_inputs
+from gk_backend.pipeline import capture, progress, trace
 from gk_backend.pipeline.as_traced import AsTraced
 from gk_backend.pipeline.compiled import CompiledGraph
+from gk_backend.pipeline.declared import ByDeclaredIndices
+from gk_backend.pipeline.inputs import Inputs
 from gk_backend.pipeline.passes import plan
-from gk_backend.pipeline.replay import replayed
-from gk_backend.pipeline.tuning import tuned
+from gk_backend.pipeline.replay import AfterReplay, Replay
+from gk_backend.pipeline.tuning import Finish, tuned
 from gk_backend.program.steps import Program
 from gk_backend.targets.registry import target_for
 
@@ -31,43 +34,100 @@ MOST_OPS = 50_000
 GraphSource = Callable[[Context], LiteGraph]
 
 
-def compile_fx(module: fx.GraphModule, kind: str, options: Options, build: bool = True) -> Boxed:
+def compile_fx(
+    module: fx.GraphModule,
+    kind: str,
+    options: Options,
+    inputs: Inputs | None = None,
+    build: bool = True,
+    finish: Finish | None = None,
+) -> Boxed:
     """Without `strict`, an ATen graph that cannot even be turned into library calls runs as it is."""
-    source = partial(import_graph, module, kind)
+    inputs, replay = inputs or Inputs(), None
+    imported = cache(lambda options: import_graph(module, kind, Context(options)))
     try:
         if is_too_large(module):
             raise CompileError(f"It has more than {MOST_OPS} ops. Compile its repeated blocks instead of the whole.")
-        compiled = compile_program(source, kind, options, build)
-        run = tuned(compiled, source) if build and options.mode.startswith("max-autotune") else compiled
-        return replayed(run, compiled.program, kind) if options.mode in ("reduce-overhead", "max-autotune") else run
+        static, declared = inputs.of(module, kind)
+        context = Context(options, declared=declared)
+        compiled = compile_program(lambda context: imported(context.options), kind, context, build)
+        replay = Replay(kind, static) if options.replays and _will_replay(compiled.program, kind, inputs) else None
+        finish = replay or finish or _as_it_is
+        if build and not compiled.is_fallback:
+            run = _Programs(imported(options), kind, context, finish).starting_with(compiled)
+        else:
+            run = finish(compiled)
     except Exception as error:
-        failure = _excuse(error, options)
-    fallback = AsTraced(module)
-    trace.Trace(kind, keeps_text=False, failure=failure, traced_ops=fallback.ops).publish(None)
-    return fallback
+        failure, run, replay = _excuse(error, options), AsTraced(module), None
+        trace.Trace(kind, keeps_text=False, failure=failure, traced_ops=run.ops).publish(None)
+    is_left_out = kind == "backward" and replay is None
+    return AfterReplay(run, inputs.replayed_on) if is_left_out and inputs.replayed_on is not None else run
+
+
+def _will_replay(program: Program, kind: str, inputs: Inputs) -> bool:
+    refusal = capture.refusal(program)
+    if kind == "backward" and inputs.replayed_on is None:
+        refusal = refusal or "its forward is not replayed, so every saved tensor would have to be copied"
+    if kind == "forward" and not refusal:
+        inputs.replayed_on = capture.gpu_of(program)
+    verdict = ("refused", refusal) if refusal else ("a CUDA graph", "the mode asks for it")
+    program.decisions.append(Decision("replay", kind, *verdict))
+    return not refusal
+
+
+def _as_it_is(compiled: CompiledGraph) -> Boxed:
+    return compiled
+
+
+@dataclass
+class _Programs:
+    """Compiles an imported graph again for other declared indices, perhaps in a later process."""
+
+    graph: LiteGraph
+    kind: str
+    context: Context
+    finish: Finish
+
+    def starting_with(self, compiled: CompiledGraph) -> Boxed:
+        """`compiled` is the program for the context as it is."""
+        run, positions = self._finished(compiled, self.context), index_inputs(self.graph, self.context)
+        declared = tuple(each for each in self.context.declared if each[0] in positions)
+        return ByDeclaredIndices(positions, (declared, run), self) if positions else run
+
+    def __call__(self, declared: Declared) -> Boxed | None:
+        context = replace(self.context, declared=declared, decisions=[])
+        try:
+            return self._finished(_compile(self.graph, self.kind, context, build=True), context)
+        except Exception as error:
+            _excuse(error, context.options, "keeps the program that was planned for other indices")
+        return None
+
+    def _finished(self, compiled: CompiledGraph, context: Context) -> Boxed:
+        return tuned(compiled, self.graph, context, self.finish) if context.options.tunes else self.finish(compiled)
 
 
 def is_too_large(module: fx.GraphModule) -> bool:
     return sum(step.op == "call_function" for step in module.graph.nodes) > MOST_OPS
 
 
-def compile_program(source: GraphSource, kind: str, options: Options, build: bool = True) -> CompiledGraph:
+def compile_program(source: GraphSource, kind: str, context: Context, build: bool = True) -> CompiledGraph:
     """Without `strict`, a failure of ours costs one warning, and the graph runs on library calls alone."""
+    options = context.options
     try:
-        return _compile(source, kind, options, build)
+        return _compile(source, kind, context, build)
     except Exception as error:
         if options.opt_level == 0:
             raise
         failure = _excuse(error, options)
-    return _compile(source, kind, replace(options, opt_level=0), build, failure)
+    return _compile(source, kind, Context(replace(options, opt_level=0)), build, failure)
 
 
-def _excuse(error: Exception, options: Options) -> str:
+def _excuse(error: Exception, options: Options, outcome: str = "runs without generated kernels") -> str:
     """Warn of a failure and describe it, unless the user has asked for an exception."""
     if options.strict or isinstance(error, GraphKernelWarning):
         raise error
     cause = str(error) if isinstance(error, CompileError) else f"{type(error).__name__}: {error}"
-    warn_once(cause, f"a graph runs without generated kernels. {cause}")
+    warn_once(cause, f"a graph {outcome}. {cause}")
     return cause
 
 
@@ -82,13 +142,14 @@ def _collector_paused() -> Iterator[None]:
 
 
 def _compile(
-    source: GraphSource, kind: str, options: Options, build: bool, failure: str | None = None
+    source: GraphSource | LiteGraph, kind: str, context: Context, build: bool, failure: str | None = None
 ) -> CompiledGraph:
+    options = context.options
     keeps_text = bool(trace.listeners) or options.dump_dir is not None
-    watch = trace.Trace(kind, keeps_text, failure, source=source)
-    context = Context(options)
+    watch = trace.Trace(kind, keeps_text, failure, source=source if callable(source) else None)
     with progress.showing(f"planning the {kind} graph"), _collector_paused():
-        program: Program = replace(plan(source(context), context, watch.observe), guarded=kind != "backward")
+        graph = source(context) if callable(source) else source
+        program: Program = replace(plan(graph, context, watch.observe), guarded=kind != "backward")
         for unit in program.units:
             target_for(unit.machine)  # a missing compiler is a failure even if nothing is to be built
         if options.dump_dir is not None:

@@ -108,7 +108,7 @@ class GraphFunction:
             graph = own_outputs(forbidden_ops_as_calls(graph, context.options))
             return graph if context.options.opt_level else copies_as_calls(graph)
 
-        return compile_program(source, "inference", self.options)
+        return compile_program(source, "inference", Context(self.options))
 
 
 def _with_custom_calls(b: Composer, node: Node, inputs: list[Node]) -> Node | None:

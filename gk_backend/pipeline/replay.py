@@ -2,49 +2,96 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
 from typing import Any
 
-from gk_backend.base.context import Decision
 from gk_backend.compat import cuda_graphs
 from gk_backend.compat.aot import Boxed
-from gk_backend.program.steps import Program
+from gk_backend.pipeline import capture
+from gk_backend.pipeline.compiled import CompiledGraph, Run
+from gk_backend.program.steps import Call, Free, Program, Step, is_kept_plan
+from gk_backend.symbolic import sizes
 
 
-def replayed(run: Boxed, program: Program, kind: str) -> Boxed:
-    """`run` itself, if the program cannot be captured."""
-    refusal = _refusal(program)
-    verdict = Decision("replay", kind, "refused" if refusal else "a CUDA graph", refusal or "the mode asks for it")
-    program.decisions.append(verdict)
-    return run if refusal else _Replayed(run, program, kind)
+@dataclass(frozen=True)
+class Replay:
+    """Wraps each program that is planned for one graph."""
 
+    kind: str
+    static: tuple[int, ...]  # the inputs whose address never changes, and which are therefore not copied
 
-def _refusal(program: Program) -> str | None:
-    values = program.values().values()
-    devices = {value.device for value in values if value.dtype is not None}
-    if len(devices) != 1 or devices.pop().type != "cuda":
-        return "its tensors are not all on one GPU"
-    for value in values:
-        if value.attrs.get("barrier") or value.attrs.get("target") == "aten._local_scalar_dense.default":
-            return f"{value.name} is checked or read on the host"
-        if value.attrs.get("final") or ("reason" in value.attrs and value.attrs.get("aliases")):
-            return f"{value.name} may do work on the host, which a replay would skip"
-    plain = all(value.dtype is not None or "size" in value.attrs for value in program.inputs)
-    return "verify compares on the host" if program.options.verify else None if plain else "an input is not a tensor"
+    def __call__(self, graph: CompiledGraph) -> Boxed:
+        return graph if capture.refusal(graph.program) else _Replayed(graph, self)
 
 
 class _Replayed:
-    def __init__(self, run: Boxed, program: Program, kind: str) -> None:
-        device = next(value.device for value in program.values().values() if value.dtype is not None)
-        written = [position for position, value in enumerate(program.inputs) if value.name in program.writes]
-        self.run = run
-        self.settings = kind, device.index or 0, () if kind == "backward" else cuda_graphs.static_inputs(), written
-        self._replay: Callable[[list[Any]], Any] | None = None
+    def __init__(self, graph: CompiledGraph, settings: Replay) -> None:
+        program = graph.program
+        self.graph, self.settings = graph, settings
+        self.written = [position for position, value in enumerate(program.inputs) if value.name in program.writes]
+        # The trees tell recordings apart by integer inputs alone, and backward is not given every size as one.
+        given = {value.attrs.get("size") for value in program.inputs}
+        layouts = enumerate((value.shape, value.strides) for value in program.inputs)
+        self.resizable = [position for position, layout in layouts if not sizes.symbols_in(layout) <= given]
+        self._halves: tuple[Run | None, Run] | None = None
+        self._replays: dict[Hashable, Callable[[list[Any]], Any]] = {}
 
     def __call__(self, inputs: list[Any]) -> Any:
-        if self._replay is None:
-            self._replay = cuda_graphs.replaying(self.run, inputs, *self.settings)
-        return self._replay(inputs)
+        if self.written and any(inputs[position].data_ptr() % cuda_graphs.ALIGNMENT for position in self.written):
+            return self.graph(inputs)
+        with_plans, run = self._halves or self._load()
+        key = self.resizable and tuple((inputs[at].shape, inputs[at].stride()) for at in self.resizable)
+        inputs = with_plans(inputs) if with_plans else inputs
+        replay = self._replays.get(key or None)
+        if replay is None:
+            replay = self._replays[key or None] = self._replaying(run, inputs)
+        return replay(inputs)
+
+    def _load(self) -> tuple[Run | None, Run]:
+        planning, rest = _without_kept_plans(self.graph.program)
+        self._halves = (self.graph.launcher_of(planning) if planning.steps else None), self.graph.launcher_of(rest)
+        return self._halves
+
+    def _replaying(self, run: Run, inputs: list[Any]) -> Callable[[list[Any]], Any]:
+        program, kind, static = self.graph.program, self.settings.kind, self.settings.static
+        values, gpu = program.values(), capture.gpu_of(program)
+        assert gpu is not None
+        constants = [value.attrs["value"] for value in program.constants if value.op == "tensor"]
+        sources = [values[name].origin.source for name in program.outputs]
+        return cuda_graphs.replaying(run, inputs, kind, gpu, static, self.written, constants, sources)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_replay": None}
+        return {**vars(self), "_halves": None, "_replays": {}}
+
+
+def _without_kept_plans(program: Program) -> tuple[Program, Program]:
+    """A program that adds the kept plans to the inputs, and one that takes them so.
+
+    A replay would not notice that a plan was made anew, and one that is made during capture would not outlive it.
+    """
+    plans = [step for step in program.steps if isinstance(step, Call) and is_kept_plan(step.value)]
+    names = {plan.value.name for plan in plans}
+    items = [step for step in program.steps if isinstance(step, Call) and names.intersection(step.operands)]
+    steps: list[Step] = []
+    for step in program.steps:
+        if isinstance(step, Free):
+            freed = tuple(name for name in step.names if name not in names)
+            steps += [Free(freed)] if freed else []
+        elif not any(step is moved for moved in (*plans, *items)):
+            steps.append(step)
+    inputs = [*program.inputs, *(item.value for item in items)]
+    planning = replace(program, steps=[*plans, *items], outputs=[value.name for value in inputs])
+    return planning, replace(program, inputs=inputs, steps=steps)
+
+
+@dataclass
+class AfterReplay:
+    """A backward that runs as usual, though its forward is replayed."""
+
+    run: Boxed
+    gpu: int
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        cuda_graphs.note_backward(self.gpu)
+        return self.run(inputs)

@@ -137,6 +137,11 @@ class Program:
         return "\n".join([*lines, f"  return {', '.join(self.outputs)}"])
 
 
+def is_kept_plan(value: Node) -> bool:
+    """Whether a call gives the plan of a constant index, and so does no work after the first time."""
+    return value.op == "plan" and "recipe" in value.attrs
+
+
 def names_used(step: Step) -> tuple[str, ...]:
     match step:
         case Reuse(_, base) | View(_, base):

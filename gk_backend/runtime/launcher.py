@@ -13,7 +13,7 @@ from gk_backend.base.errors import CompileError
 from gk_backend.compat import operators, tensors
 from gk_backend.ir.graph import CPU, Node, Operand
 from gk_backend.program import steps as ir
-from gk_backend.runtime import matmul
+from gk_backend.runtime import matmul, plans
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.binding import solve
 from gk_backend.symbolic.shape_function import variable
@@ -32,6 +32,7 @@ class Launcher:
             "empty_cpu": tensors.empty_cpu,
             "empty_strided": torch.empty_strided,
             "reinterpret": tensors.reinterpret,
+            "kept_plan": plans.kept_plan,
             "conform": _conform,
             "mismatch": _mismatch,
         }
@@ -111,7 +112,10 @@ class Launcher:
             return f"{operands[0]}[{attrs['index']}]"
         if value.op == "plan":
             settings = tuple(attrs[key] for key in ("count", "policy", "label", "dtype"))
-            return f"plan({operands[0]}, {self._text(settings)[1:-1]})"
+            if "recipe" not in attrs:
+                return f"plan({operands[0]}, {self._text(settings)[1:-1]})"
+            recipe, values = self._constant(attrs["recipe"], "recipe"), self._text(attrs["sizes"])
+            return f"kept_plan({recipe}, [{', '.join(operands)}], {values}, {self._text(settings)})"
         target = attrs["target"]
         function = self._product(value, operands) or operators.resolve(target)
         name = self._constant(function, target if isinstance(target, str) else "function")

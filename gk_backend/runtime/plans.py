@@ -3,23 +3,41 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
+from gk_backend.base.context import Declared
 from gk_backend.compat import tensors
 from gk_backend.ir import interpreter
+from gk_backend.passes.library_calls import Interpreted
+from gk_backend.passes.segments import piece_length
 
 Plan = tuple[torch.Tensor, torch.Tensor]
 #: (index, number of rows, policy, op to name in an error, dtype of the plan) -> (offsets, order)
 Planner = Callable[[torch.Tensor, int, str, str, torch.dtype], Plan]
+
+#: One recipe keeps plans of at most this many times the entries of its index, such as one for each of its slices.
+MOST_KEPT = 8
 
 
 class _Kept:
     def __init__(self, declared: torch.Tensor) -> None:
         self.declared, self.version = weakref.ref(declared), tensors.version(declared)
         self.plans: dict[Hashable, Plan] = {}
+        #: For each recipe and each way of calling it, the state of its operands and the plan made from them.
+        self.made = weakref.WeakKeyDictionary[Interpreted, dict[Hashable, tuple[Hashable, Plan]]]()
+        self.declaration = object()
+        self._has_hubs: bool | None = None
+
+    def has_hubs(self, view: torch.Tensor) -> bool:
+        """Whether a value is too frequent for one program. It steers only speed, so it is found once for all views."""
+        if self._has_hubs is None:
+            ordered = view.new_empty(0).set_(view.untyped_storage()).sort().values
+            longest = 2 * piece_length(len(ordered))
+            self._has_hubs = bool((ordered[longest:] == ordered[:-longest]).any())
+        return self._has_hubs
 
     def current(self) -> dict[Hashable, Plan]:
         """The plans; a write that PyTorch has seen drops them."""
@@ -43,6 +61,42 @@ def constant_index(index: torch.Tensor) -> torch.Tensor:
         raise TypeError(f"constant_index takes an int32 or int64 tensor, not {found}")
     _kept[index.untyped_storage()] = _Kept(index)
     return index
+
+
+def declared_among(inputs: Sequence[Any], positions: Sequence[int]) -> Declared:
+    if not _kept:
+        return ()
+    indices = (at for at in positions if inputs[at].layout == torch.strided and not inputs[at].is_floating_point())
+    return tuple((at, kept.has_hubs(inputs[at])) for at in indices if (kept := _kept.get(inputs[at].untyped_storage())))
+
+
+def kept_plan(
+    recipe: Interpreted,
+    operands: list[torch.Tensor],
+    sizes: tuple[int, ...],
+    settings: tuple[int, str, str, torch.dtype],
+) -> Plan:
+    """The plan of an index that is computed from constant indices alone."""
+    declared = [kept for operand in operands if (kept := _kept.get(operand.untyped_storage()))]
+    if len(declared) < len(operands):
+        return plan_by_sorting(recipe(operands, list(sizes)), *settings)
+    made = declared[0].made.setdefault(recipe, {})
+    key = sizes, settings[0], *((operand.storage_offset(), operand.stride()) for operand in operands)
+    state = [(kept.declaration, tensors.version(operand)) for kept, operand in zip(declared, operands, strict=True)]
+    if key not in made or made[key][0] != tuple(state):
+        made.pop(key, None)
+        plan = plan_by_sorting(recipe(operands, list(sizes)), *settings)
+        if plan[0].is_cuda:  # later calls may be on any stream
+            torch.cuda.current_stream(plan[0].device).synchronize()
+        room = MOST_KEPT * max(operands[0].untyped_storage().nbytes() // operands[0].itemsize, _entries(plan))
+        while made and _entries(plan) + sum(_entries(old) for _, old in made.values()) > room:
+            del made[next(iter(made))]
+        made[key] = tuple(state), plan
+    return made[key][1]
+
+
+def _entries(plan: Plan) -> int:
+    return len(plan[0]) + len(plan[1])
 
 
 def keeping(planner: Planner) -> Planner:
@@ -69,7 +123,8 @@ def plan_by_sorting(index: torch.Tensor, count: int, policy: str, label: str, dt
     tensors.assert_on_device(
         ((rows >= 0) & (rows < count)).all(), f"{label}: an index is out of range for size {count}"
     )
-    rows, order = rows.sort(stable=True)
+    # A radix sort takes a pass for each byte of its keys.
+    rows, order = (rows.int() if count < torch.iinfo(torch.int32).max else rows).sort(stable=True)
     bounds = torch.arange(count + 1, device=index.device, dtype=rows.dtype)
     return torch.searchsorted(rows, bounds, out_int32=dtype == torch.int32), order.to(dtype)
 

@@ -26,6 +26,7 @@ class Axis:
     extent: Size
     start: Index | None = None
     stop: Index | None = None
+    typical: int = 0  # a likely length, for a ragged axis whose average would mislead
 
     @property
     def ragged(self) -> bool:

@@ -45,6 +45,7 @@ class Dimension:
 class Tiling:
     dimensions: tuple[Dimension, ...]
     shapes: tuple[frozenset[int], ...]  # the sets of dimensions that a value spans
+    walks_segments: bool = False
 
     def elements(self, spanning: int | None = None) -> int:
         """The size of the largest tile, or of the largest that spans a given dimension."""
@@ -56,12 +57,14 @@ class Tiling:
 
     @property
     def warps(self) -> int:
-        """Eight elements a thread, or four in a small tile."""
+        """Eight elements a thread, or four in a small tile. A lone warp finishes a segment with no barrier."""
+        if self.walks_segments and self.elements() <= SEGMENT_TILE:
+            return 1
         return min(16, max(1, min(4, self.elements() // 128), self.elements() // 256))
 
     def having(self, dim: int, block: int, role: Literal["whole"] | None = None) -> Tiling:
         changed = replace(self.dimensions[dim], block=block, role=role or self.dimensions[dim].role)
-        return Tiling((*self.dimensions[:dim], changed, *self.dimensions[dim + 1 :]), self.shapes)
+        return replace(self, dimensions=(*self.dimensions[:dim], changed, *self.dimensions[dim + 1 :]))
 
     def doubled(self, dim: int) -> Tiling:
         return self.having(dim, 2 * self.dimensions[dim].block)
@@ -71,7 +74,8 @@ def tiled(nest: Nest, order: Sequence[Axis], kernel: Kernel, bucket: Bucket, mac
     """The tiling for a GPU, with a dimension for each axis of `order`, outermost first."""
     hints = dict(zip(kernel.sizes, kernel.hints, strict=True))
     dimensions = tuple(Dimension("grid" if axis in nest.owner else "loop", _length(axis), 1) for axis in order)
-    tiling = Tiling(dimensions, tuple(frozenset(map(order.index, shape)) for shape in _shapes(nest)))
+    shapes = tuple(frozenset(map(order.index, shape)) for shape in _shapes(nest))
+    tiling = Tiling(dimensions, shapes, walks_segments=bool(loaded_in(limits_of(order))))
     inside_out = list(enumerate(order))[::-1]
     useful = [power_of_two_above(kernel.hint(dimension.length)) for dimension in dimensions]
     for dim, axis in inside_out:
@@ -97,7 +101,7 @@ def tiled(nest: Nest, order: Sequence[Axis], kernel: Kernel, bucket: Bucket, mac
         return tiling
 
     looped = any(dimension.role == "loop" for dimension in tiling.dimensions)
-    tile = SEGMENT_TILE if loaded_in(limits_of(order)) else LOOPED_TILE if looped else PLAIN_TILE
+    tile = SEGMENT_TILE if tiling.walks_segments else LOOPED_TILE if looped else PLAIN_TILE
     for dim, _ in inside_out:
         tiling = grow(tiling, dim, tile, 2 * machine.workers)
     for dim, axis in inside_out:  # filling the device does not justify idle lanes
@@ -154,7 +158,7 @@ def run_axis(store: Store, order: Sequence[Axis]) -> Axis | None:
 
 def _length(axis: Axis) -> Size:
     parents = sizes.product(parent.extent for parent in axis.axes if not parent.ragged and parent is not axis)
-    return axis.extent if parents == 0 else sizes.floor_div(axis.extent, parents)
+    return axis.typical or (axis.extent if parents == 0 else sizes.floor_div(axis.extent, parents))
 
 
 def _shapes(nest: Nest) -> list[frozenset[Axis]]:

@@ -1,0 +1,59 @@
+"""How Dynamo records a program's streams: as notes on nodes, and as numbers in a table of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo import graph_bytecode_inputs as table
+from torch._dynamo.utils import to_fake_tensor
+from torch._guards import TracingContext
+from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
+from torch.utils._pytree import tree_map_only
+
+
+def stream_number(node: fx.Node) -> int | None:
+    """Of the innermost `with stream:` around a node."""
+    return node.meta.get("custom", {}).get("stream")
+
+
+def without_stream_notes(module: fx.GraphModule) -> fx.GraphModule:
+    """Changes the module and its subgraphs. AOTAutograd would answer the notes with synchronisation of its own."""
+    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
+    for node in (node for graph in graphs for node in graph.nodes if "custom" in node.meta):
+        node.meta["custom"] = {key: note for key, note in node.meta["custom"].items() if key != "stream"}
+    return module
+
+
+def stream_numbered(number: int) -> torch.Stream:
+    return table.get_external_object_by_index(number)
+
+
+def traced_value(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def handles_a_stream(node: fx.Node) -> bool:
+    """Whether a node gives or takes a stream or an event."""
+    values = map(traced_value, (node, *node.all_input_nodes))
+    is_stream_op = str(node.target).startswith("streams.") and node.op == "call_function"
+    return is_stream_op or any(isinstance(value, (torch.Stream, torch.Event)) for value in values)
+
+
+def as_fake(value: Any) -> Any:
+    """With the symbols that Dynamo gave it, in the mode that the backend traces in."""
+    return tree_map_only(torch.Tensor, lambda tensor: to_fake_tensor(tensor, _fake_mode()), value)
+
+
+def run_on_fakes(module: fx.GraphModule, operands: Sequence[Any]) -> Sequence[Any]:
+    mode = _fake_mode()
+    with mode, patch.object(mode, "allow_non_fake_inputs", True), enable_python_dispatcher():
+        return PropagateUnbackedSymInts(module).run(*operands)
+
+
+def _fake_mode() -> Any:
+    return TracingContext.get().fake_mode

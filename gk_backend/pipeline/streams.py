@@ -1,0 +1,117 @@
+"""Cut a Dynamo graph wherever its program changes or synchronises streams, and compile each piece by itself.
+
+    y = x + 1                           y = piece_0(x)
+    side.wait_stream(main)       ->     side.wait_stream(main)
+    with side: z = softmax(y * 2)       with side: z = piece_1(y)
+
+Between the pieces the program runs as in eager, so the allocator and autograd see the streams that it chose.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from itertools import groupby
+from typing import Any, Literal
+
+import torch
+from torch import fx
+
+from gk_backend.compat import streams
+
+Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+_COMPUTED = torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, tuple, list
+
+
+def uses_streams(module: fx.GraphModule, around: int | None = None) -> bool:
+    """`around` is the stream on which the module is called."""
+    calls = (node for node in module.graph.nodes if node.op.startswith("call_"))
+    return any(streams.stream_number(node) not in (None, around) or _steers(node) for node in calls)
+
+
+def by_stream(module: fx.GraphModule, inputs: Sequence[Any] = (), backend: Backend | None = None) -> fx.GraphModule:
+    """With no backend, the pieces run as they were traced."""
+    graph, parts = fx.Graph(), dict[str, Any]()
+    copies = {node: graph.node_copy(node) for node in module.graph.find_nodes(op="placeholder")}
+    fakes = dict(zip(copies, map(streams.as_fake, inputs), strict=False))
+
+    def copied(node: fx.Node) -> fx.Node:
+        if node not in copies:
+            copies[node], parts[node.name] = graph.get_attr(node.name), _attribute(node)
+        return copies[node]
+
+    calls = (node for node in module.graph.nodes if node.op.startswith("call_"))
+    with torch.set_grad_enabled(torch.is_grad_enabled()):
+        for (number, job), nodes in groupby(calls, lambda node: (streams.stream_number(node), _job(node))):
+            piece, operands, results = _extracted(module, list(nodes))
+            run: Callable[..., Any] = piece
+            if backend and job == "steer":
+                fakes.update({node: streams.as_fake(streams.traced_value(node)) for node in results})
+            elif backend:
+                given = [fakes[node] for node in operands]
+                run = backend(streams.without_stream_notes(piece), given) if job == "compute" else piece
+                fakes.update(zip(results, streams.run_on_fakes(piece, given), strict=True))
+            name = f"piece_{len(parts)}"
+            parts[name], call = _OnStream(run, number), graph.call_module(name, tuple(map(copied, operands)))
+            copies.update({node: graph.call_function(operator.getitem, (call, i)) for i, node in enumerate(results)})
+    graph.call_function(_keep_alive, tuple(copies.values()))
+    graph.node_copy(module.graph.output_node(), copied)
+    return fx.GraphModule(parts, graph)
+
+
+def _keep_alive(*values: Any) -> None:
+    """The program may hold a tensor until another stream has read it. Freed at its last use, it could be reused."""
+
+
+class _OnStream(torch.nn.Module):
+    def __init__(self, piece: Callable[..., Any], number: int | None) -> None:
+        super().__init__()
+        self.piece, self.number = piece, number
+
+    def forward(self, *operands: Any) -> Any:
+        with nullcontext() if self.number is None else streams.stream_numbered(self.number):
+            return self.piece(*operands)
+
+
+def _attribute(node: fx.Node) -> Any:
+    """A subgraph, such as the body of a checkpoint, has its own streams honoured."""
+    value = operator.attrgetter(str(node.target))(node.graph.owning_module)
+    return by_stream(value) if any(_has_streams_of_its_own(value, user) for user in node.users) else value
+
+
+def _has_streams_of_its_own(value: Any, caller: fx.Node) -> bool:
+    return isinstance(value, fx.GraphModule) and uses_streams(value, streams.stream_number(caller))
+
+
+def _steers(node: fx.Node) -> bool:
+    bodies = (operator.attrgetter(str(o.target))(o.graph.owning_module) for o in node.all_input_nodes if _is_held(o))
+    return streams.handles_a_stream(node) or any(_has_streams_of_its_own(body, node) for body in bodies)
+
+
+def _is_held(node: fx.Node) -> bool:
+    return node.op == "get_attr"
+
+
+def _job(node: fx.Node) -> Literal["steer", "compute", "set state"]:
+    """State, such as autocast's, must outlast any one piece. Its calls involve no tensor and no size."""
+    if _steers(node):
+        return "steer"
+    values = map(streams.traced_value, (node, *node.all_input_nodes))
+    return "compute" if any(isinstance(value, _COMPUTED) for value in values) else "set state"
+
+
+def _extracted(module: fx.GraphModule, nodes: Sequence[fx.Node]) -> tuple[fx.GraphModule, list[fx.Node], list[fx.Node]]:
+    """The nodes as a module of their own, with what it takes and what it gives."""
+    graph, inside = fx.Graph(), set(nodes)
+    outside = list(dict.fromkeys(o for node in nodes for o in node.all_input_nodes if o not in inside))
+    operands = [node for node in outside if not _is_held(node)]
+    copies = {node: graph.placeholder(f"operand_{position}") for position, node in enumerate(operands)}
+    held = {node: _attribute(node) for node in outside if _is_held(node)}
+    copies.update({node: graph.get_attr(node.name) for node in held})
+    for node in nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    results = [node for node in nodes if not inside.issuperset(node.users)]
+    graph.output(tuple(copies[node] for node in results))
+    called = {str(node.target): module.get_submodule(str(node.target)) for node in nodes if node.op == "call_module"}
+    return fx.GraphModule({node.name: value for node, value in held.items()} | called, graph), operands, results

@@ -1,0 +1,340 @@
+"""CUDA graphs and streams. Each scenario runs on CUDA tensors that compute nothing, and all share one process."""
+
+import ctypes
+import traceback
+from collections import Counter
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import gk_backend
+from gk_backend.pipeline import driver
+from gk_backend.runtime import plans
+from stand_in_driver import LaunchCallback, hollow_count
+from stand_in_driver import under_hollow as hollow_library
+from stand_ins import under_hollow
+from support import compile_strictly
+
+SCENARIOS = {}
+
+
+def scenario(*cases):
+    def register(function):
+        for case in cases or [None]:
+            SCENARIOS[function.__name__ + (f"[{case}]" if case else "")] = partial(function, *[case] * bool(case))
+
+    return register
+
+
+def replaying(fn, mode="reduce-overhead", **settings):
+    return compile_strictly(fn, options={"mode": mode}, **settings)
+
+
+def randn(*shape, grad=False):
+    return torch.randn(shape, device="cuda", requires_grad=grad)
+
+
+def ids(high, *shape):
+    return torch.randint(high, shape).cuda()
+
+
+def asked(call, steps=1):
+    """What the last of some calls asked of the device."""
+
+    def counts():
+        names = {"kernels": "triton_launches", "replays": "graph_launches", "captures": "captures"}
+        return Counter({key: hollow_count(name) for key, name in names.items()})
+
+    for _ in range(steps):
+        before = counts()
+        call()
+    return counts() - before
+
+
+def step(fn, leaves, *args):
+    for leaf in leaves:
+        leaf.grad = None
+    fn(*args).sum().backward()
+
+
+def verdicts(report):
+    return [(d.verdict, d.reason) for graph in report.graphs for d in graph.decisions if d.stage == "replay"]
+
+
+def layer(x, edges):
+    return torch.zeros_like(x).index_add(0, edges[1], x[edges[0]]).relu()
+
+
+# ---- replay ----
+
+
+@scenario("reduce-overhead", "max-autotune")
+def a_graph_network_trains_with_dropout_on_a_constant_index(mode):
+    x, edges = randn(100, 16, grad=True), gk_backend.constant_index(ids(100, 2, 900))
+    compiled = replaying(lambda x, edges: F.dropout(layer(x, edges), 0.1), mode)
+    assert asked(lambda: step(compiled, [x], x, edges), 5) == Counter(replays=2)
+    assert asked(lambda: step(compiled, [x], x, edges.clone()), 5) == Counter(replays=2)
+
+
+@scenario()
+def a_new_plan_is_made_outside_the_replay_and_needs_no_new_capture():
+    x, compiled = randn(100, 16), replaying(layer)
+    with mock.patch.object(plans._Kept, "has_hubs", return_value=False):  # it reads garbage here
+        edges = gk_backend.constant_index(ids(100, 2, 900))
+        asked(lambda: compiled(x, edges), 3)
+        with mock.patch.object(plans, "plan_by_sorting", wraps=plans.plan_by_sorting) as sorts:
+            assert (asked(lambda: compiled(x, edges)), sorts.call_count) == (Counter(replays=1), 0)
+            edges[1] = edges[0]
+            assert (asked(lambda: compiled(x, edges)), sorts.call_count) == (Counter(replays=1), 1)
+            other = gk_backend.constant_index(ids(100, 2, 900))
+            assert (asked(lambda: compiled(x, other)), sorts.call_count) == (Counter(replays=1), 2)
+
+
+WAITING = {
+    "nonzero": lambda x: x.nonzero() + 1,
+    "unique": lambda x: x.unique() + 1,
+    "item": lambda x: x * x.sum().long().item(),
+    "histogram": lambda x: torch.histc(x * 2),
+    "multinomial": lambda x: torch.multinomial(x.softmax(1), 2),
+    "to the host": lambda x: (x * 2).cpu(),
+}
+
+
+@scenario(*WAITING)
+def an_op_that_may_wait_is_refused(name):
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True):
+        report = gk_backend.explain(WAITING[name], randn(8, 8), options={"mode": "reduce-overhead"})
+    assert {verdict for verdict, _ in verdicts(report)} == {"refused"}, verdicts(report)
+
+
+@scenario()
+def a_scalar_on_the_host_is_never_captured():
+    compiled = replaying(lambda x, scale: x * scale)
+    assert asked(lambda: compiled(randn(8), torch.tensor(2.0)), 4) == Counter(kernels=1)
+
+
+@scenario()
+def a_transformer_layer_trains_in_two_replays():
+    net = nn.Sequential(nn.Embedding(50, 64), nn.Linear(64, 64), nn.LayerNorm(64)).cuda()
+
+    def attend(tokens):
+        heads = net(tokens).view(2, 9, 4, 16).transpose(1, 2)
+        return heads.sort(-1).values @ heads.mT.softmax(-1)
+
+    compiled = replaying(attend)
+    assert asked(lambda: step(compiled, list(net.parameters()), ids(50, 2, 9)), 5) == Counter(replays=2)
+
+
+@scenario()
+def each_size_gets_its_own_recording():
+    w, compiled = randn(70, grad=True), replaying(lambda x, w: (x * w).softmax(1), dynamic=True)
+    for rows in (8, 20) * 3:
+        step(compiled, [w], x := randn(rows, 70, grad=True), w)
+        assert x.grad.shape == (rows, 70)
+    assert asked(lambda: [step(compiled, [w], randn(n, 70, grad=True), w) for n in (8, 20)]) == Counter(replays=4)
+
+
+@scenario()
+def a_write_reaches_the_callers_tensor_however_it_is_aligned():
+    def bump(x):
+        return x.add_(1).sum()
+
+    compiled, whole = replaying(bump), randn(65)
+    for x in (whole[1:], whole[:64], whole[1:]):
+        for _ in range(3):
+            with launches() as seen:
+                compiled(x)
+            assert x.data_ptr() in {address for _, address in seen}
+
+
+@scenario()
+def a_written_buffer_is_replayed():
+    norm = nn.BatchNorm1d(16).cuda()
+    compiled = replaying(norm)
+    assert asked(lambda: step(compiled, list(norm.parameters()), randn(8, 16)), 5) == Counter(replays=2)
+
+
+@scenario()
+def backward_is_not_replayed_without_its_forward():
+    w, compiled = randn(70, grad=True), replaying(lambda x, scale: (x * w).sin() + scale)
+    with gk_backend.record() as report:
+        did = asked(lambda: step(compiled, [w], randn(8, 70), torch.tensor(2.0)), 4)
+    assert did.keys() == {"kernels"}
+    assert "its forward is not replayed" in verdicts(report)[1][1]
+
+
+@scenario()
+def a_graph_from_the_cache_replays():
+    net = nn.Linear(16, 16).cuda()
+    asked(lambda: step(replaying(net), list(net.parameters()), randn(8, 16)), 3)
+    torch.compiler.reset()
+    with mock.patch.object(driver, "plan", None):
+        compiled = replaying(net)
+        assert asked(lambda: step(compiled, list(net.parameters()), randn(8, 16)), 4) == Counter(replays=2)
+
+
+# ---- streams ----
+
+
+class launches(list):
+    """The stream and the first argument of each generated launch."""
+
+    def __enter__(self):
+        def note(config, function, arguments):
+            self.append((config.contents.stream or 0, ctypes.c_uint64.from_address(arguments[0]).value))
+
+        self.callback, self.slot = LaunchCallback(note), ctypes.c_void_p.in_dll(hollow_library(), "report_launch")
+        self.slot.value = ctypes.cast(self.callback, ctypes.c_void_p).value
+        return self
+
+    def __exit__(self, *_):
+        self.slot.value = None
+
+
+def streams_of(call):
+    call()
+    with launches() as seen:
+        call()
+    return [stream for stream, _ in seen]
+
+
+@scenario("default", "reduce-overhead")
+def forward_and_backward_launch_on_the_chosen_streams(mode):
+    side = torch.cuda.Stream()
+
+    def forked(x):
+        y = x.exp()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            z = (y * 2).softmax(1)
+            done = side.record_event()
+        torch.cuda.current_stream().wait_event(done)
+        return z.sin()
+
+    x, compiled = randn(8, 70, grad=True), replaying(forked, mode)
+    assert streams_of(lambda: step(compiled, [x], x)) == [0, side.cuda_stream, 0] * 2
+    assert len(gk_backend.explain(forked, x).graphs) == 6
+
+
+@scenario()
+def the_callers_stream_and_set_stream_are_followed():
+    first, second = torch.cuda.Stream(), torch.cuda.Stream()
+
+    def switching(x):
+        y = x.exp()
+        torch.cuda.set_stream(second)
+        return y.sin()
+
+    def call():
+        with torch.cuda.stream(first):
+            compiled(randn(8))
+
+    compiled = compile_strictly(switching)
+    assert streams_of(call) == [first.cuda_stream, second.cuda_stream]
+
+
+@scenario()
+def autocast_and_no_grad_outlast_a_change_of_stream():
+    side = torch.cuda.Stream()
+
+    def mixed(x):
+        with torch.autocast("cuda"), torch.no_grad():
+            y = x @ x
+            with torch.cuda.stream(side):
+                z = x @ x
+        return y, z, x @ x
+
+    results = compile_strictly(mixed)(randn(8, 8, grad=True))
+    assert [(y.dtype, y.requires_grad) for y in results] == [(torch.half, False)] * 2 + [(torch.float, True)]
+
+
+@scenario()
+def a_checkpoint_on_a_side_stream_is_compiled():
+    side = torch.cuda.Stream()
+
+    def saving(x):
+        with torch.cuda.stream(side):
+            return checkpoint(lambda x: x.sin().sin(), x, use_reentrant=False)
+
+    x, compiled = randn(8, grad=True), compile_strictly(saving)
+    assert streams_of(lambda: step(compiled, [x], x)) == [side.cuda_stream] * 2
+
+
+@scenario()
+def symbolic_sizes_weights_and_writes_cross_streams():
+    side, linear = torch.cuda.Stream(), nn.Linear(70, 70).cuda()
+
+    def crossing(x, total):
+        rows, y = len(x) * 2, linear(x)
+        with torch.cuda.stream(side):
+            total.add_(y.detach().sum(0))
+            y = y.repeat(2, 1).view(rows, 7, 10)
+        return y.exp()
+
+    compiled, total = compile_strictly(crossing, dynamic=True), randn(70)
+    with gk_backend.record() as report:
+        for rows in (8, 13):
+            assert compiled(randn(rows, 70), total).shape == (2 * rows, 7, 10)
+            assert side.cuda_stream in streams_of(partial(step, compiled, [], randn(rows, 70), total))
+    assert [graph.kind for graph in report.graphs].count("forward") == 3
+    assert linear.weight.grad.shape == (70, 70)
+
+
+@scenario()
+def a_size_that_depends_on_data_crosses_streams():
+    side = torch.cuda.Stream()
+
+    def selecting(x, count):
+        y = x.new_ones(count.item())
+        with torch.cuda.stream(side):
+            return y.cumsum(0) * 2
+
+    assert compile_strictly(selecting)(randn(8), torch.tensor(5)).shape == (5,)
+
+
+@scenario()
+def what_another_stream_reads_outlives_its_last_use():
+    side = torch.cuda.Stream()
+
+    def forked(x):
+        y = x + 1
+        with torch.cuda.stream(side):
+            z = y * 2
+        return z, x - 1
+
+    x, compiled = randn(8), compile_strictly(forked)
+    with launches() as seen:
+        _, later = compiled(x)
+    assert later.data_ptr() != dict(seen)[side.cuda_stream]
+
+
+def outcomes():
+    from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+    found = {}
+    for name, run in SCENARIOS.items():
+        torch.compiler.reset()
+        reset_cudagraph_trees()
+        try:
+            found[name] = run()
+        except Exception:
+            found[name] = traceback.format_exc()
+    return found
+
+
+def test_scenarios():
+    failures = [f"{name}:\n{failure}" for name, failure in under_hollow(outcomes).items() if failure]
+    assert not failures, "\n".join(failures)
+
+
+@pytest.mark.gpu
+def test_replay_sees_new_inputs():
+    compiled = replaying(lambda x: (x * 2).softmax(1))
+    for _ in range(4):
+        x = randn(8, 70)
+        torch.testing.assert_close(compiled(x), (x * 2).softmax(1))
