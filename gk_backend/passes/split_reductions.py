@@ -24,17 +24,22 @@ SMALL = 1 << 16
 SHORT_ROW = 256
 #: The shortest and the longest strip, across contiguous columns and along a contiguous row.
 COLUMN_CHUNKS, ROW_CHUNKS = (16, 512), (1 << 12, 1 << 16)
+#: The shortest strip on a GPU whose programs take whole rows, so that only more strips give more programs.
+WHOLE_ROWS_CHUNK = 4
 
 
 def split_reductions(graph: LiteGraph, context: Context) -> LiteGraph:
     def is_large(node: Node) -> bool:
         return node.op.startswith("reduce_") and graph.hint(node.inputs[0].numel) >= SMALL
 
+    large = list(filter(is_large, graph.ops))
+
     def rule(b: Composer, node: Node, inputs: list[Node]) -> Node | None:
         if not is_large(node):
             return None
         axes = list(node.attrs["axes"])
-        pieces = _pieces(b, inputs[0].shape, axes, context.machine(node.device))
+        whole_rows = any(_crosses(node, other) for other in large)
+        pieces = _pieces(b, inputs[0].shape, axes, context.machine(node.device), whole_rows)
         if pieces is None:
             return None
         context.decide("split_reductions", node.name, "split", "its rows are too few or not contiguous")
@@ -45,7 +50,12 @@ def split_reductions(graph: LiteGraph, context: Context) -> LiteGraph:
             partial = pieces.reduced(combiner_of(node), inputs[0])
         return b.reduce(combiner_of(node), partial, axes, keep_dims=True)
 
-    return Composer().rebuild(graph, rule) if any(map(is_large, graph.ops)) else graph
+    return Composer().rebuild(graph, rule) if large else graph
+
+
+def _crosses(one: Node, other: Node) -> bool:
+    """Whether two reductions run along different axes of one shape, as in a norm's backward. They tend to fuse."""
+    return one.inputs[0].shape == other.inputs[0].shape and set(one.attrs["axes"]).isdisjoint(other.attrs["axes"])
 
 
 @dataclass(frozen=True)
@@ -101,7 +111,9 @@ class _Strips:
         return b.along(b.minimum(b.sub(length, starts), self.chunk), self.axes[0], len(self.shape))
 
 
-def _pieces(b: Composer, shape: sizes.Shape, axes: list[int], machine: Machine) -> _Rows | _Strips | None:
+def _pieces(
+    b: Composer, shape: sizes.Shape, axes: list[int], machine: Machine, whole_rows: bool = False
+) -> _Rows | _Strips | None:
     def count(chosen: list[int]) -> int:
         return b.hint(sizes.product(shape[axis] for axis in chosen))
 
@@ -116,7 +128,12 @@ def _pieces(b: Composer, shape: sizes.Shape, axes: list[int], machine: Machine) 
     run = [axis for axis in reduced if all(other < reduced[0] or other > axis for other in kept)]
     shortest, longest = COLUMN_CHUNKS if by_column else ROW_CHUNKS
     chunk = min(max(1 << (count(run) // wanted).bit_length() >> 1, shortest), longest)
-    return _Strips(b, shape, run, chunk) if count(run) >= (16 if by_column else 2) * chunk else None
+    if count(run) < (16 if by_column else 2) * chunk:
+        return None
+    if by_column and whole_rows and machine.has_atomics:
+        while chunk > WHOLE_ROWS_CHUNK and count(run) < machine.workers * chunk:
+            chunk //= 2
+    return _Strips(b, shape, run, chunk)
 
 
 def _offset_from_statistic(total: Node) -> Node | None:

@@ -23,6 +23,8 @@ REGISTER_BUDGET = 40_960
 SMALLEST_TILE, SEGMENT_TILE, PLAIN_TILE, LOOPED_TILE = 256, 512, 1024, 2048
 #: A contiguous axis gets at least this many lanes: a cache line of float32.
 COALESCED = 32
+#: Bytes that memory moves at least. A reduction with too few programs narrows its tiles to this.
+SECTOR = 32
 #: Loops that a test forces take small steps, so that small tensors need several.
 FORCED_LOOP_BLOCK = 8
 #: The interpreter's time goes by steps, not elements, up to about this tile.
@@ -82,8 +84,11 @@ def tiled(nest: Nest, order: Sequence[Axis], kernel: Kernel, bucket: Bucket, mac
         if bucket.forms.looped and axis not in nest.owner:
             useful[dim] = min(useful[dim], FORCED_LOOP_BLOCK)
 
-    for axis in _lane_axes(nest, order, kernel):
+    lane_axes = _lane_axes(nest, order, kernel)
+    for axis in lane_axes:
         tiling = tiling.having(order.index(axis), min(COALESCED, useful[order.index(axis)]))
+    for axis in (axis for axis in lane_axes if axis in nest.owner and nest.inner):
+        tiling = _narrowed(tiling, order.index(axis), _sector_lanes(nest, axis, kernel), hints, machine)
 
     room = 0 if bucket.forms.looped else min(LARGEST_BOUNDED, REGISTER_BUDGET // _live_words(nest))
     for dim, axis in inside_out:
@@ -110,6 +115,23 @@ def tiled(nest: Nest, order: Sequence[Axis], kernel: Kernel, bucket: Bucket, mac
         if axis in nest.owner and isinstance(axis.extent, int) and 0 < axis.extent <= block:
             tiling = tiling.having(dim, block, "whole")
     return tiling
+
+
+def _narrowed(tiling: Tiling, dim: int, fewest_lanes: int, known: Hints, machine: Machine) -> Tiling:
+    """With narrower blocks of a grid axis, until every multiprocessor has a program or each has little to do."""
+    depth = math.prod(sizes.evaluate(each.length, known) for each in tiling.dimensions if each.role != "grid")
+    while tiling.programs(known) < machine.workers:
+        block = tiling.dimensions[dim].block // 2
+        if block < fewest_lanes or block * depth < PLAIN_TILE:
+            break
+        tiling = tiling.having(dim, block)
+    return tiling
+
+
+def _sector_lanes(nest: Nest, axis: Axis, kernel: Kernel) -> int:
+    """The lanes along an axis with which the loads of a reduction fill their sectors."""
+    loads = [load for load in nest.loads() if axis in load.address.axes and not load.address.axes <= set(nest.owner)]
+    return max((SECTOR // kernel.buffers[load.slot].dtype.itemsize for load in loads), default=COALESCED)
 
 
 def evened(tilings: Sequence[Tiling], kernel: Kernel) -> list[Tiling]:
