@@ -26,7 +26,7 @@ from triton.runtime.interpreter import TensorHandle
 from gk_backend.compat.triton_compiler import LANGUAGE_LOCK
 
 _LIBDEVICE: dict[str, Callable[..., torch.Tensor]] = {
-    "rint": torch.round,
+    "nearbyint": torch.round,
     **{
         name: getattr(torch, name)
         for name in (

@@ -14,8 +14,9 @@ class MachineCode:
     ptx: str = field(repr=False)
     architecture: str
     warps: int
-    registers: int  # of one thread
-    stack_bytes: int  # of one thread: spills and local arrays
+    #: Of one thread; None if the machine code is in a format that cannot be read.
+    registers: int | None
+    stack_bytes: int | None  # spills and local arrays
     shared_bytes: int
     #: The bytes that one thread moves with the widest global load, and with the widest store or atomic.
     load_bytes: int
@@ -39,7 +40,7 @@ class MachineCode:
         with LANGUAGE_LOCK:
             compiled = machine_code(source, gpu)
         ptx, usage = _without_debug_info(compiled.asm["ptx"]), resource_usage(compiled)
-        resources = source.launch.warps, usage["REG"], usage["STACK"], compiled.metadata.shared
+        resources = source.launch.warps, usage.get("REG"), usage.get("STACK"), compiled.metadata.shared
         return MachineCode(ptx, f"sm_{gpu.arch}", *resources, _widest(ptx, "ld"), _widest(ptx, "st|atom|red"))
 
 

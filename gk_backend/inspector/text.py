@@ -102,7 +102,8 @@ def _resources(kernel: KernelReport) -> tuple[Any, ...]:
     return (
         kernel.name,
         code.registers,
-        *map(in_bytes, (code.stack_bytes, code.shared_bytes, code.load_bytes, code.store_bytes)),
+        None if code.stack_bytes is None else in_bytes(code.stack_bytes),
+        *map(in_bytes, (code.shared_bytes, code.load_bytes, code.store_bytes)),
     )
 
 

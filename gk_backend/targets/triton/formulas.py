@@ -47,7 +47,7 @@ _FLOAT64 = _ANY_TYPE | {
     "is_nan": "{0} != {0}",
     "floor": "tl.floor({0})",
     "ceil": "tl.ceil({0})",
-    "round": "libdevice.rint({0})",
+    "round": "libdevice.nearbyint({0})",  # ROCm has no `rint` on Triton 3.6
 }
 _FLOAT32 = _FLOAT64 | {"div": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}
 
