@@ -56,6 +56,45 @@ def test_unfit_folder_warns_once_and_is_not_used(folder, problem):
     assert len(caught) == 1
 
 
+@pytest.fixture
+def windows(tmp_path, monkeypatch):
+    """There, `os` has no user ids, and every folder claims that all may write to it."""
+    for name in ("geteuid", "getuid", "fchmod"):
+        monkeypatch.delattr(os, name)
+    monkeypatch.setenv("HOME", str(home := tmp_path / "home"))
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    (home / "cache").mkdir(parents=True)
+    for each in (home, home / "cache"):
+        each.chmod(0o777)
+    monkeypatch.setenv("GK_CACHE_DIR", str(home / "cache"))
+    return home
+
+
+def test_on_windows_a_folder_in_the_users_own_is_used(windows, monkeypatch):
+    assert cache.store(["key"], b"chosen").parent == windows / "cache" and cache.read("key") == b"chosen"
+    monkeypatch.delenv("GK_CACHE_DIR")
+    assert cache.store(["key"], b"default").is_relative_to(windows) and cache.read("key") == b"default"
+
+
+@pytest.mark.parametrize("through_link", [False, True])
+def test_on_windows_any_other_folder_is_not(windows, folder, monkeypatch, through_link):
+    cache.store(["key"], b"planted")
+    (windows / "cache").rename(folder)
+    (windows / "link").symlink_to(folder)
+    monkeypatch.setenv("GK_CACHE_DIR", str(windows / "link" if through_link else folder))
+    with pytest.warns(GraphKernelWarning, match="outside your user folder"):
+        assert [cache.read("key"), cache.store(["key"], b"content")] == [None, None]
+
+
+def test_on_windows_a_file_in_use_need_not_be_replaced_by_its_equal(windows, monkeypatch):
+    stored = cache.store(["key"], b"content")
+    monkeypatch.setattr(os, "replace", mock.Mock(side_effect=PermissionError("Access is denied")))
+    assert cache.store(["key"], b"content") == stored
+    with pytest.warns(GraphKernelWarning, match="Access is denied"):
+        assert cache.store(["key"], b"other") is None
+    assert cache.read("key") == b"content" and not list(stored.parent.glob("*-partial"))
+
+
 @pytest.mark.parametrize("pattern", ["*-key", "*-content"])
 @pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-1], lambda data: b"\xff\0" + data[2:]])
 def test_damaged_entry_is_a_miss_until_stored_again(folder, pattern, damage):

@@ -66,7 +66,7 @@ def store(keys: Iterable[str], content: bytes) -> Path | None:
         warn_once(
             f"cache {folder}",
             f"the cache folder {folder} cannot be used ({error.strerror or error}), so what is compiled now will not "
-            "outlive this process. Set GK_CACHE_DIR to a folder of your own, with mode 700 and free space.",
+            "outlive this process. Set GK_CACHE_DIR to a folder that has free space and that only you can write to.",
         )
         return None
     return folder / (name + _CONTENT)
@@ -94,6 +94,8 @@ def _hash(content: bytes) -> str:
 
 def _require_private(path: Path) -> None:
     """Whoever can write a file of the cache, or replace its folder, can run code in this process."""
+    if not hasattr(os, "geteuid"):
+        return _require_in_profile(path)
     for each in (path,) if path.is_dir() else (path, path.parent):
         status = each.stat()
         if status.st_uid not in (0, os.geteuid()) or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
@@ -103,13 +105,23 @@ def _require_private(path: Path) -> None:
             raise PermissionError(f"other users can write to {parent}")
 
 
+def _require_in_profile(path: Path) -> None:
+    """Windows reports no true owner or mode, but keeps other users out of a user's own folders."""
+    own = [os.path.realpath(os.path.expanduser("~")), os.path.realpath(platformdirs.user_cache_path())]
+    if not any(map(Path(os.path.realpath(path)).is_relative_to, own)):
+        raise PermissionError("it is outside your user folder, so other users may be able to write to it")
+
+
 def _write_atomically(path: Path, content: bytes) -> None:
     descriptor, partial = tempfile.mkstemp(suffix=_PARTIAL, dir=path.parent)
     try:
         with open(descriptor, "wb") as file:
-            os.fchmod(descriptor, 0o644)  # the folder's mode decides who reads
             file.write(content)
+        os.chmod(partial, 0o644)  # the folder's mode decides who reads
         os.replace(partial, path)
+    except PermissionError:  # Windows cannot replace a file that is open
+        if not path.is_file() or path.read_bytes() != content:
+            raise
     finally:
         Path(partial).unlink(missing_ok=True)
 
