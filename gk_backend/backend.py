@@ -12,6 +12,7 @@ from torch import fx
 from gk_backend.base.options import Options
 from gk_backend.compat import aot, operators
 from gk_backend.compat.partitioner import default_partition, rename_size_inputs
+from gk_backend.frontend.costly_calls import warn_of_costly_calls
 from gk_backend.frontend.decompositions import decompositions
 from gk_backend.frontend.recompute import partition
 from gk_backend.pipeline import progress
@@ -33,6 +34,7 @@ def _compiled(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -
         # Replays share their memory, so two of them must not run at once.
         return by_stream(module, inputs, partial(_compiled, options=options.without_replay()))
     known = Inputs(inputs, options.target)
+    warn_of_costly_calls(module)
     key = cache_key(options, {value.device for value in inputs if isinstance(value, torch.Tensor)}, known.declared)
     compile_graph = partial(compile_fx, options=options, inputs=known)
     with progress.showing("tracing"):

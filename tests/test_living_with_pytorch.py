@@ -475,6 +475,7 @@ def test_nested_compile_region():
     check(lambda x, w: layer(layer(x, w), w).sin(), torch.randn(4, 8), torch.randn(8, 8), grad=True)
 
 
+@pytest.mark.filterwarnings("ignore:graphkernel. flex_attention")
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_flex_attention(dynamic):
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention

@@ -17,6 +17,7 @@ _REASONS = (
     (r"aten\.(sort|topk|searchsorted|kthvalue|_?unique\w*)\.", "kernels do not sort or search"),
     (r"aten\.(nonzero|masked_select|_local_scalar_dense)\.", "its result is a size, or has one, that depends on data"),
     (r"aten\.(rand\w*|bernoulli|normal|uniform)", "kernels draw random numbers only for dropout"),
+    (r"higher_order\.flex_attention", "it is not fused, and so stores every score"),
     (r"higher_order\.", "it runs a subgraph or a kernel of the program's own"),
     (r"(?!aten\.|prims\.)", "it is not one of PyTorch's own ops"),
 )
