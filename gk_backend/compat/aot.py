@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.eval_frame import innermost_fn
 from torch._functorch import config
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import is_fake
@@ -74,7 +75,8 @@ def trace(
             decompositions=dict(decompositions),
             keep_inference_input_mutations=True,
         )(module, inputs)
-    return _for_plain_tensors(compiled, module, inputs, written)
+    # Dynamo turns itself off around what a backend returns. Doing that twice would cost every call.
+    return _for_plain_tensors(innermost_fn(compiled), module, inputs, written)
 
 
 def _needs_autocast_in_backward(module: fx.GraphModule) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ _guards: Any = torch._C._dynamo.guards
 
 #: (shape, strides, dtype) -> a new CPU tensor.
 empty_cpu = _guards._empty_strided_cpu
+#: The same on the current CUDA device.
+empty_cuda = _guards._empty_strided_cuda
 #: (tensor, shape, strides, added offset) -> a tensor on the same storage.
 reinterpret = _guards._reinterpret_tensor
 #: (condition, message): fails without waiting for the device.
@@ -19,3 +22,8 @@ assert_on_device = torch._assert_async
 def version(tensor: torch.Tensor) -> int:
     """Counts the writes that PyTorch has seen; an inference tensor counts none."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def current_gpu_query() -> Callable[[], int]:
+    """A build of torch for CPUs lacks this function."""
+    return getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)

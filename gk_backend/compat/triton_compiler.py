@@ -129,6 +129,11 @@ def device_queries() -> tuple[Callable[[], int], Callable[[int], int]]:
 Launcher = Callable[[int, int, tuple[Any, ...]], None]
 
 
+def build_launcher(compiled: Any) -> None:
+    """Triton 3.6 compiles a C module for each signature. It lands in Triton's cache, where `load` finds it."""
+    triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
+
+
 def load(compiled: Any) -> Launcher:
     """Load code on the current device. It is unloaded when `compiled` is freed."""
     wrapper = compiled.run  # loads the module, which sets `function`

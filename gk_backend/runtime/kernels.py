@@ -24,6 +24,7 @@ class KernelRunner:
     def __init__(self, unit: Unit, target: Target, options: Options) -> None:
         self.unit, self.target, self.options = unit, target, options
         self.variants: dict[Hashable, Variant] = {}
+        self._classify, self._by_group = target.classifier(unit.kernel), dict[Hashable, Variant]()
         self.for_sizes = lru_cache(REMEMBERED_SIZES)(self._prepare)
 
     def source(self, key: Hashable) -> Source | CompileError:
@@ -42,10 +43,13 @@ class KernelRunner:
             self.variants[key] = built
 
     def _prepare(self, *sizes: int) -> Run:
-        key = self.target.variant(self.unit.kernel, sizes)
-        if key not in self.variants:
-            build([(self, key)])
-        run = self.variants[key](sizes)
+        group = self._classify(*sizes)
+        if (variant := self._by_group.get(group)) is None:
+            key = self.target.variant(self.unit.kernel, sizes)
+            if key not in self.variants:
+                build([(self, key)])
+            variant = self._by_group[group] = self.variants[key]
+        run = variant(sizes)
         if self.options.verify:
             return partial(Check(self.unit, self.target, sizes).launch, run, self.options.dump_dir)
         return run

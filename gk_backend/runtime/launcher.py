@@ -30,6 +30,9 @@ class Launcher:
         self.program, self.values = program, program.values()
         self.namespace: dict[str, Any] = {
             "empty_cpu": tensors.empty_cpu,
+            "empty_cuda": tensors.empty_cuda,
+            "current_gpu": tensors.current_gpu_query(),
+            "on_gpu": torch.cuda.device,
             "empty_strided": torch.empty_strided,
             "reinterpret": tensors.reinterpret,
             "kept_plan": plans.kept_plan,
@@ -44,6 +47,9 @@ class Launcher:
         self._addressed = {
             name for step in program.steps if not isinstance(step, ir.Call) for name in ir.names_used(step)
         }
+        allocated = (step.value.device for step in program.steps if isinstance(step, ir.Alloc))
+        #: It is made the current device, on which allocating is several times as fast.
+        self._gpu = next((device for device in allocated if device.type == "cuda" and device.index is not None), None)
         self._begin()
         for number, step in enumerate(program.steps):
             first = len(self._lines)
@@ -56,6 +62,11 @@ class Launcher:
 
     def _begin(self) -> None:
         inputs = self.program.inputs
+        if self._gpu is not None:
+            self._lines += [
+                f"if current_gpu() != {self._gpu.index}:",
+                f"    with on_gpu({self._gpu.index}): return run(inputs)",
+            ]
         self._lines += [f"[{', '.join(value.name for value in inputs)}] = inputs", "inputs.clear()"]
         self.namespace.update({value.name: value.attrs["value"] for value in self.program.constants})
         # The others reveal nothing, and an effect token, traced as an empty tensor, arrives as None.
@@ -68,10 +79,9 @@ class Launcher:
 
     def _step(self, step: ir.Step) -> None:
         match step:
-            case ir.Alloc(value) if value.device == CPU:
-                self._lines.append(
-                    f"{value.name} = empty_cpu({self._text((value.shape, value.strides, value.dtype))[1:-1]})"
-                )
+            case ir.Alloc(value) if value.device in (CPU, self._gpu):
+                layout = self._text((value.shape, value.strides, value.dtype))[1:-1]
+                self._lines.append(f"{value.name} = empty_{value.device.type}({layout})")
             case ir.Alloc(value):
                 options = f"dtype={self._text(value.dtype)}, device={self._text(value.device)}"
                 self._lines.append(

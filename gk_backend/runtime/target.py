@@ -29,6 +29,9 @@ class Target(Protocol):
     def variant(self, kernel: Kernel, sizes: tuple[int, ...]) -> Hashable:
         """The coarse bucket of these sizes. All sizes in a bucket share one build, so buckets must be few."""
 
+    def classifier(self, kernel: Kernel) -> Callable[..., Hashable]:
+        """A fast function of the sizes, one an argument. Those with equal results have the same variant."""
+
     def generate(self, kernel: Kernel, variant: Any) -> Source:
         """Print a variant. Needs no compiler and no device."""
 

@@ -39,6 +39,11 @@ class ShapeFunction:
         return namespace[self.name]
 
 
+def function_of(symbols: Iterable[sympy.Symbol], expression: str, **helpers: Any) -> Callable[..., Any]:
+    """For what must be worked out at every new size. `expression` is Python that names the symbols."""
+    return eval(f"lambda {', '.join(map(str, symbols))}: ({expression})", helpers)
+
+
 def variable(symbol: sympy.Symbol) -> sympy.Symbol:
     """The symbol under a name that no keyword, builtin or tensor has."""
     return sizes.symbol(f"{symbol.name}_", not symbol.is_nonnegative)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -14,6 +14,7 @@ from gk_backend.kernel.axes import specialised
 from gk_backend.kernel.values import Check, Kernel
 from gk_backend.runtime.target import Run, Source, Variant
 from gk_backend.symbolic import sizes as symbolic
+from gk_backend.symbolic.shape_function import function_of
 from gk_backend.targets.cpu.printer import Entry, print_kernel
 from gk_backend.targets.cpu.toolchain import Toolchain
 
@@ -36,6 +37,9 @@ class CpuTarget:
             size if symbol in kernel.widths and (as_traced or size <= EXACT_WIDTHS) else None
             for symbol, size, _ in triples
         )
+
+    def classifier(self, kernel: Kernel) -> Callable[..., tuple[int, ...]]:
+        return function_of(kernel.sizes, "".join(f"{symbol}, " for symbol in kernel.sizes if symbol in kernel.widths))
 
     def generate(self, kernel: Kernel, variant: tuple[int | None, ...]) -> Source:
         fixed = {symbol: size for symbol, size in zip(kernel.sizes, variant, strict=True) if size is not None}

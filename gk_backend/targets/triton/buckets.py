@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sympy
 
@@ -13,6 +14,7 @@ from gk_backend.kernel.axes import specialised
 from gk_backend.kernel.values import Access, Kernel, Nest
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Atom, Axis, Divided, Index, Loaded
+from gk_backend.symbolic.shape_function import function_of
 from gk_backend.symbolic.sizes import Size
 
 #: Widths up to this become constants.
@@ -73,17 +75,33 @@ class Bucket:
 
 
 def bucket_of(kernel: Kernel, actual: tuple[int, ...], forced: Forms) -> Bucket:
-    values = dict(zip(kernel.sizes, actual, strict=True))
-    widths = tuple(_width(symbol, value) for symbol, value in values.items() if symbol in kernel.widths)
-    ratio = math.prod(max(1, values[symbol]) / max(1, kernel.hint(symbol)) for symbol in _row_counts(kernel))
-    magnitudes = {symbol: abs(value) for symbol, value in values.items()}
-    wide = forced.wide or any(sizes.evaluate(reach, magnitudes) > LARGEST_32_BIT for reach in _reaches(kernel))
+    growth, wide, holds, *classes = classifier_of(kernel)(*actual)
+    widths = tuple(Width(symbol, *each) for symbol, each in zip(_widths(kernel), classes, strict=True))
     # All or none, and only those that held at the hints, and they take the place of the smallest class of rows.
     multiples = _hidden_multiples(kernel)
-    holds = all(sizes.evaluate(size, values) % divisor == 0 for size, divisor in multiples)
-    growth = (ratio > GROWTH_STEP) - (ratio < 1 / GROWTH_STEP)
     growth = max(growth, 0) if multiples else growth
-    return Bucket(widths, growth, replace(forced, wide=wide), multiples if holds and not growth else ())
+    return Bucket(widths, growth, replace(forced, wide=forced.wide or wide), multiples if holds and not growth else ())
+
+
+@lru_cache(maxsize=1024)
+def classifier_of(kernel: Kernel) -> Callable[..., tuple[Any, ...]]:
+    """From sizes to all that decides their bucket. It runs at every new size, so it is one Python expression."""
+    magnitudes = {symbol: sympy.Symbol(f"abs({symbol})") for symbol in kernel.sizes if not symbol.is_nonnegative}
+
+    def magnitude(size: Size) -> str:
+        return sizes.code(sizes.substitute(size, magnitudes))
+
+    count = " * ".join(f"({magnitude(symbol)} or 1)" for symbol in _row_counts(kernel)) or "1"
+    hinted = math.prod(max(1, kernel.hint(symbol)) for symbol in _row_counts(kernel))
+    growth = f"({count} > {hinted * GROWTH_STEP}) - ({count} * {GROWTH_STEP} < {hinted})"
+    wide = " or ".join(sorted(f"{magnitude(reach)} > {LARGEST_32_BIT}" for reach in _reaches(kernel)))
+    holds = " and ".join(f"{sizes.code(size)} % {divisor} == 0" for size, divisor in _hidden_multiples(kernel))
+    parts = [growth, wide or "False", holds or "True", *(f"width_class({symbol})" for symbol in _widths(kernel))]
+    return function_of(kernel.sizes, ", ".join(parts), width_class=_width_class)
+
+
+def _widths(kernel: Kernel) -> list[sympy.Symbol]:
+    return [symbol for symbol in kernel.sizes if symbol in kernel.widths]
 
 
 def power_of_two_above(count: int) -> int:
@@ -100,11 +118,13 @@ def _largest_accesses(nest: Nest) -> list[Access]:
     return [access for access in accesses if not any(access.address.axes < other.address.axes for other in accesses)]
 
 
-def _width(symbol: sympy.Symbol, value: int) -> Width:
+@lru_cache(maxsize=1024)
+def _width_class(value: int) -> tuple[int | None, int]:
+    """The ceiling and the divisor of a `Width`."""
     if 1 <= value <= LARGEST_FIXED:
-        return Width(symbol, value, 1)
+        return value, 1
     ceiling = power_of_two_above(value) if 1 <= value <= LARGEST_BOUNDED else None
-    return Width(symbol, ceiling, next(divisor for divisor in (16, 4, 1) if value % divisor == 0))
+    return ceiling, next(divisor for divisor in (16, 4, 1) if value % divisor == 0)
 
 
 @lru_cache(maxsize=1024)
@@ -115,7 +135,7 @@ def _hidden_multiples(kernel: Kernel) -> tuple[tuple[Size, int], ...]:
     shown = dict.fromkeys(kernel.sizes, 1)
     for symbol in kernel.widths:
         hint = kernel.hint(symbol)
-        shown[symbol] = hint if hint <= LARGEST_FIXED else _width(symbol, hint).divisor
+        shown[symbol] = hint if hint <= LARGEST_FIXED else _width_class(hint)[1]
     found: dict[Size, int] = {}
     for access in (access for nest in specialised(kernel, {}).nests for access in _largest_accesses(nest)):
         address, lanes = access.address, 2 if kernel.buffers[access.slot].dtype.itemsize == 8 else 4
@@ -137,7 +157,6 @@ def _row_counts(kernel: Kernel) -> list[sympy.Symbol]:
     return [symbol for symbol in kernel.sizes if symbol in extents - kernel.widths]
 
 
-@lru_cache(maxsize=1024)
 def _reaches(kernel: Kernel) -> set[Size]:
     """Bounds on the magnitude of every integer that the kernel computes in its index type."""
     found: set[Size] = set(kernel.sizes)

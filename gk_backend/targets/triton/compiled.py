@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Collection, Sequence
-from math import gcd
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ import torch
 from gk_backend.base.errors import CompileError
 from gk_backend.compat import triton_compiler
 from gk_backend.runtime import cache
-from gk_backend.runtime.target import Run, Source
+from gk_backend.runtime.target import Source, Variant
 from gk_backend.targets.triton.printer import Launch
 
 #: Bytes in the widest load.
@@ -44,6 +44,14 @@ def gpu_of(device: torch.device | int) -> Any:
         raise CompileError(f"Triton needs a GPU driver, a C compiler and Python's headers: {error}") from error
 
 
+def ready_to_load(source: Source) -> Any:
+    """All the slow work for aligned buffers on the kernel's device, which any thread may do."""
+    compiled = machine_code(source, gpu_of(source.launch.device))
+    with suppress(Exception):  # loading tries again, and reports the failure
+        triton_compiler.build_launcher(compiled)
+    return compiled
+
+
 class CompiledVariant:
     def __init__(self, source: Source, aligned: Any) -> None:
         """`aligned` is the machine code for aligned buffers on the kernel's device."""
@@ -52,7 +60,13 @@ class CompiledVariant:
         self._compiled: list[Any] = []  # freeing one unloads it
         self._loaded: dict[tuple[int, tuple[int, ...]], triton_compiler.Launcher] = {}
         with torch.cuda.device(self._launch.device):
-            self._load((torch.cuda.current_device(), ()), aligned)
+            home = torch.cuda.current_device()
+            self._load((home, ()), aligned)
+        current_device, self._current_stream = triton_compiler.device_queries()
+        names: dict[str, Any] = {"current_device": current_device, "current_stream": self._current_stream}
+        names |= {"launch": self._loaded[home, ()], "launch_anywhere": self._launch_anywhere}
+        exec(_preparation(self._launch, home), names)
+        self.for_sizes: Variant = names["for_sizes"]
 
     def _load(self, key: tuple[int, tuple[int, ...]], compiled: Any) -> None:
         try:
@@ -68,31 +82,37 @@ class CompiledVariant:
                 self._load(key, machine_code(self._source, gpu_of(key[0]), key[1]))
         return self._loaded[key]
 
-    def __call__(self, sizes: tuple[int, ...]) -> Run:
-        programs = self._launch.programs(sizes)
-        if not programs:
-            return lambda *tensors: None
+    def _launch_anywhere(self, programs: int, tensors: Sequence[torch.Tensor], trailing: tuple[int, ...]) -> None:
         by_value = self._launch.by_value
-        host_slots = [slot for slot, passed in enumerate(by_value) if passed]
-        first_on_device = by_value.index(False)
-        trailing = (*sizes, *self._launch.constants.values())
-        current_device, current_stream = triton_compiler.device_queries()
-        loaded = self._loaded
-
-        def run(*tensors: torch.Tensor) -> None:
-            device = tensors[first_on_device].get_device()
-            if device != current_device():
-                with torch.cuda.device(device):
-                    return run(*tensors)
-            # Given addresses instead of tensors, Triton does not ask the driver about each.
-            operands: list[Any] = [tensor.data_ptr() for tensor in tensors]
-            key = (device, () if gcd(ALIGNMENT, *operands) == ALIGNMENT else _misaligned(operands, by_value))
-            for slot in host_slots:
-                operands[slot] = tensors[slot].item()
-            (loaded.get(key) or self._build(key))(programs, current_stream(device), (*operands, *trailing))
-
-        return run
+        device, pairs = tensors[by_value.index(False)].get_device(), zip(tensors, by_value, strict=True)
+        operands = [tensor.item() if passed else tensor.data_ptr() for tensor, passed in pairs]
+        key = device, tuple(slot for slot, operand in enumerate(operands) if not by_value[slot] and operand % ALIGNMENT)
+        with torch.cuda.device(device):
+            (self._loaded.get(key) or self._build(key))(programs, self._current_stream(device), (*operands, *trailing))
 
 
-def _misaligned(addresses: Sequence[int], by_value: Sequence[bool]) -> tuple[int, ...]:
-    return tuple(slot for slot, address in enumerate(addresses) if address % ALIGNMENT and not by_value[slot])
+def _preparation(launch: Launch, home: int) -> str:
+    """Straight-line Python for the usual launch: aligned buffers on the current device, where the kernel was loaded.
+
+    Given addresses instead of tensors, Triton does not ask the driver about each.
+    """
+    slots = range(len(launch.by_value))
+    on_device = [slot for slot in slots if not launch.by_value[slot]]
+    tensors, operands = ("".join(f"{stem}_{slot}, " for slot in slots) for stem in ("tensor", "operand"))
+    readings = ", ".join(f"tensor_{slot}.{'data_ptr' if slot in on_device else 'item'}()" for slot in slots)
+    low_bits = " | ".join(f"operand_{slot}" for slot in on_device)
+    trailing = "".join(f"{value}, " for value in (*launch.sizes, *launch.constants.values()))
+    return f"""\
+def for_sizes(sizes):
+    [{", ".join(map(str, launch.sizes))}] = sizes
+    programs = {launch.programs_code}
+
+    def run({tensors}):
+        {operands}= {readings},
+        if ({low_bits}) % {ALIGNMENT} or not tensor_{on_device[0]}.get_device() == current_device() == {home}:
+            launch_anywhere(programs, ({tensors}), ({trailing}))
+        else:
+            launch(programs, current_stream({home}), ({operands}{trailing}))
+
+    return run if programs else lambda *tensors: None
+"""

@@ -61,6 +61,13 @@ class Launch:
         known = dict(zip(self.sizes, sizes, strict=True))
         return sum(tiling.programs(known) for tiling in self.tilings)
 
+    @property
+    def programs_code(self) -> str:
+        """`programs` as a Python expression in the sizes."""
+        grids = ([each for each in tiling.dimensions if each.role == "grid"] for tiling in self.tilings)
+        counts = ([f"(({sizes.code(each.length)} + {each.block - 1}) // {each.block})" for each in g] for g in grids)
+        return " + ".join(" * ".join(count) or "1" for count in counts) or "0"
+
 
 def printed(kernel: Kernel, bucket: Bucket, machine: Machine) -> Source:
     kernel = bucket.applied(kernel)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -13,8 +13,8 @@ from gk_backend.base.options import self_checks
 from gk_backend.compat.triton_compiler import LANGUAGE_LOCK, SM_90
 from gk_backend.kernel.values import Kernel
 from gk_backend.runtime.target import Source, Variant
-from gk_backend.targets.triton.buckets import Bucket, Forms, bucket_of
-from gk_backend.targets.triton.compiled import CompiledVariant, gpu_of, machine_code
+from gk_backend.targets.triton.buckets import Bucket, Forms, bucket_of, classifier_of
+from gk_backend.targets.triton.compiled import CompiledVariant, machine_code, ready_to_load
 from gk_backend.targets.triton.interpreted import InterpretedVariant
 from gk_backend.targets.triton.printer import printed
 
@@ -32,6 +32,9 @@ class TritonTarget:
     def variant(self, kernel: Kernel, sizes: tuple[int, ...]) -> Bucket:
         return bucket_of(kernel, sizes, self.forced)
 
+    def classifier(self, kernel: Kernel) -> Callable[..., Hashable]:
+        return classifier_of(kernel)
+
     def generate(self, kernel: Kernel, variant: Bucket) -> Source:
         return printed(kernel, variant, self.machine)
 
@@ -43,7 +46,7 @@ class TritonTarget:
 
 def _start_compiling(source: Source, pool: ThreadPoolExecutor) -> Future[Any] | None:
     if source.launch.device.type != "cpu":
-        return pool.submit(lambda: machine_code(source, gpu_of(source.launch.device)))
+        return pool.submit(ready_to_load, source)
     # The interpreter accepts programs that the compiler rejects.
     return pool.submit(machine_code, source, SM_90) if self_checks() else None
 
@@ -51,6 +54,7 @@ def _start_compiling(source: Source, pool: ThreadPoolExecutor) -> Future[Any] | 
 def _built(source: Source, job: Future[Any] | None) -> Variant | CompileError:
     try:
         compiled = job and job.result()
-        return InterpretedVariant(source) if source.launch.device.type == "cpu" else CompiledVariant(source, compiled)
+        is_interpreted = source.launch.device.type == "cpu"
+        return InterpretedVariant(source) if is_interpreted else CompiledVariant(source, compiled).for_sizes
     except CompileError as error:
         return error
