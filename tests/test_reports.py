@@ -57,7 +57,7 @@ def test_a_plan_is_a_launch_on_the_cpu_and_a_sort_for_triton(target, set_threads
     def gather_and_sum(x, source, destination):
         return torch.zeros_like(x).index_add(0, destination, x[source])
 
-    edges = gk_backend.constant_index(torch.randint(20_000, (2, 400_000)))
+    edges = torch.randint(20_000, (2, 400_000))
     torch.use_deterministic_algorithms(True)
     set_threads(16)
     try:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from card import figures
 from card.races import Race, compile_contenders, run_race
 from card.venue import Venue
 from checking import run_check
@@ -49,6 +50,7 @@ def sections(venue: Venue) -> list[Section]:
     return [
         _checks("smoke", SMOKE, venue),
         _races("targets", ("segment", "dense"), ("float32",), venue),
+        Section("figures", "figures", figures.steps(venue), timed=True),
         _checks("checks", [name for name in CHECKS if name not in SMOKE], venue),
         _races("halves", ("segment", "dense"), ("bfloat16",), venue),
         _races("more", ("segment_more", "dense_more"), ("float32", "bfloat16"), venue),
