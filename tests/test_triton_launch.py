@@ -5,7 +5,9 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -13,9 +15,14 @@ from torch.testing import assert_close
 
 pytest.importorskip("triton")
 
+import triton
+from triton.backends.nvidia.driver import CudaLauncher
+
 import triton_kernels as kernels
 from gk_backend.base.errors import CompileError
 from gk_backend.targets.triton.compiled import machine_code
+from stand_ins import from_ptx
+from support import check
 from triton_kernels import ROWS, WIDTH, run, source_of
 
 STAND_IN = Path(__file__).with_name("triton_stand_in.py")
@@ -110,3 +117,40 @@ def test_launch_can_be_captured_in_a_cuda_graph():
     x.normal_()
     graph.replay()
     assert torch.equal(y, x.T)
+
+
+def launch_through_the_wrapper():
+    from ptx.device import counting
+
+    def scaled_sums(x, index, scale):
+        return torch.zeros_like(x).index_add(0, index, x * scale).softmax(1)
+
+    args = torch.randn(41, 20)[1:], torch.randint(40, (40,)), torch.tensor(0.5)
+    wrapper = mock.patch.object(CudaLauncher, "__call__", autospec=True, side_effect=CudaLauncher.__call__)
+    with mock.patch("triton.__version__", "99.0.0"), counting() as launches, wrapper as wrapped:
+        check(scaled_sums, *args, target="triton", dynamic=True)
+    return wrapped.call_count, len(launches)
+
+
+def test_an_unknown_release_of_triton_computes_the_same():
+    through_the_wrapper, launches = from_ptx(launch_through_the_wrapper)
+    assert through_the_wrapper == launches > 0
+
+
+def threads_that_build_launchers(folder):
+    from triton.runtime import build
+
+    def compile_c(*args, **kwargs):
+        threads.append(threading.current_thread() is threading.main_thread())
+        return real(*args, **kwargs)
+
+    triton.knobs.cache.dir, threads, real = folder, [], build._build
+    with mock.patch.object(build, "_build", compile_c):
+        check(lambda x: (x.cumsum(0), x.sum() + x.double().cumsum(1)), torch.ones(5, 5), target="triton")
+    return threads
+
+
+@pytest.mark.skipif(not triton.__version__.startswith("3.6"), reason="later releases share one launcher")
+def test_launchers_are_built_beside_each_other(tmp_path):
+    on_the_calling_thread = from_ptx(threads_that_build_launchers, str(tmp_path))
+    assert len(on_the_calling_thread) >= 2 and not any(on_the_calling_thread)

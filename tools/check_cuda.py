@@ -142,7 +142,8 @@ def work_stays_on_the_programs_stream(compile: Compile) -> None:
             return (x * 2).softmax(1)
 
     did = last_of(2, compile(fn), randn(8, 70))
-    assert not did["kernels"] or hollow_count("last_stream") == side.cuda_stream, "launched on another stream"
+    assert did["kernels"], "no kernel was generated"
+    assert hollow_count("last_stream") == side.cuda_stream, "launched on another stream"
 
 
 def compiler(backend: str) -> Compile:
