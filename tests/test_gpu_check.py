@@ -77,11 +77,12 @@ def test_a_target_is_met_only_by_every_race_on_a_card(gcn, venue, verdict):
 
 def test_an_unreached_check_is_a_problem_and_an_unreached_race_is_not():
     checks = {"passed": {"launches": 1}, "unreached check": results.NOT_REACHED}
-    races = {"unreached race": results.NOT_REACHED, "lost": rows(ours=None), "no peer": rows(inductor=None)}
+    races = {"unreached race": results.NOT_REACHED, "lost": rows(ours=None), "gcn[float32]": rows(inductor=None)}
+    races["one_hub[float32]"] = rows(inductor=None)  # which decides no target
     found = {"checks": checks, "races": races}
     both = [Section("", "checks", checks, required=True), Section("", "races", races)]
     assert results.problems(found, both, CARD) == ["unreached check", "lost"]
-    assert results.problems(found, both, REHEARSAL) == ["unreached check", "lost", "no peer"]
+    assert results.problems(found, both, REHEARSAL) == ["unreached check", "lost", "gcn[float32]"]
 
 
 def test_a_rehearsals_file_is_not_taken_for_a_cards(tmp_path):

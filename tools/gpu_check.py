@@ -19,6 +19,7 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +28,8 @@ import torch
 import _paths  # noqa: F401
 from card import results as records
 from card.sections import Section, sections
-from card.venue import GPU_SCALE, Venue, find_venue
+from card.venue import GPU_SCALE, Venue, enter, find_venue
 from card.worker import Crew
-from checkout import use_this_checkout
 
 BUDGET_SECONDS, STEP_SECONDS = 540, 120
 REHEARSAL_BUDGET_SECONDS, REHEARSAL_STEP_SECONDS = 7200, 600
@@ -50,7 +50,7 @@ class Run:
 
     def section(self, section: Section) -> None:
         kept = self.results[section.key]
-        steps = {name: step for name, step in section.steps.items() if not records.is_done(kept[name], self.venue)}
+        steps = {name: step for name, step in section.steps.items() if not records.is_done(kept[name])}
         if steps:
             self.say(f"---- {section.title}: {len(steps)} steps")
         for name, result in self.crew.run({name: section.warm_ups[name] for name in steps if name in section.warm_ups}):
@@ -136,13 +136,11 @@ def main() -> int:
 
     out.parent.mkdir(parents=True, exist_ok=True)
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the workers fill the cores already
-    if not venue.has_values:
-        os.environ["HOLLOW_ZEROS"] = "1"
     budget, limit = (
         (BUDGET_SECONDS, STEP_SECONDS) if venue.is_card else (REHEARSAL_BUDGET_SECONDS, REHEARSAL_STEP_SECONDS)
     )
     budget = budget if options.budget is None else options.budget
-    run = Run(venue, results, out, Crew(options.workers or worker_count(venue), use_this_checkout, budget, limit))
+    run = Run(venue, results, out, Crew(options.workers or worker_count(venue), partial(enter, venue), budget, limit))
     run.say(f"{venue.name}; a race shows time, peak memory and first call for {', '.join(venue.peers)} and graphkernel")
     try:
         run.everything(chosen)

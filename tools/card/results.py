@@ -57,23 +57,24 @@ def read(path: Path, venue: Venue) -> dict[str, Any]:
     return dict(results)
 
 
-def has_failed(result: Result, venue: Venue) -> bool:
-    """On a card, a peer's failure only leaves a target undecided. A rehearsal is there to prevent that."""
-    rows = [result.get(name, {}) for name in (OURS, *(() if venue.is_card else venue.peers))]
-    return any("failed" in row for row in (result, *rows))
+def has_failed(result: Result, contenders: Sequence[str] = (OURS,)) -> bool:
+    return any("failed" in row for row in (result, *(result.get(name, {}) for name in contenders)))
 
 
-def is_done(result: Result, venue: Venue) -> bool:
-    return "skipped" not in result and not has_failed(result, venue)
+def is_done(result: Result) -> bool:
+    return "skipped" not in result and not has_failed(result)
 
 
 def problems(results: dict[str, Any], sections: Sequence[Section], venue: Venue) -> list[str]:
-    return [
-        name
-        for section in sections
-        for name in section.steps
-        if has_failed(result := results[section.key][name], venue) or (section.required and "skipped" in result)
-    ]
+    """On a card, a peer's failure only leaves a target undecided. A rehearsal is there to prevent that."""
+
+    def is_problem(name: str, section: Section) -> bool:
+        result, work = results[section.key][name], WORKLOADS.get(name.partition("[")[0])
+        needs_peers = not venue.is_card and work is not None and (work.group, False) in TARGETS
+        contenders = [OURS, *venue.peers] if needs_peers else [OURS]
+        return has_failed(result, contenders) or (section.required and "skipped" in result)
+
+    return [name for section in sections for name in section.steps if is_problem(name, section)]
 
 
 def outcome(name: str, result: Result, venue: Venue) -> str:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 
 import torch
 
+from checkout import use_this_checkout
 from ptx.tally import is_under_on_ptx
 from stand_in_driver import under_hollow
 
@@ -27,9 +29,18 @@ class Venue:
         return ["eager", "inductor"] if self.device == "cuda" else ["eager"]
 
 
+def enter(venue: Venue) -> None:
+    """Sets up a worker's process."""
+    use_this_checkout()
+    if not venue.has_values:
+        os.environ["HOLLOW_ZEROS"] = "1"
+        torch.backends.cudnn.enabled = False  # it brings its own runtime, which finds no card
+        torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 def find_venue(interpret: bool) -> Venue | None:
     if interpret or is_under_on_ptx():
         return Venue("ptx" if is_under_on_ptx() else "interpreter", device="cpu", check_scale=0.01, race_scale=0.002)
     if under_hollow():
-        return Venue("hollow", has_values=False, check_scale=0.05, race_scale=0.02)
+        return Venue("hollow", has_values=False, race_scale=0.02)
     return Venue(torch.cuda.get_device_name(), is_card=True) if torch.cuda.is_available() else None
