@@ -24,6 +24,7 @@ TOLERANCE = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 2e-3, tor
 #: A share of random events may be this many standard deviations off.
 DEVIATIONS = 6
 DROPPED = 0.25
+DECIDING_STAGES = "segment_atomic_add", "split_reductions", "integer_extremes"
 #: Kinds of kernel, each with the text that shows it in the source.
 MARKS = {
     "64-bit": "tl.program_id(0).to(tl.int64)",
@@ -43,7 +44,7 @@ Program = tuple[Function, list[tuple[Any, ...]]]
 class Check:
     build: Callable[[Size], Program]
     dtype: torch.dtype
-    #: What must have been generated: a scatter strategy, a role of an axis, "split", "packed", or a key of MARKS.
+    #: What must have been generated, in the words of `generated_kinds`.
     needs: tuple[str, ...] = ()
     replays: int = 0  # CUDA graphs that the last call must replay
     exact: bool = False
@@ -93,8 +94,13 @@ def run_check(case: Check, size: Size) -> dict[str, Any]:
 
 
 def generated_kinds(report: Report, sources: Sequence[Source]) -> set[str]:
+    """Verdicts of passes, library calls, keys of MARKS, roles of axes, "packed", "long segments"."""
     decisions = [decision for graph in report.graphs for decision in graph.decisions]
-    kinds = {decision.verdict for decision in decisions if decision.stage in ("segment_atomic_add", "split_reductions")}
+    kinds = {decision.verdict for decision in decisions if decision.stage in DECIDING_STAGES}
+    kinds |= {str(call.op) for graph in report.graphs for call in graph.library_calls}
+    parts = (part for graph in report.graphs for kernel in graph.kernels for part in kernel.unit.parts)
+    if any("typical" in node.attrs for part in parts for node in part.graph.ordered_nodes()):
+        kinds.add("long segments")
     for source in sources:
         kinds |= {kind for kind, mark in MARKS.items() if mark in source.text.partition("@triton.jit")[2]}
         kinds |= {dimension.role for tiling in source.launch.tilings for dimension in tiling.dimensions}

@@ -256,12 +256,13 @@ def atomic_mean(s: Size) -> Program:
     return _combining(s, ("mean",))
 
 
-@check(torch.float64, torch.bfloat16, torch.int64, exact=True, needs=("atomic", "atomics"))
+@check(torch.int64, exact=True, needs=("atomic", "atomics"))
+@check(torch.float32, torch.float64, torch.bfloat16, exact=True, needs=("atomic", "on integers"))
 def atomic_maximum(s: Size) -> Program:
     return _combining(s, ("amax",))
 
 
-@check(exact=True, needs=("atomic", "atomics"))
+@check(exact=True, needs=("atomic", "on floats"))
 def scatter_extrema_with_nan(s: Size) -> Program:
     def fn(base, messages, dst):
         return base.scatter_reduce(0, dst, messages, "amax"), base.scatter_reduce(0, dst, messages, "amin")
@@ -331,13 +332,34 @@ def bags_with_gradient(s: Size) -> Program:
     return fn, [(s.randn(rows, 20, grad=True), items, starts)]
 
 
-@check(deterministic=True, needs=("segmented",))
+@check(deterministic=True, needs=("segmented", "long segments"))
 def deterministic_scatter(s: Size) -> Program:
     def fn(x, src, dst):
         return torch.zeros_like(x).index_add(0, dst, x[src].tanh()), x.square().sum()
 
-    nodes, src, dst = _edges(s)
-    return fn, [(s.randn(nodes, 48, grad=True), src, s.skewed_ids(nodes, len(dst)))]
+    nodes, edges = s.n(3001), max(301, s.n(20_011))
+    return fn, [(s.randn(nodes, 48, grad=True), s.ids(nodes, edges), s.skewed_ids(nodes, edges))]
+
+
+def _convolve(x: Tensor, src: Tensor, dst: Tensor) -> Tensor:
+    return torch.zeros_like(x).index_add(0, dst, x[src] * 2).relu()
+
+
+@check(exact=True, needs=("segmented",))
+def declared_index(s: Size) -> Program:
+    """At a card's size, an index with hubs gets its long segments split, and an even one does not."""
+    nodes, edges = max(300, s.n(3001)), max(4001, s.n(200_003))
+    src, targets = constant_index(s.ids(nodes, edges)), (s.ids(nodes, edges), s.skewed_ids(nodes, edges))
+    return _convolve, [(_whole(s, nodes, 64, grad=True), src, constant_index(dst)) for dst in targets]
+
+
+@check(exact=True, deterministic=True, needs=("segmented", "aten.searchsorted.Tensor"))
+def index_sorted_by_construction(s: Size) -> Program:
+    def fn(x: Tensor, messages: Tensor, ids: Tensor) -> Tensor:
+        return x.index_add(0, ids.sort().values, messages * 2)
+
+    nodes, _, dst = _edges(s)
+    return fn, [(_whole(s, nodes, 20), _whole(s, len(dst), 20), dst)]
 
 
 # ---- random numbers ----
@@ -390,10 +412,6 @@ def wide_scatter(s: Size) -> Program:
 # ---- CUDA graphs: CPU tensors have none, and check only the values ----
 
 
-def _convolve(x: Tensor, src: Tensor, dst: Tensor) -> Tensor:
-    return torch.zeros_like(x).index_add(0, dst, x[src] * 2).relu()
-
-
 def _new_graphs(s: Size, grad: bool = False) -> list[tuple[Any, ...]]:
     """Each call has other contents, so a replay that reads stale inputs shows."""
     graphs = [_edges(s) for _ in range(REPLAYED_CALLS)]
@@ -415,12 +433,12 @@ def replayed_dropout(s: Size) -> Program:
     return _two_dropouts, [(_ones(s),)] * REPLAYED_CALLS
 
 
-@check(exact=True, deterministic=True, mode="reduce-overhead", replays=1, needs=("segmented",))
+@check(exact=True, mode="reduce-overhead", replays=1, needs=("segmented",))
 def replayed_constant_index(s: Size) -> Program:
     """The plan of the first index must not be replayed for the second."""
     features, sources, targets = zip(*_new_graphs(s), strict=True)
     edges = [(constant_index(sources[n]), constant_index(targets[n])) for n in (0, 1)]
-    return _convolve, [(x, src, dst) for src, dst in edges for x in features[:2]]
+    return _convolve, [(x, src, dst) for src, dst in edges for x in features]
 
 
 @check(exact=True, mode="max-autotune", replays=1)

@@ -26,7 +26,7 @@ SMOKE = (
     "scatter_add[bfloat16]",
     "scatter_extrema_with_nan[float32]",
     "scatter_runs[float32]",
-    "deterministic_scatter[float32]",
+    "declared_index[float32]",
     "wide_offsets[int8]",
     "replayed_inference[float32]",
     "replayed_dropout[float32]",
