@@ -1,8 +1,10 @@
 """CUDA graphs and streams. Each scenario runs on CUDA tensors that compute nothing, and all share one process."""
 
 import ctypes
+import itertools
 import traceback
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 from unittest import mock
 
@@ -10,10 +12,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import gk_backend
-from gk_backend.pipeline import driver
+from gk_backend.pipeline import capture, driver
 from gk_backend.runtime import plans
 from stand_in_driver import LaunchCallback, hollow_count
 from stand_in_driver import under_hollow as hollow_library
@@ -330,6 +334,54 @@ def outcomes():
 def test_scenarios():
     failures = [f"{name}:\n{failure}" for name, failure in under_hollow(outcomes).items() if failure]
     assert not failures, "\n".join(failures)
+
+
+class Waits(TorchDispatchMode):
+    """Notes whether each op that may be captured waits for the device. Others end the sample."""
+
+    def __init__(self):
+        super().__init__()
+        self.of = {}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        is_listed = capture.never_waits(str(op)) or op is torch.ops.aten.equal.default
+        if not (is_listed or op.is_view or "empty" in str(op)) or any(t.layout != torch.strided for t in tensors):
+            raise NotImplementedError
+        before = hollow_count("waits") + hollow_count("stream_waits")
+        result = op(*args, **kwargs or {})
+        has_mask = "index" in str(op) and any(t.dtype in (torch.bool, torch.uint8) for t in tensors)
+        if is_listed and not has_mask and all(t.is_cuda for t in (*tensors, *filter(torch.is_tensor, [result]))):
+            self.of[str(op)] = self.of.get(str(op)) or hollow_count("waits") + hollow_count("stream_waits") > before
+        return result
+
+
+def waits_in_the_operator_database():
+    from torch.testing._internal.common_methods_invocations import BinaryUfuncInfo, UnaryUfuncInfo, op_db
+
+    # These need libraries that have no stand-in, such as NVRTC.
+    left_out = ("linalg", "jiterator", "sparse", "fft", "special", "prod", "cumprod", "masked.prod", "masked.cumprod")
+    ops = [
+        op for op in op_db if not (op.name.startswith(left_out) or isinstance(op, (UnaryUfuncInfo, BinaryUfuncInfo)))
+    ]
+    waits = Waits()
+    for op, is_deterministic in itertools.product(ops, (False, True)):
+        torch.use_deterministic_algorithms(is_deterministic, warn_only=True)
+        with suppress(Exception):  # values are zeros here
+            for sample in itertools.islice(op.sample_inputs("cuda", torch.float32, op.supports_autograd), 10):
+                with suppress(Exception), waits:
+                    results = [y for y in tree_leaves(op(sample.input, *sample.args, **sample.kwargs)) if y.grad_fn]
+                    torch.autograd.backward(results, list(map(torch.ones_like, results)))
+    return waits.of
+
+
+@pytest.mark.slow
+def test_no_op_that_is_captured_waits(monkeypatch):
+    monkeypatch.setenv("HOLLOW_ZEROS", "1")
+    waited = under_hollow(waits_in_the_operator_database)
+    assert len(waited) > 200
+    assert [op for op in waited if waited[op]] == ["aten.equal.default"]  # the control
+    assert not capture.never_waits("aten.equal.default")
 
 
 @pytest.mark.gpu

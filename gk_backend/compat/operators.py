@@ -43,7 +43,9 @@ def is_random(target: Any) -> bool:
 
 
 def is_pointwise(name: str) -> bool:
-    return name.startswith("aten.") and torch.Tag.pointwise in _named(name).tags
+    """PyTorch tags `equal` so too, though it gives one answer, on the host."""
+    tags = _named(name).tags if name.startswith("aten.") else ()
+    return torch.Tag.pointwise in tags and torch.Tag.data_dependent_output not in tags
 
 
 def returns_new_tensors(target: Any) -> bool:

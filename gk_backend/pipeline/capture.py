@@ -63,7 +63,12 @@ def _may_wait(call: Node, operands: list[Node]) -> bool:
         return True  # a mask becomes a list of positions, whose length the host must know
     if any(operand.dtype is not None and operand.device != call.device for operand in operands):
         return not operators.is_pointwise(name)
-    return not (_NEVER_WAITS.match(name) or (operators.is_pointwise(name) and call.dtype is not None))
+    return not never_waits(name)
+
+
+def never_waits(op: str) -> bool:
+    """Given dense tensors on one GPU, and no mask for an index."""
+    return bool(_NEVER_WAITS.match(op)) or operators.is_pointwise(op)
 
 
 def _is_tensor_or_size(value: Node) -> bool:
