@@ -6,13 +6,12 @@ import torch.nn.functional as F
 
 pytest.importorskip("triton")
 
+import gk_backend
 import triton_kernels as kernels
 from gk_backend.base.machine import H100
-from planning import planned
 from stand_ins import from_ptx
 from support import check
 from triton_kernels import source_of
-from workloads import Workload
 
 
 def layer_norm(x, weight, bias):
@@ -23,12 +22,10 @@ def programs(kernel):
     return source_of(kernel).launch.programs(kernel.hints)
 
 
-@pytest.mark.parametrize("rows, width", [(65_536, 1024), (1024, 768)])
+@pytest.mark.parametrize("rows, width", [(16_384, 1024), (1024, 768)])
 def test_each_launch_of_a_norms_backward_fills_the_card(rows, width):
-    def build(size):
-        return layer_norm, [size.randn(*shape, grad=True) for shape in ((rows, width), (width,), (width,))]
-
-    _, backward = planned(Workload("dense", build, train=True), 1)
+    arguments = [torch.zeros(shape, requires_grad=True) for shape in ((rows, width), width, width)]
+    _, backward = gk_backend.explain(layer_norm, *arguments, options={"strict": True, "target": "triton"}).graphs
     assert [programs(kernel.unit.kernel) >= H100.workers for kernel in backward.kernels] == [True, True]
 
 
