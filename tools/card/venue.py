@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import threading
 from dataclasses import dataclass
 
 import torch
+from tqdm import tqdm
 
 from checkout import use_this_checkout
 from ptx.tally import is_under_on_ptx
@@ -32,6 +34,7 @@ class Venue:
 def enter(venue: Venue) -> None:
     """Sets up a worker's process."""
     use_this_checkout()
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which leaks with a warning when the worker is killed
     if not venue.has_values:
         os.environ["HOLLOW_ZEROS"] = "1"
         torch.backends.cudnn.enabled = False  # it brings its own runtime, which finds no card
