@@ -41,6 +41,7 @@ class Warp:
         self, module: Module, lanes: int, memory: GlobalMemory, shared: PrivateMemory, counters: Counters | None
     ) -> None:
         self.module, self.lanes, self.counters = module, lanes, counters
+        self._last_access: object = None  # to global memory, in this run of straight-line code
         local = PrivateMemory("local", lanes, 1, 0, module.local_bytes)
         self.spaces: dict[str, GlobalMemory | PrivateMemory] = {
             "global": memory,
@@ -72,6 +73,7 @@ class Warp:
             end, count = function.runs[pc], int(np.count_nonzero(here))
             if self.counters:
                 self.counters.instructions += count * (end - pc)
+                self._last_access = None
             for instruction in function.code[pc:end]:
                 self._execute(instruction, None if count == self.lanes else here)
             last = function.code[end - 1]
@@ -177,7 +179,10 @@ class Warp:
                 access = f"{problem} {size}-byte access to {memory.name} address {address[first]:#x}"
                 raise Fault(f"{access} by {self.describe(lanes[first])}, at: {op.text}")
         if self.counters and space == "global":
-            self.counters.traffic[op.opcode].count(lanes // WARP, address, size)
+            # Triton may repeat a load for each element of a vector, and ptxas keeps only the first.
+            last, self._last_access = self._last_access, (op.opcode, lanes.tobytes(), address.tobytes())
+            if op.name != "ld" or last != self._last_access:
+                self.counters.traffic[op.opcode].count(lanes // WARP, address, size)
         return memory.data.view(unsigned(bits)), (offsets // (bits // 8))[:, None] + np.arange(count)
 
     def describe(self, lane: int) -> str:
