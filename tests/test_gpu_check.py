@@ -106,10 +106,12 @@ def test_a_resumed_run_repeats_only_what_did_not_pass(tmp_path):
     assert [result["run"] for result in json.loads(out.read_text())["checks"].values()] == [1, 2, 2, 2]
 
 
-def test_nothing_follows_when_every_smoke_check_fails(tmp_path):
+def test_nothing_follows_when_every_smoke_check_fails(tmp_path, capsys):
     smoke = Section("smoke", "checks", dict.fromkeys("ab", partial(dict, failed="no driver")))
     run = Run(CARD, {}, tmp_path / "results.json", InProcess())
-    run.everything([smoke, Section("later", "checks", {"c": dict})])
+    run.everything(both := [smoke, Section("later", "checks", {"c": dict})])
+    run.summary(both, ["a", "b"])
+    assert "1 steps were not reached" in capsys.readouterr().out
     assert run.results["checks"]["c"] == results.NOT_REACHED
 
 

@@ -73,11 +73,13 @@ class Run:
                 self.say("Every smoke check failed, so the rest is not worth the card's time.")
                 return
 
-    def summary(self, failed: Sequence[str]) -> None:
+    def summary(self, chosen: Sequence[Section], failed: Sequence[str]) -> None:
         self.say(f"---- against the best of {', '.join(self.venue.peers)}")
         for group, row in self.results["standings"].items():
             self.say(records.standing_line(group, row))
         self.say(f"Not passed: {', '.join(failed)}" if failed else "Nothing failed.")
+        if left := sum(self.results[each.key][name] == records.NOT_REACHED for each in chosen for name in each.steps):
+            self.say(f"{left} steps were not reached; --resume goes on with them.")
         self.say(f"Results are in {self.out}")
 
 
@@ -146,7 +148,7 @@ def main() -> int:
         run.everything(chosen)
     finally:
         run.crew.stop()
-    run.summary(failed := records.problems(results, chosen, venue))
+    run.summary(chosen, failed := records.problems(results, chosen, venue))
     return int(bool(failed))
 
 
