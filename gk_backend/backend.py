@@ -19,7 +19,7 @@ from gk_backend.pipeline import progress
 from gk_backend.pipeline.cache_key import cache_key
 from gk_backend.pipeline.driver import compile_fx, is_too_large
 from gk_backend.pipeline.inputs import Inputs
-from gk_backend.pipeline.streams import by_stream, uses_streams
+from gk_backend.pipeline.streams import compiled_by_stream, uses_streams
 from gk_backend.runtime import cache
 
 
@@ -32,7 +32,7 @@ def graphkernel(
 def _compiled(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
     if uses_streams(module):
         # Replays share their memory, so two of them must not run at once.
-        return by_stream(module, inputs, partial(_compiled, options=options.without_replay()))
+        return compiled_by_stream(module, inputs, partial(_compiled, options=options.without_replay()), options)
     known = Inputs(inputs, options.target)
     warn_of_costly_calls(module)
     key = cache_key(options, {value.device for value in inputs if isinstance(value, torch.Tensor)}, known.declared)

@@ -1,5 +1,7 @@
 """The segmented strategy on the Triton target: when it is chosen, how its plan is made, and its long segments."""
 
+import gc
+import weakref
 from unittest import mock
 
 import pytest
@@ -91,12 +93,53 @@ def test_a_kept_plan_follows_writes_views_and_declarations(sorts):
     assert plans_made(edges[:2]) == 1
 
 
+@pytest.mark.parametrize("declared", [lambda edges: edges, lambda edges: edges[0], torch.detach])
+def test_gradients_follow_a_write_to_a_declared_index(target, declared):
+    x, edges = whole(500, 16).requires_grad_(), torch.randint(500, (2, 2000))
+    compiled = compile_strictly(layer, target=target)
+    constant_index(declared(edges))
+    for _ in range(2):
+        assert_same(*(torch.autograd.grad(fn(x, edges).sum(), x) for fn in (compiled, layer)), exact=True)
+        edges.copy_(torch.randint(500, (2, 2000)))
+
+
+def test_a_declaration_keeps_no_memory_alive():
+    for inference in (False, True):
+        with torch.inference_mode(inference):
+            edges = constant_index(torch.randint(50, (2, 300)))
+            compile_strictly(layer, target="triton")(whole(50, 16), edges)
+        storage = weakref.ref(edges.untyped_storage())
+        del edges
+        torch.compiler.reset()
+        gc.collect()
+        assert storage() is None
+
+
+def test_two_declared_indices_may_take_turns_beside_a_third(sorts):
+    def joined(x, shared, own):
+        return x.new_zeros(50, 16).index_add(0, torch.cat((own, shared)), x)
+
+    x, compiled = whole(200, 16), compile_strictly(joined, target="triton")
+    shared, *others = (constant_index(torch.randint(50, (100,))) for _ in range(3))
+    for own in others * 2:
+        assert torch.equal(compiled(x, shared, own), joined(x, shared, own))
+        assert torch.equal(compiled(x, own, shared), joined(x, own, shared))
+    assert sorts.call_count == 4
+
+
+def test_mini_batches_of_a_declared_index_are_not_sorted(sorts):
+    x, compiled = whole(50, 16), compile_strictly(layer, target="triton")
+    for edges in constant_index(torch.randint(50, (10, 2, 100))):
+        assert torch.equal(compiled(x, edges), layer(x, edges))
+    assert not sorts.called
+
+
 def test_kept_plans_are_bounded():
     edges, compiled = constant_index(torch.randint(10, (2, 60))), compile_strictly(layer, target="triton", dynamic=True)
-    for nodes in range(10, 40):
+    for nodes in range(10, 30):
         compiled(whole(nodes, 16), edges)
     (made,) = plans._kept[edges.untyped_storage()].made.values()
-    assert 1 < len(made) <= plans.MOST_KEPT * 120 // 70
+    assert len(made) == plans.MOST_KEPT
 
 
 def test_an_index_that_the_graph_writes_is_not_kept():

@@ -23,6 +23,7 @@ from stand_in_driver import LaunchCallback, hollow_count
 from stand_in_driver import under_hollow as hollow_library
 from stand_ins import under_hollow
 from support import compile_strictly
+from test_strategies import strategies_of
 
 SCENARIOS = {}
 
@@ -97,6 +98,30 @@ def a_new_plan_is_made_outside_the_replay_and_needs_no_new_capture():
             assert (asked(lambda: compiled(x, edges)), sorts.call_count) == (Counter(replays=1), 1)
             other = gk_backend.constant_index(ids(100, 2, 900))
             assert (asked(lambda: compiled(x, other)), sorts.call_count) == (Counter(replays=1), 2)
+
+
+@scenario()
+def a_replayed_backward_knows_the_declared_index():
+    x, edges, compiled = randn(100, 16, grad=True), gk_backend.constant_index(ids(100, 2, 900)), replaying(layer)
+    with mock.patch.object(plans._Kept, "has_hubs", return_value=False), gk_backend.record() as report:
+        assert asked(lambda: step(compiled, [x], x, edges), 5) == Counter(replays=2)
+    assert strategies_of(report) == {"segmented"}
+
+
+@scenario()
+def the_programs_own_capture_keeps_no_plan():
+    x, compiled = randn(100, 16), compile_strictly(layer)
+    compiled(x, gk_backend.constant_index(ids(100, 2, 900)))
+    edges = gk_backend.constant_index(ids(100, 2, 900))
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        compiled(x, edges)
+    assert not any(plans._kept[edges.untyped_storage()].made.values())
+
+
+@scenario()
+def the_current_gpu_stays_the_programs():
+    compiled = compile_strictly(lambda x: (x * 2, torch.randperm(8, device="cuda")))
+    assert [str(y.device) for y in compiled(torch.randn(8, device="cuda:1"))] == ["cuda:1", "cuda:0"]
 
 
 WAITING = {
@@ -315,6 +340,48 @@ def what_another_stream_reads_outlives_its_last_use():
     with launches() as seen:
         _, later = compiled(x)
     assert later.data_ptr() != dict(seen)[side.cuda_stream]
+
+
+@scenario()
+def a_derived_size_crosses_streams():
+    side = torch.cuda.Stream()
+
+    def flattening(x):
+        y = torch.cat((x, x)).flatten()
+        with torch.cuda.stream(side):
+            return y.exp()
+
+    compiled = compile_strictly(flattening, dynamic=True)
+    assert streams_of(lambda: compiled(randn(5, 7))) == [0, side.cuda_stream]
+
+
+def hooked(side, x):
+    y = x * 2
+    with torch.cuda.stream(side):
+        z = y.sin()
+    y.register_hook(lambda gradient: gradient * 5)
+    return z + y
+
+
+def differentiated(side, x):
+    side.wait_stream(torch.cuda.current_stream())
+    return torch.func.grad(lambda x: x.sin().sum())(x) + torch.vmap(torch.cos)(x)
+
+
+def written_through_an_alias(side, x):
+    y = x * 2
+    alias = y.detach()
+    with torch.cuda.stream(side):
+        alias.clamp_(max=1)
+        return y * 3
+
+
+@scenario("hooked", "differentiated", "written_through_an_alias")
+def what_cannot_be_cut_at_a_stream_is_still_right(name):
+    """CPU tensors have values. These fall back, so `strict` is off."""
+    fn, x = partial(globals()[name], torch.cuda.Stream()), torch.randn(8, requires_grad=True)
+    compiled = torch.compile(fn, backend="graphkernel")
+    torch.testing.assert_close(*((y, *torch.autograd.grad(y.sum(), x)) for y in (compiled(x), fn(x))))
 
 
 def outcomes():

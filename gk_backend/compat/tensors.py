@@ -27,3 +27,11 @@ def version(tensor: torch.Tensor) -> int:
 def current_gpu_query() -> Callable[[], int]:
     """A build of torch for CPUs lacks this function."""
     return getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+
+
+def version_witness(tensor: torch.Tensor) -> torch.Tensor:
+    """An empty tensor with the version counter of `tensor` and its views, which keeps none of their memory alive."""
+    with torch.inference_mode(tensor.is_inference()):
+        witness = tensor.detach()
+        witness.data = witness.new_empty(0)
+    return witness

@@ -14,7 +14,7 @@ from gk_backend.compat.rollback import rolled_back
 from gk_backend.inspector.recording import recording
 from gk_backend.inspector.report import Report
 from gk_backend.inspector.snapshot import preserved, trial_arguments
-from gk_backend.pipeline.streams import by_stream, uses_streams
+from gk_backend.pipeline.streams import compiled_by_stream, uses_streams
 
 
 def explain(
@@ -28,7 +28,7 @@ def explain(
 
     def plan_then_run_eagerly(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if uses_streams(module):
-            return by_stream(module, inputs, plan_then_run_eagerly)
+            return compiled_by_stream(module, inputs, plan_then_run_eagerly, parsed)
         plan_only(module, inputs, parsed)
         return module.forward
 

@@ -28,7 +28,7 @@ from gk_backend.inspector.snapshot import preserved, trial_arguments
 from gk_backend.pipeline.compiled import CompiledGraph
 from gk_backend.pipeline.driver import compile_fx
 from gk_backend.pipeline.inputs import Inputs
-from gk_backend.pipeline.streams import by_stream, uses_streams
+from gk_backend.pipeline.streams import compiled_by_stream, uses_streams
 from gk_backend.program.steps import Launch, Program
 
 WARM_UP_CALLS = 2
@@ -121,7 +121,7 @@ class _Stopwatch:
 
     def backend(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if uses_streams(module):
-            return by_stream(module, inputs, self.backend)
+            return compiled_by_stream(module, inputs, self.backend, self._options)
         known = Inputs(inputs, self._options.target)
         compile_graph = partial(compile_fx, options=self._options, inputs=known, finish=self._timed)
         return aot.trace(module, inputs, compile_graph, partition, decompositions(self._options.disables))

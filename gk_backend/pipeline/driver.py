@@ -58,7 +58,7 @@ def compile_fx(
         else:
             run = finish(compiled)
     except Exception as error:
-        failure, run, replay = _excuse(error, options), AsTraced(module), None
+        failure, run, replay = excuse(error, options), AsTraced(module), None
         trace.Trace(kind, keeps_text=False, failure=failure, traced_ops=run.ops).publish(None)
     is_left_out = kind == "backward" and replay is None
     return AfterReplay(run, inputs.replayed_on) if is_left_out and inputs.replayed_on is not None else run
@@ -99,7 +99,7 @@ class _Programs:
         try:
             return self._finished(_compile(self.graph, self.kind, context, build=True), context)
         except Exception as error:
-            _excuse(error, context.options, "keeps the program that was planned for other indices")
+            excuse(error, context.options, "keeps the program that was planned for other indices")
         return None
 
     def _finished(self, compiled: CompiledGraph, context: Context) -> Boxed:
@@ -118,11 +118,11 @@ def compile_program(source: GraphSource, kind: str, context: Context, build: boo
     except Exception as error:
         if options.opt_level == 0:
             raise
-        failure = _excuse(error, options)
+        failure = excuse(error, options)
     return _compile(source, kind, Context(replace(options, opt_level=0)), build, failure)
 
 
-def _excuse(error: Exception, options: Options, outcome: str = "runs without generated kernels") -> str:
+def excuse(error: Exception, options: Options, outcome: str = "runs without generated kernels") -> str:
     """Warn of a failure and describe it, unless the user has asked for an exception."""
     if options.strict or isinstance(error, GraphKernelWarning):
         raise error

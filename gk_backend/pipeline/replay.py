@@ -8,9 +8,11 @@ from typing import Any
 
 from gk_backend.compat import cuda_graphs
 from gk_backend.compat.aot import Boxed
+from gk_backend.passes.index_facts import INDEX_DTYPES
 from gk_backend.pipeline import capture
 from gk_backend.pipeline.compiled import CompiledGraph, Run
-from gk_backend.program.steps import Call, Free, Program, Step, is_kept_plan
+from gk_backend.program.steps import Call, Free, Program, Step, View, is_kept_plan
+from gk_backend.runtime import plans
 from gk_backend.symbolic import sizes
 
 
@@ -34,24 +36,34 @@ class _Replayed:
         given = {value.attrs.get("size") for value in program.inputs}
         layouts = enumerate((value.shape, value.strides) for value in program.inputs)
         self.resizable = [position for position, layout in layouts if not sizes.symbols_in(layout) <= given]
-        self._halves: tuple[Run | None, Run] | None = None
+        self.borrowed = _borrowed_indices(program) if settings.kind == "forward" else {}
+        self._launchers: tuple[Run | None, Run, Run] | None = None
         self._replays: dict[Hashable, Callable[[list[Any]], Any]] = {}
 
     def __call__(self, inputs: list[Any]) -> Any:
         if self.written and any(inputs[position].data_ptr() % cuda_graphs.ALIGNMENT for position in self.written):
             return self.graph(inputs)
-        with_plans, run = self._halves or self._load()
-        key = self.resizable and tuple((inputs[at].shape, inputs[at].stride()) for at in self.resizable)
+        with_plans, run, borrow = self._launchers or self._load()
+        key = tuple((inputs[at].shape, inputs[at].stride()) for at in self.resizable) if self.resizable else ()
+        # A replay works on a copy of an index, which backward would not know to be constant.
+        own = borrow(inputs.copy()) if plans.declared_among(inputs, self.borrowed.values()) else None
         inputs = with_plans(inputs) if with_plans else inputs
-        replay = self._replays.get(key or None)
-        if replay is None:
-            replay = self._replays[key or None] = self._replaying(run, inputs)
-        return replay(inputs)
+        if key not in self._replays:
+            self._replays[key] = self._replaying(run, inputs)
+        outputs = self._replays[key](inputs)
+        if own is None:
+            return outputs
+        views = dict(zip(self.borrowed, own, strict=True))
+        return [views.get(position, output) for position, output in enumerate(outputs)]
 
-    def _load(self) -> tuple[Run | None, Run]:
-        planning, rest = _without_kept_plans(self.graph.program)
-        self._halves = (self.graph.launcher_of(planning) if planning.steps else None), self.graph.launcher_of(rest)
-        return self._halves
+    def _load(self) -> tuple[Run | None, Run, Run]:
+        program, launcher_of = self.graph.program, self.graph.launcher_of
+        planning, rest = _without_kept_plans(program)
+        names = [program.outputs[position] for position in self.borrowed]
+        views: list[Step] = [step for name in names for step in _views_behind(name, program)[::-1]]
+        borrowing = replace(program, steps=views, outputs=names)
+        self._launchers = launcher_of(planning) if planning.steps else None, launcher_of(rest), launcher_of(borrowing)
+        return self._launchers
 
     def _replaying(self, run: Run, inputs: list[Any]) -> Callable[[list[Any]], Any]:
         program, kind, static = self.graph.program, self.settings.kind, self.settings.static
@@ -62,7 +74,27 @@ class _Replayed:
         return cuda_graphs.replaying(run, inputs, kind, gpu, static, self.written, constants, sources)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_halves": None, "_replays": {}}
+        return {**vars(self), "_launchers": None, "_replays": {}}
+
+
+def _borrowed_indices(program: Program) -> dict[int, int]:
+    """For each output that is an index input or a view of one, the position of that input."""
+    inputs = enumerate(program.inputs)
+    indices = {
+        value.name: at for at, value in inputs if value.dtype in INDEX_DTYPES and value.name not in program.writes
+    }
+    for view in (step for step in program.steps if isinstance(step, View) and step.base in indices):
+        indices[view.value.name] = indices[view.base]
+    return {position: indices[name] for position, name in enumerate(program.outputs) if name in indices}
+
+
+def _views_behind(name: str, program: Program) -> list[View]:
+    chain = []
+    for step in reversed(program.steps):
+        if isinstance(step, View) and step.value.name == name:
+            chain.append(step)
+            name = step.base
+    return chain
 
 
 def _without_kept_plans(program: Program) -> tuple[Program, Program]:
@@ -70,18 +102,18 @@ def _without_kept_plans(program: Program) -> tuple[Program, Program]:
 
     A replay would not notice that a plan was made anew, and one that is made during capture would not outlive it.
     """
-    plans = [step for step in program.steps if isinstance(step, Call) and is_kept_plan(step.value)]
-    names = {plan.value.name for plan in plans}
+    kept = [step for step in program.steps if isinstance(step, Call) and is_kept_plan(step.value)]
+    names = {plan.value.name for plan in kept}
     items = [step for step in program.steps if isinstance(step, Call) and names.intersection(step.operands)]
     steps: list[Step] = []
     for step in program.steps:
         if isinstance(step, Free):
             freed = tuple(name for name in step.names if name not in names)
             steps += [Free(freed)] if freed else []
-        elif not any(step is moved for moved in (*plans, *items)):
+        elif not any(step is moved for moved in (*kept, *items)):
             steps.append(step)
     inputs = [*program.inputs, *(item.value for item in items)]
-    planning = replace(program, steps=[*plans, *items], outputs=[value.name for value in inputs])
+    planning = replace(program, steps=[*kept, *items], outputs=[value.name for value in inputs])
     return planning, replace(program, inputs=inputs, steps=steps)
 
 

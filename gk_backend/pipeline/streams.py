@@ -10,6 +10,7 @@ Between the pieces the program runs as in eager, so the allocator and autograd s
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from itertools import groupby
@@ -18,10 +19,15 @@ from typing import Any, Literal
 import torch
 from torch import fx
 
+from gk_backend.base.errors import warn_once
+from gk_backend.base.options import Options
 from gk_backend.compat import streams
+from gk_backend.pipeline.driver import excuse
 
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 _COMPUTED = torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, tuple, list
+#: These need to see every use of a tensor, or wrap tensors in what a backend cannot take.
+_SPANS_PIECES = re.compile(r"functorch\.(?!autograd_function)|_dual|hook|retain_grad|autograd\.(grad|backward)$")
 
 
 def uses_streams(module: fx.GraphModule, around: int | None = None) -> bool:
@@ -30,10 +36,34 @@ def uses_streams(module: fx.GraphModule, around: int | None = None) -> bool:
     return any(streams.stream_number(node) not in (None, around) or _steers(node) for node in calls)
 
 
-def by_stream(module: fx.GraphModule, inputs: Sequence[Any] = (), backend: Backend | None = None) -> fx.GraphModule:
+def compiled_by_stream(
+    module: fx.GraphModule, inputs: Sequence[Any], backend: Backend, options: Options
+) -> fx.GraphModule:
+    if any(_SPANS_PIECES.search(_full_name(node)) for node in module.graph.nodes if node.op.startswith("call_")):
+        cause = "It uses streams together with hooks or derivatives of its own, which cannot be cut."
+        warn_once(cause, f"a graph runs without generated kernels. {cause}")
+        return _by_stream(module)
+
+    def compiled(piece: fx.GraphModule, operands: Sequence[Any]) -> Callable[..., Any]:
+        try:
+            return backend(piece, operands)
+        except Exception as error:  # AOTAutograd refuses some inputs that share memory, as a cut can make them
+            excuse(error, options)
+        return piece
+
+    return _by_stream(module, inputs, compiled)
+
+
+def _full_name(node: fx.Node) -> str:
+    return f"{getattr(node.target, '__module__', '')}.{getattr(node.target, '__name__', node.target)}"
+
+
+def _by_stream(module: fx.GraphModule, inputs: Sequence[Any] = (), backend: Backend | None = None) -> fx.GraphModule:
     """With no backend, the pieces run as they were traced."""
     graph, parts = fx.Graph(), dict[str, Any]()
     copies = {node: graph.node_copy(node) for node in module.graph.find_nodes(op="placeholder")}
+    # A piece needs the symbols themselves to make sense of a size such as `n // 2`.
+    symbols = [node for node in copies if isinstance(streams.traced_value(node), torch.SymInt)] if backend else []
     fakes = dict(zip(copies, map(streams.as_fake, inputs), strict=False))
 
     def copied(node: fx.Node) -> fx.Node:
@@ -44,7 +74,7 @@ def by_stream(module: fx.GraphModule, inputs: Sequence[Any] = (), backend: Backe
     calls = (node for node in module.graph.nodes if node.op.startswith("call_"))
     with torch.set_grad_enabled(torch.is_grad_enabled()):
         for (number, job), nodes in groupby(calls, lambda node: (streams.stream_number(node), _job(node))):
-            piece, operands, results = _extracted(module, list(nodes))
+            piece, operands, results = _extracted(module, list(nodes), symbols)
             run: Callable[..., Any] = piece
             if backend and job == "steer":
                 fakes.update({node: streams.as_fake(streams.traced_value(node)) for node in results})
@@ -77,7 +107,7 @@ class _OnStream(torch.nn.Module):
 def _attribute(node: fx.Node) -> Any:
     """A subgraph, such as the body of a checkpoint, has its own streams honoured."""
     value = operator.attrgetter(str(node.target))(node.graph.owning_module)
-    return by_stream(value) if any(_has_streams_of_its_own(value, user) for user in node.users) else value
+    return _by_stream(value) if any(_has_streams_of_its_own(value, user) for user in node.users) else value
 
 
 def _has_streams_of_its_own(value: Any, caller: fx.Node) -> bool:
@@ -101,10 +131,12 @@ def _job(node: fx.Node) -> Literal["steer", "compute", "set state"]:
     return "compute" if any(isinstance(value, _COMPUTED) for value in values) else "set state"
 
 
-def _extracted(module: fx.GraphModule, nodes: Sequence[fx.Node]) -> tuple[fx.GraphModule, list[fx.Node], list[fx.Node]]:
-    """The nodes as a module of their own, with what it takes and what it gives."""
+def _extracted(
+    module: fx.GraphModule, nodes: Sequence[fx.Node], always: Sequence[fx.Node]
+) -> tuple[fx.GraphModule, list[fx.Node], list[fx.Node]]:
+    """The nodes as a module of their own, with what it takes, which begins with `always`, and what it gives."""
     graph, inside = fx.Graph(), set(nodes)
-    outside = list(dict.fromkeys(o for node in nodes for o in node.all_input_nodes if o not in inside))
+    outside = list(dict.fromkeys([*always, *(o for node in nodes for o in node.all_input_nodes if o not in inside)]))
     operands = [node for node in outside if not _is_held(node)]
     copies = {node: graph.placeholder(f"operand_{position}") for position, node in enumerate(operands)}
     held = {node: _attribute(node) for node in outside if _is_held(node)}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import sympy
@@ -30,9 +31,8 @@ class Launcher:
         self.program, self.values = program, program.values()
         self.namespace: dict[str, Any] = {
             "empty_cpu": tensors.empty_cpu,
-            "empty_cuda": tensors.empty_cuda,
+            "empty_here": tensors.empty_cuda,
             "current_gpu": tensors.current_gpu_query(),
-            "on_gpu": torch.cuda.device,
             "empty_strided": torch.empty_strided,
             "reinterpret": tensors.reinterpret,
             "kept_plan": plans.kept_plan,
@@ -48,7 +48,7 @@ class Launcher:
             name for step in program.steps if not isinstance(step, ir.Call) for name in ir.names_used(step)
         }
         allocated = (step.value.device for step in program.steps if isinstance(step, ir.Alloc))
-        #: It is made the current device, on which allocating is several times as fast.
+        #: While it is the current device, allocating on it is several times as fast.
         self._gpu = next((device for device in allocated if device.type == "cuda" and device.index is not None), None)
         self._begin()
         for number, step in enumerate(program.steps):
@@ -63,10 +63,8 @@ class Launcher:
     def _begin(self) -> None:
         inputs = self.program.inputs
         if self._gpu is not None:
-            self._lines += [
-                f"if current_gpu() != {self._gpu.index}:",
-                f"    with on_gpu({self._gpu.index}): return run(inputs)",
-            ]
+            self.namespace["empty_anywhere"] = partial(_empty, self._gpu)
+            self._lines.append(f"empty_cuda = empty_here if current_gpu() == {self._gpu.index} else empty_anywhere")
         self._lines += [f"[{', '.join(value.name for value in inputs)}] = inputs", "inputs.clear()"]
         self.namespace.update({value.name: value.attrs["value"] for value in self.program.constants})
         # The others reveal nothing, and an effect token, traced as an empty tensor, arrives as None.
@@ -205,6 +203,10 @@ class Launcher:
         namespace = {**self.namespace, **callables}
         exec(compile(self.source, f"<graphkernel {self.program.name}>", "exec"), namespace)
         return namespace["run"]
+
+
+def _empty(device: torch.device, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 def _conform(

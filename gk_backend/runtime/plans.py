@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -18,33 +18,39 @@ Plan = tuple[torch.Tensor, torch.Tensor]
 #: (index, number of rows, policy, op to name in an error, dtype of the plan) -> (offsets, order)
 Planner = Callable[[torch.Tensor, int, str, str, torch.dtype], Plan]
 
-#: One recipe keeps plans of at most this many times the entries of its index, such as one for each of its slices.
-MOST_KEPT = 8
+#: The plans that one recipe keeps for one declared index, such as one for each of its rows.
+MOST_KEPT = 16
+#: A GPU ignores the declaration for a view of less than this share of it: mini-batches would each need a sort.
+SMALLEST_SHARE = 1 / 8
 
 
 class _Kept:
     def __init__(self, declared: torch.Tensor) -> None:
-        self.declared, self.version = weakref.ref(declared), tensors.version(declared)
-        self.plans: dict[Hashable, Plan] = {}
-        #: For each recipe and each way of calling it, the state of its operands and the plan made from them.
+        self._witness = tensors.version_witness(declared)
+        self._version = tensors.version(declared)
+        self._plans: dict[Hashable, Plan] = {}
+        #: For each recipe and each way of calling it, the versions of its operands and the plan made from them.
         self.made = weakref.WeakKeyDictionary[Interpreted, dict[Hashable, tuple[Hashable, Plan]]]()
         self.declaration = object()
         self._has_hubs: bool | None = None
 
+    def versions(self, view: torch.Tensor) -> tuple[int, int]:
+        """A view that forward saved for backward may have a counter of its own."""
+        return tensors.version(self._witness), tensors.version(view)
+
     def has_hubs(self, view: torch.Tensor) -> bool:
         """Whether a value is too frequent for one program. It steers only speed, so it is found once for all views."""
-        if self._has_hubs is None:
+        if self._has_hubs is None and not _is_being_captured(view):
             ordered = view.new_empty(0).set_(view.untyped_storage()).sort().values
             longest = 2 * piece_length(len(ordered))
             self._has_hubs = bool((ordered[longest:] == ordered[:-longest]).any())
-        return self._has_hubs
+        return self._has_hubs is not False
 
     def current(self) -> dict[Hashable, Plan]:
         """The plans; a write that PyTorch has seen drops them."""
-        declared = self.declared()
-        if declared is not None and tensors.version(declared) != self.version:
-            self.version, self.plans = tensors.version(declared), {}
-        return self.plans
+        if tensors.version(self._witness) != self._version:
+            self._version, self._plans = tensors.version(self._witness), {}
+        return self._plans
 
 
 _kept: weakref.WeakKeyDictionary[Any, _Kept] = weakref.WeakKeyDictionary()
@@ -63,11 +69,22 @@ def constant_index(index: torch.Tensor) -> torch.Tensor:
     return index
 
 
-def declared_among(inputs: Sequence[Any], positions: Sequence[int]) -> Declared:
+def declared_among(inputs: Sequence[Any], positions: Iterable[int]) -> Declared:
     if not _kept:
         return ()
-    indices = (at for at in positions if inputs[at].layout == torch.strided and not inputs[at].is_floating_point())
-    return tuple((at, kept.has_hubs(inputs[at])) for at in indices if (kept := _kept.get(inputs[at].untyped_storage())))
+    return tuple((at, kept.has_hubs(inputs[at])) for at in positions if (kept := _declaration_of(inputs[at])))
+
+
+def _declaration_of(view: torch.Tensor) -> _Kept | None:
+    if view.layout != torch.strided or view.is_floating_point():
+        return None
+    storage = view.untyped_storage()
+    return _kept.get(storage) if view.nbytes >= SMALLEST_SHARE * storage.nbytes() else None
+
+
+def _is_being_captured(index: torch.Tensor) -> bool:
+    """By the program's own CUDA graph, in which nothing has a value yet."""
+    return index.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def kept_plan(
@@ -80,23 +97,19 @@ def kept_plan(
     declared = [kept for operand in operands if (kept := _kept.get(operand.untyped_storage()))]
     if len(declared) < len(operands):
         return plan_by_sorting(recipe(operands, list(sizes)), *settings)
-    made = declared[0].made.setdefault(recipe, {})
-    key = sizes, settings[0], *((operand.storage_offset(), operand.stride()) for operand in operands)
-    state = [(kept.declaration, tensors.version(operand)) for kept, operand in zip(declared, operands, strict=True)]
-    if key not in made or made[key][0] != tuple(state):
-        made.pop(key, None)
-        plan = plan_by_sorting(recipe(operands, list(sizes)), *settings)
-        if plan[0].is_cuda:  # later calls may be on any stream
-            torch.cuda.current_stream(plan[0].device).synchronize()
-        room = MOST_KEPT * max(operands[0].untyped_storage().nbytes() // operands[0].itemsize, _entries(plan))
-        while made and _entries(plan) + sum(_entries(old) for _, old in made.values()) > room:
+    made, pairs = declared[0].made.setdefault(recipe, {}), list(zip(declared, operands, strict=True))
+    key = sizes, settings[0], *((kept.declaration, view.storage_offset(), view.stride()) for kept, view in pairs)
+    versions = tuple(kept.versions(view) for kept, view in pairs)
+    if key in made and made[key][0] == versions:
+        return made[key][1]
+    plan = plan_by_sorting(recipe(operands, list(sizes)), *settings)
+    if not _is_being_captured(plan[0]):
+        if plan[0].is_cuda:  # any stream may read this plan next, or still be reading the one that it replaces
+            torch.cuda.synchronize(plan[0].device)
+        made[key] = versions, plan
+        if len(made) > MOST_KEPT:
             del made[next(iter(made))]
-        made[key] = tuple(state), plan
-    return made[key][1]
-
-
-def _entries(plan: Plan) -> int:
-    return len(plan[0]) + len(plan[1])
+    return plan
 
 
 def keeping(planner: Planner) -> Planner:
@@ -107,6 +120,8 @@ def keeping(planner: Planner) -> Planner:
         if kept is None:
             return planner(index, count, policy, label, dtype)
         plans, key = kept.current(), (index.storage_offset(), len(index), index.dtype, count, policy, dtype)
+        if key not in plans and _is_being_captured(index):
+            return planner(index, count, policy, label, dtype)
         if key not in plans:
             plans[key] = planner(index, count, policy, label, dtype)
         return plans[key]
