@@ -1,7 +1,9 @@
 #!/usr/bin/env python3
-"""Time the host's share of one launch: a kernel with four tensors and a symbolic size. It needs no GPU.
+"""Time the host's share of one launch: a kernel with four tensors and a symbolic size.
 
-Triton launches go to a stand-in driver, so a real driver's own time is not included.
+    tools/hollow python benchmarks/launch_time.py
+
+Under `hollow` no kernel runs, so a real driver's own time is not included.
 """
 
 from __future__ import annotations
@@ -10,8 +12,6 @@ import statistics
 import sys
 import timeit
 from collections.abc import Callable
-from dataclasses import replace
-from pathlib import Path
 
 import torch
 
@@ -21,18 +21,12 @@ from gk_backend.compat import triton_compiler
 from gk_backend.runtime.kernels import KernelRunner
 from gk_backend.targets.registry import target_for
 
-sys.path.append(str(Path(__file__).resolve().parent.parent / "tools"))
-
-from stand_in_driver import StandIn
-
 LENGTH = 64
 
 
-def runner(target: str, device: str) -> KernelRunner:
-    operands = [torch.randn(LENGTH) for _ in range(3)]
-    report = gk_backend.explain(lambda x, y, z: x * y + z, *operands, options={"target": target}, dynamic=True)
-    unit = report.graphs[0].kernels[0].unit
-    unit = replace(unit, kernel=replace(unit.kernel, device=torch.device(device)))
+def runner(device: str) -> KernelRunner:
+    operands = [torch.zeros(LENGTH, device=device) for _ in range(3)]
+    unit = gk_backend.explain(lambda x, y, z: x * y + z, *operands, dynamic=True).graphs[0].kernels[0].unit
     return KernelRunner(unit, target_for(unit.machine), Options(strict=True))
 
 
@@ -41,15 +35,14 @@ def microseconds(launch: Callable[[], object]) -> float:
 
 
 def main() -> None:
-    a, b, c, d = (torch.zeros(LENGTH) for _ in range(4))
-    native, gpu = runner("auto", "cpu").for_sizes, runner("triton", "cuda:0")
-    driver = StandIn()
-    driver.install()
-    driver.device = a.get_device()  # CPU tensors stand in for CUDA ones
+    if not torch.cuda.is_available():
+        sys.exit("there is no CUDA device; run it under tools/hollow")
+    on_host, (a, b, c, d) = torch.zeros(4, LENGTH).unbind(), torch.zeros(4, LENGTH, device="cuda").unbind()
+    native, gpu = runner("cpu").for_sizes, runner("cuda")
     source, ours = gpu.source(gpu.target.variant(gpu.unit.kernel, (LENGTH,))), gpu.for_sizes
     kernel, constants = triton_compiler.define(source.text, source.launch.name), source.launch.constants
     launches = {
-        "graphkernel, C++": lambda: native(LENGTH)(a, b, c, d),
+        "graphkernel, C++": lambda: native(LENGTH)(*on_host),
         "graphkernel, Triton": lambda: ours(LENGTH)(a, b, c, d),
         "Triton's kernel[grid](...)": lambda: kernel[1,](a, b, c, d, LENGTH, **constants),
     }

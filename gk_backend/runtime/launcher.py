@@ -43,6 +43,7 @@ class Launcher:
         self._functions: dict[str, str] = {}
         self._constants: dict[int, str] = {}
         self._known: set[sympy.Symbol] = set()
+        self._inferred: dict[Size, Size] = {}  # what the results of shape functions stand for
         self._equalities = [(a, b) for a, b in program.equalities if a != b]
         self._addressed = {
             name for step in program.steps if not isinstance(step, ir.Call) for name in ir.names_used(step)
@@ -102,6 +103,7 @@ class Launcher:
             case ir.InferShapes(function, results):
                 self._functions[function.name] = function.source
                 self._known.update(results)
+                self._inferred.update(zip(results, function.results, strict=True))
                 self._lines.append(
                     f"{self._text(list(results))} = {function.name}({self._text(list(function.arguments))[1:-1]})"
                 )
@@ -110,7 +112,9 @@ class Launcher:
 
     def _view(self, value: Node, base: Node, offset: Size) -> None:
         text = base.name
-        if (value.shape, value.strides, offset) != (base.shape, base.strides, 0):
+        layouts = [(value.shape, value.strides, offset), (base.shape, base.strides, 0)]
+        ours, theirs = sizes.map_sizes(layouts, lambda size: self._inferred.get(size, size))
+        if ours != theirs:
             text = f"reinterpret({text}, {self._text((value.shape, value.strides, offset))[1:-1]})"
         self._lines.append(f"{value.name} = {text}" + f".view({self._text(value.dtype)})" * (value.dtype != base.dtype))
 
