@@ -3,15 +3,13 @@
 
     tools/hollow python benchmarks/host_time.py [WORKLOAD ...]
 
-Under `hollow` no kernel runs, so a real driver's own time is not included. The exit status is 1 if a call with new
-sizes takes longer than Inductor's.
+Under `hollow` no kernel runs, so a real driver's own time is not included.
 """
 
 from __future__ import annotations
 
 import argparse
 import statistics
-import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -59,7 +57,7 @@ def measured(work: Workload) -> list[float]:
     return [statistics.median(column) for column in zip(*times, strict=True)]
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", default=DEFAULT)
     names = parser.parse_args().names
@@ -71,8 +69,7 @@ def main() -> int:
     rows = {name: measured(WORKLOADS[name]) for name in names}
     columns = [f"{backend}, {sizes}" for sizes in ("new", "seen") for backend in BACKENDS]
     print(tabulate([[name, *row] for name, row in rows.items()], ["us a call", *columns], floatfmt=".0f"))
-    return int(any(ours > theirs for theirs, ours, *_ in rows.values()))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

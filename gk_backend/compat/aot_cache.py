@@ -6,6 +6,7 @@ import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from operator import attrgetter
 from typing import Any
 from unittest.mock import patch
 
@@ -35,8 +36,7 @@ class _Entry(OutputCode):
     def __init__(self, compiled: Any, reusable: bool) -> None:
         self.compiled, self.reusable, self.pickled, self._boxed_call = compiled, reusable, b"", True
 
-    def __call__(self, inputs: Sequence[Any]) -> Any:
-        return self.compiled(inputs)
+    __call__ = property(attrgetter("compiled"))  # spares each call a Python frame
 
     def prepare_for_serialization(self) -> None:
         """Called on a copy."""

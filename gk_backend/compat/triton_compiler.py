@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -125,8 +125,15 @@ def device_queries() -> tuple[Callable[[], int], Callable[[int], int]]:
     return torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
 
 
-#: Takes the number of programs, the stream, and the kernel's arguments with its constants.
-Launcher = Callable[[int, int, tuple[Any, ...]], None]
+class Launcher(NamedTuple):
+    """Called as `call(programs, 1, 1, stream, *fixed, *arguments)`, with the kernel's constants among its arguments."""
+
+    call: Callable[..., None]
+    fixed: tuple[Any, ...]
+    takes_a_tuple: bool = False  # of the arguments, instead of each by itself
+
+    def __call__(self, programs: int, stream: int, arguments: tuple[Any, ...]) -> None:
+        self.call(programs, 1, 1, stream, *self.fixed, *((arguments,) if self.takes_a_tuple else arguments))
 
 
 def build_launcher(compiled: Any) -> None:
@@ -144,8 +151,7 @@ def load(compiled: Any) -> Launcher:
     if is_plain and triton.__version__ in ("3.6.0", "3.8.0"):
         native, head = wrapper.launch, (function, wrapper.launch_cooperative_grid, wrapper.launch_pdl)
         if triton.__version__ == "3.6.0":
-            fixed = (*head, None, None, *metadata)
-            return lambda programs, stream, arguments: native(programs, 1, 1, stream, *fixed, *arguments)
+            return Launcher(native, (*head, None, None, *metadata))
         described = (*head, *metadata, None, None, wrapper.arg_annotations, wrapper.kernel_signature)
-        return lambda programs, stream, arguments: native(programs, 1, 1, stream, *described, arguments)
-    return lambda programs, stream, arguments: wrapper(programs, 1, 1, stream, function, *metadata, *arguments)
+        return Launcher(native, described, takes_a_tuple=True)
+    return Launcher(wrapper, (function, *metadata))

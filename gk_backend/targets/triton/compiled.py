@@ -64,8 +64,10 @@ class CompiledVariant:
             self._load((home, ()), aligned)
         current_device, self._current_stream = triton_compiler.device_queries()
         names: dict[str, Any] = {"current_device": current_device, "current_stream": self._current_stream}
-        names |= {"launch": self._loaded[home, ()], "launch_anywhere": self._launch_anywhere}
-        exec(_preparation(self._launch, home), names)
+        launcher = self._loaded[home, ()]
+        names |= {"launch": launcher.call, "launch_anywhere": self._launch_anywhere}
+        names |= {f"fixed_{position}": value for position, value in enumerate(launcher.fixed)}
+        exec(_preparation(self._launch, launcher, home), names)
         self.for_sizes: Variant = names["for_sizes"]
 
     def _load(self, key: tuple[int, tuple[int, ...]], compiled: Any) -> None:
@@ -91,7 +93,7 @@ class CompiledVariant:
             (self._loaded.get(key) or self._build(key))(programs, self._current_stream(device), (*operands, *trailing))
 
 
-def _preparation(launch: Launch, home: int) -> str:
+def _preparation(launch: Launch, launcher: triton_compiler.Launcher, home: int) -> str:
     """Straight-line Python for the usual launch: aligned buffers on the current device, where the kernel was loaded.
 
     Given addresses instead of tensors, Triton does not ask the driver about each.
@@ -102,6 +104,8 @@ def _preparation(launch: Launch, home: int) -> str:
     readings = ", ".join(f"tensor_{slot}.{'data_ptr' if slot in on_device else 'item'}()" for slot in slots)
     low_bits = " | ".join(f"operand_{slot}" for slot in on_device)
     trailing = "".join(f"{value}, " for value in (*launch.sizes, *launch.constants.values()))
+    fixed = "".join(f"fixed_{position}, " for position in range(len(launcher.fixed)))
+    arguments = f"({operands}{trailing})" if launcher.takes_a_tuple else operands + trailing
     return f"""\
 def for_sizes(sizes):
     [{", ".join(map(str, launch.sizes))}] = sizes
@@ -112,7 +116,7 @@ def for_sizes(sizes):
         if ({low_bits}) % {ALIGNMENT} or not tensor_{on_device[0]}.get_device() == current_device() == {home}:
             launch_anywhere(programs, ({tensors}), ({trailing}))
         else:
-            launch(programs, current_stream({home}), ({operands}{trailing}))
+            launch(programs, 1, 1, current_stream({home}), {fixed}{arguments})
 
     return run if programs else lambda *tensors: None
 """
