@@ -10,6 +10,7 @@ import argparse
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,8 +22,8 @@ from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 import _paths  # noqa: F401
 from checkout import use_this_checkout
 from gk_backend import constant_index
-from referee import describe
 from stand_in_driver import hollow_count, under_hollow
+from verdicts import run_all
 
 #: `torch.compile` with the backend that is checked. It takes a function and perhaps a mode.
 Compile = Callable[..., Callable[..., torch.Tensor]]
@@ -155,6 +156,12 @@ def compiler(backend: str) -> Compile:
     return compile
 
 
+def run_afresh(name: str, backend: str) -> None:
+    torch.compiler.reset()
+    reset_cudagraph_trees()
+    CHECKS[name](compiler(backend))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", help="default: all")
@@ -165,18 +172,7 @@ def main() -> int:
     if not under_hollow():
         parser.error("run this under tools/hollow")
     use_this_checkout()
-    names, failed = options.names or list(CHECKS), 0
-    for name in names:
-        torch.compiler.reset()
-        reset_cudagraph_trees()
-        try:
-            CHECKS[name](compiler(options.backend))
-            print(f"ok     {name}", flush=True)
-        except Exception as failure:
-            failed += 1
-            print(f"FAILED {name}: {describe(failure, 300)}", flush=True)
-    print(f"{len(names) - failed} passed, {failed} failed")
-    return int(bool(failed))
+    return run_all((name, partial(run_afresh, name, options.backend)) for name in options.names or CHECKS)
 
 
 if __name__ == "__main__":

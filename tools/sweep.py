@@ -27,7 +27,8 @@ from contender import Contender
 from gk_backend.targets.triton.buckets import Forms
 from gk_backend.targets.triton.target import TritonTarget
 from kernel_checks import CHECKS
-from referee import describe, referee
+from referee import referee
+from verdicts import run_all
 from workloads import WORKLOADS, Size, Workload
 
 DEFAULT_WORDS = "checks", "segment", "dense"
@@ -72,16 +73,7 @@ def main() -> int:
         parser.error(f"unknown: {', '.join(sorted(unknown))}")
     use_this_checkout()
     TritonTarget.forced = Forms(wide=options.wide)
-    chosen, failed = [case for case in known if case.words & wanted], 0
-    for case in chosen:
-        try:
-            case.run()
-            print(f"ok     {case.title}", flush=True)
-        except Exception as failure:
-            failed += 1
-            print(f"FAILED {case.title}: {describe(failure, 300)}", flush=True)
-    print(f"{len(chosen) - failed} passed, {failed} failed")
-    return int(bool(failed))
+    return run_all((case.title, case.run) for case in known if case.words & wanted)
 
 
 if __name__ == "__main__":

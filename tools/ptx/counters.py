@@ -7,9 +7,7 @@ from dataclasses import astuple, dataclass, field
 
 import numpy as np
 
-from ptx.formats import (
-    Array,
-)
+from ptx.formats import Array
 
 #: Bytes that global memory moves at least.
 SECTOR = 32

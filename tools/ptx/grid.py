@@ -10,10 +10,7 @@ import numpy as np
 from ptx.counters import Counters
 from ptx.errors import Fault
 from ptx.memory import SHARED_START, GlobalMemory, PrivateMemory
-from ptx.syntax import (
-    WARP,
-    Module,
-)
+from ptx.syntax import WARP, Module
 from ptx.warp import Warp
 
 BATCH_THREADS = 32_768

@@ -7,9 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ptx.formats import (
-    Array,
-)
+from ptx.formats import Array
 
 SPACES = ("global", "const", "shared", "local")
 #: Where shared and local memory appear among generic addresses: above all of the host's.

@@ -10,24 +10,10 @@ from typing import Any
 import numpy as np
 
 from ptx.errors import Unsupported
-from ptx.formats import (
-    DIRECTED,
-    HALVES,
-    Array,
-    bits_in,
-    unsigned,
-)
+from ptx.formats import DIRECTED, HALVES, Array, bits_in, unsigned
 from ptx.instructions import HANDLERS
 from ptx.memory import SHARED_START, padded
-from ptx.syntax import (
-    SPECIAL,
-    Address,
-    Function,
-    Instruction,
-    Module,
-    Negated,
-    Register,
-)
+from ptx.syntax import SPECIAL, Address, Function, Instruction, Module, Negated, Register
 
 _TYPE = re.compile(r"pred|tf32|bf16(x2)?|[subf](8|16|32|64)(x2)?")
 _NAME = r"[%$\w]+"

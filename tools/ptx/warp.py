@@ -9,29 +9,9 @@ import numpy as np
 
 from ptx.counters import Counters
 from ptx.errors import Fault
-from ptx.formats import (
-    DIRECTED,
-    Array,
-    bits_in,
-    decoded,
-    dtype_of,
-    encoded,
-    rounding,
-    unsigned,
-)
+from ptx.formats import DIRECTED, Array, bits_in, decoded, dtype_of, encoded, rounding, unsigned
 from ptx.memory import WINDOWS, GlobalMemory, PrivateMemory
-from ptx.syntax import (
-    COLLECTIVES,
-    CONTROL,
-    SPECIAL,
-    WARP,
-    Address,
-    Function,
-    Instruction,
-    Module,
-    Negated,
-    Register,
-)
+from ptx.syntax import COLLECTIVES, CONTROL, SPECIAL, WARP, Address, Function, Instruction, Module, Negated, Register
 
 
 class Warp:

@@ -5,16 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from ptx.errors import Unsupported
-from ptx.formats import (
-    bits_in,
-    dtype_of,
-    unsigned,
-)
+from ptx.formats import bits_in, dtype_of, unsigned
 from ptx.memory import SPACES
-from ptx.syntax import (
-    Instruction,
-    listed,
-)
+from ptx.syntax import Instruction, listed
 from ptx.warp import Warp, handles
 
 ACCESS_FLAGS = " ".join(SPACES) + " v2 v4 v8 weak volatile relaxed acquire release acq_rel cta gpu sys "

@@ -9,21 +9,8 @@ from functools import reduce
 import numpy as np
 
 from ptx.errors import Unsupported
-from ptx.formats import (
-    DIRECTED,
-    HALVES,
-    Array,
-    bits_in,
-    dtype_of,
-    flushed,
-    is_float,
-    libm,
-    rounded_to_odd,
-)
-from ptx.syntax import (
-    Instruction,
-    Register,
-)
+from ptx.formats import DIRECTED, HALVES, Array, bits_in, dtype_of, flushed, is_float, libm, rounded_to_odd
+from ptx.syntax import Instruction, Register
 from ptx.warp import Warp, handles
 
 _CARRY = Register("%carry", 1)

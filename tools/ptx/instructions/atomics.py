@@ -6,20 +6,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ptx.formats import (
-    Array,
-    bits_in,
-    decoded,
-    encoded,
-    flushed,
-)
+from ptx.formats import Array, bits_in, decoded, encoded, flushed
 from ptx.instructions.accesses import ACCESS_FLAGS
 from ptx.instructions.bits import LOGIC
 from ptx.memory import SPACES
-from ptx.syntax import (
-    Instruction,
-    listed,
-)
+from ptx.syntax import Instruction, listed
 from ptx.warp import Warp, handles
 
 COMBINERS: dict[str, Callable[[Array, Array], Array]] = {**LOGIC, "add": np.add, "min": np.minimum, "max": np.maximum}

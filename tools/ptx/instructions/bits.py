@@ -7,13 +7,8 @@ from functools import reduce
 
 import numpy as np
 
-from ptx.formats import (
-    Array,
-    bits_in,
-)
-from ptx.syntax import (
-    Instruction,
-)
+from ptx.formats import Array, bits_in
+from ptx.syntax import Instruction
 from ptx.warp import Warp, handles
 
 LOGIC = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}

@@ -7,18 +7,10 @@ from functools import reduce
 import numpy as np
 
 from ptx.errors import Unsupported
-from ptx.formats import (
-    Array,
-    is_float,
-)
+from ptx.formats import Array, is_float
 from ptx.instructions.atomics import COMBINERS
 from ptx.memory import SPACES
-from ptx.syntax import (
-    WARP,
-    Instruction,
-    Register,
-    listed,
-)
+from ptx.syntax import WARP, Instruction, Register, listed
 from ptx.warp import Warp, handles
 
 

@@ -7,16 +7,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ptx.formats import (
-    Array,
-    flushed,
-    is_float,
-)
+from ptx.formats import Array, flushed, is_float
 from ptx.instructions.bits import LOGIC
-from ptx.syntax import (
-    Instruction,
-    listed,
-)
+from ptx.syntax import Instruction, listed
 from ptx.warp import Warp, handles
 
 _ORDERED: dict[str, Callable[[Array, Array], Array]] = {

@@ -8,9 +8,7 @@ from itertools import chain
 import numpy as np
 
 from ptx.errors import DeviceAssertion, Fault, Unsupported
-from ptx.syntax import (
-    Instruction,
-)
+from ptx.syntax import Instruction
 from ptx.warp import Warp, handles
 
 

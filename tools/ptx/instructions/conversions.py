@@ -4,19 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from ptx.formats import (
-    HALVES,
-    bits_in,
-    dtype_of,
-    flushed,
-    is_float,
-    unsigned,
-)
+from ptx.formats import HALVES, bits_in, dtype_of, flushed, is_float, unsigned
 from ptx.memory import WINDOWS
-from ptx.syntax import (
-    Instruction,
-    listed,
-)
+from ptx.syntax import Instruction, listed
 from ptx.warp import Warp, handles
 
 
