@@ -31,6 +31,8 @@ class Machine:
 GPU_FIGURES = Path(__file__).with_name("gpu_figures.json")
 H100 = Machine("triton", **json.loads(GPU_FIGURES.read_text(encoding="utf-8"))["figures"])
 DETERMINISTIC_THREADS = 8
+#: Bytes that a GPU's memory moves at least.
+SECTOR = 32
 
 
 def cpu_with(threads: int) -> Machine:

@@ -7,6 +7,7 @@ import torch
 HALVES = frozenset({torch.float16, torch.bfloat16})
 FLOATS = HALVES | {torch.float32, torch.float64}
 INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
+INDICES = frozenset({torch.int32, torch.int64})
 BOOLEANS = frozenset({torch.bool})
 NUMBERS = FLOATS | INTEGERS
 COMPUTABLE = NUMBERS | BOOLEANS

@@ -193,7 +193,7 @@ def _strips(equate: Equate, x: Node, combiner: str, axis: int, chunk: Size) -> T
 @_rule("reduce", "segment")
 def _segment(equate: Equate, values: Node, offsets: Node, *plan: Node, combiner: str, **_: Any) -> Type:
     _accumulates(values)
-    fits = offsets.rank and offsets.shape[1:] in ((), (2,)) and offsets.dtype in (torch.int32, torch.int64)
+    fits = offsets.rank and offsets.shape[1:] in ((), (2,)) and offsets.dtype in dtypes.INDICES
     require(fits, "the offsets are not a row of integers, or of pairs of them")
     return Type((sizes.sub(offsets.shape[0], int(offsets.rank == 1)), *values.shape[1:]), values.dtype)
 
@@ -207,7 +207,7 @@ def _scan(equate: Equate, x: Node, combiner: str, axis: int, dtype: torch.dtype)
 def _check_indices(equate: Equate, indices: Sequence[Node], axes: Sequence[int | None], shape: Shape) -> None:
     require(axes.count(None) == len(indices), "it needs one index for each indexed axis")
     for index in indices:
-        require(index.dtype in (torch.int32, torch.int64), "an index is neither int32 nor int64")
+        require(index.dtype in dtypes.INDICES, "an index is neither int32 nor int64")
         _fits(equate, index.shape, shape)
 
 

@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 
+from gk_backend.ir import dtypes
 from gk_backend.ir.folding import fill_value
 from gk_backend.ir.graph import LiteGraph, Node
 from gk_backend.ir.ops import kind
 from gk_backend.symbolic import sizes
-
-INDEX_DTYPES = torch.int32, torch.int64
 
 
 def ancestors(roots: Iterable[Node]) -> list[Node]:
@@ -45,7 +44,7 @@ def sources(graph: LiteGraph, roots: Sequence[Node], extents: Any) -> list[int]:
         pending += fresh
     written = {parameter for parameter, _ in graph.writes}
     known = sizes.symbols_in([[node.shape, node.strides, node.attrs.get("size")] for node in graph.inputs])
-    if any(node.dtype not in INDEX_DTYPES or node in written for node in parameters):
+    if any(node.dtype not in dtypes.INDICES or node in written for node in parameters):
         return []
     if not sizes.symbols_in([extents, *([node.shape, node.attrs] for node in (*roots, *seen))]) <= known:
         return []
@@ -67,7 +66,7 @@ def is_sorted(index: Node, wraps: bool) -> bool:
         case "reshape" | "store":
             return is_sorted(source, wraps)
         case "cast":
-            return (source.dtype, index.dtype) == INDEX_DTYPES and is_sorted(source, wraps)
+            return (source.dtype, index.dtype) == (torch.int32, torch.int64) and is_sorted(source, wraps)
         case "broadcast_to":
             last = max((axis for axis, extent in enumerate(source.shape) if extent != 1), default=-1)
             return source.shape[: last + 1] == index.shape[: last + 1] and is_sorted(source, wraps)

@@ -15,7 +15,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from gk_backend.base.machine import Machine
+from gk_backend.base.machine import SECTOR, Machine
 from gk_backend.ir import dtypes
 from gk_backend.ir.folding import fill_value, unbroadcast
 from gk_backend.passes.scatter_form import Scatter
@@ -32,7 +32,6 @@ FEW_GPU_CELLS = 1 << 10
 GPU_COPIES = 32
 #: From this many updates a row, a GPU expects equal indices to follow each other.
 CROWDED_ROW = 128
-SECTOR = 32
 #: Sectors that an edge reads out of order once a plan has moved it: its source and its weight, say, and the plan.
 SCATTERED_READS = 3
 #: Launches that group an index on each call. A sort is several, and so is the check of its range.

@@ -8,7 +8,7 @@ from typing import Any
 
 from gk_backend.compat import cuda_graphs
 from gk_backend.compat.aot import Boxed
-from gk_backend.passes.index_facts import INDEX_DTYPES
+from gk_backend.ir import dtypes
 from gk_backend.pipeline import capture
 from gk_backend.pipeline.compiled import CompiledGraph, Run
 from gk_backend.program.steps import Call, Free, Program, Step, View, is_kept_plan
@@ -81,7 +81,7 @@ def _borrowed_indices(program: Program) -> dict[int, int]:
     """For each output that is an index input or a view of one, the position of that input."""
     inputs = enumerate(program.inputs)
     indices = {
-        value.name: at for at, value in inputs if value.dtype in INDEX_DTYPES and value.name not in program.writes
+        value.name: at for at, value in inputs if value.dtype in dtypes.INDICES and value.name not in program.writes
     }
     for view in (step for step in program.steps if isinstance(step, View) and step.base in indices):
         indices[view.value.name] = indices[view.base]

@@ -106,7 +106,7 @@ class _OnStream(torch.nn.Module):
 
 def _attribute(node: fx.Node) -> Any:
     """A subgraph, such as the body of a checkpoint, has its own streams honoured."""
-    value = operator.attrgetter(str(node.target))(node.graph.owning_module)
+    value = _held_by(node)
     return _by_stream(value) if any(_has_streams_of_its_own(value, user) for user in node.users) else value
 
 
@@ -115,12 +115,16 @@ def _has_streams_of_its_own(value: Any, caller: fx.Node) -> bool:
 
 
 def _steers(node: fx.Node) -> bool:
-    bodies = (operator.attrgetter(str(o.target))(o.graph.owning_module) for o in node.all_input_nodes if _is_held(o))
+    bodies = map(_held_by, filter(_is_held, node.all_input_nodes))
     return streams.handles_a_stream(node) or any(_has_streams_of_its_own(body, node) for body in bodies)
 
 
 def _is_held(node: fx.Node) -> bool:
     return node.op == "get_attr"
+
+
+def _held_by(node: fx.Node) -> Any:
+    return operator.attrgetter(str(node.target))(node.graph.owning_module)
 
 
 def _job(node: fx.Node) -> Literal["steer", "compute", "set state"]:

@@ -10,7 +10,7 @@ import torch
 
 from gk_backend.base.context import Declared
 from gk_backend.compat import tensors
-from gk_backend.ir import interpreter
+from gk_backend.ir import dtypes, interpreter
 from gk_backend.passes.library_calls import Interpreted
 from gk_backend.passes.segments import piece_length
 
@@ -62,7 +62,7 @@ def constant_index(index: torch.Tensor) -> torch.Tensor:
     The promise covers its views, such as the rows of an edge list, and lasts as long as its memory.
     After changing the tensor, call this again.
     """
-    if not isinstance(index, torch.Tensor) or index.dtype not in (torch.int32, torch.int64):
+    if not isinstance(index, torch.Tensor) or index.dtype not in dtypes.INDICES:
         found = index.dtype if isinstance(index, torch.Tensor) else type(index).__name__
         raise TypeError(f"constant_index takes an int32 or int64 tensor, not {found}")
     _kept[index.untyped_storage()] = _Kept(index)

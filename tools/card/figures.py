@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from card.venue import GPU_SCALE, Venue
+from gk_backend.base.machine import SECTOR
 from measure import seconds
 from workloads import Size
 
@@ -73,7 +74,7 @@ def _index(size: Size) -> tuple[int, torch.Tensor]:
 def atomic_sectors_per_second(size: Size, venue: Venue) -> float:
     (rows, index), row = _index(size), size.randn(64)
     scatter = _compiled(lambda row, index: row.new_zeros(rows, 64).index_add(0, index, row.expand(len(index), 64)))
-    return len(index) * row.nbytes / 32 / _seconds(scatter, (row, index), venue)
+    return len(index) * row.nbytes / SECTOR / _seconds(scatter, (row, index), venue)
 
 
 def sorted_per_second(size: Size, venue: Venue) -> float:

@@ -9,6 +9,7 @@ import torch
 
 from gk_backend.frontend.expanders.views import converted
 from gk_backend.frontend.registry import Expansion, Unsupported, expander, require_valid
+from gk_backend.ir import dtypes
 from gk_backend.ir.composer import Value, axis_of
 from gk_backend.ir.folding import unbroadcast
 from gk_backend.ir.graph import Node
@@ -16,7 +17,6 @@ from gk_backend.ir.ops import replaced
 from gk_backend.symbolic.sizes import Shape
 
 MASKS = (torch.bool, torch.uint8)
-INDICES = (torch.int32, torch.int64)
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def at_least_1d(b: Expansion, x: Node) -> Node:
 
 def slices(b: Expansion, x: Node, dim: int, index: Node, label: str, policy: str = "reject") -> Selection:
     """Whole slices along one axis, as in `index_select`."""
-    require_valid(index.rank <= 1 and index.dtype in INDICES)
+    require_valid(index.rank <= 1 and index.dtype in dtypes.INDICES)
     axis, extents = axis_of(dim, x.rank), x.shape or (1,)
     axes, shape = replaced(range(len(extents)), axis, None), replaced(extents, axis, index.numel)
     return Selection(b, [b.along(index, axis, len(extents))], axes, shape, policy, label)
@@ -81,7 +81,7 @@ def subscripts(b: Expansion, x: Node, indices: Sequence[Node | None], label: str
         raise Unsupported("the number of elements under a boolean mask depends on data")
     if not given:
         raise Unsupported("it has no index tensor")
-    require_valid(all(index.dtype in INDICES for index in given.values()))
+    require_valid(all(index.dtype in dtypes.INDICES for index in given.values()))
     joint = b.joint_shape(*(index.shape for index in given.values()))
     first = min(given) if max(given) - min(given) < len(given) else 0
     others = [axis for axis in range(x.rank) if axis not in given]

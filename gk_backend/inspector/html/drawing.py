@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import pygraphviz
-import torch
 
 from gk_backend.inspector.flow import Block, Input, Op
 from gk_backend.inspector.quantities import clipped, in_number
 from gk_backend.inspector.report import GraphReport
+from gk_backend.ir import dtypes
 from gk_backend.ir.graph import Node
 
 #: Layout takes more than linear time, and nobody reads more.
@@ -103,7 +103,7 @@ class Drawing:
             for source, value in op.reads.items():
                 if source in indices:
                     continue
-                if source not in block.ops and value.dtype in (torch.int32, torch.int64):
+                if source not in block.ops and value.dtype in dtypes.INDICES:
                     indices.add(source)
                 head, text = self._names[op], _type(value)
                 if isinstance(source, Input) and not source.is_state:

@@ -14,6 +14,7 @@ from gk_backend.kernel.axes import memory_order
 from gk_backend.kernel.values import Buffer, Kernel
 from gk_backend.runtime.target import Source
 from gk_backend.symbolic import sizes
+from gk_backend.symbolic.shape_function import function_of
 from gk_backend.targets.triton import formulas
 from gk_backend.targets.triton.buckets import Bucket
 from gk_backend.targets.triton.nests import NestPrinter
@@ -58,12 +59,11 @@ class Launch:
         return [not kind.startswith("*") for _, kind in self.types[: len(self.types) - len(self.sizes)]]
 
     def programs(self, sizes: Sequence[int]) -> int:
-        known = dict(zip(self.sizes, sizes, strict=True))
-        return sum(tiling.programs(known) for tiling in self.tilings)
+        return function_of(self.sizes, self.programs_code)(*sizes)
 
     @property
     def programs_code(self) -> str:
-        """`programs` as a Python expression in the sizes."""
+        """The number of programs, as a Python expression in the sizes."""
         grids = ([each for each in tiling.dimensions if each.role == "grid"] for tiling in self.tilings)
         counts = ([f"(({sizes.code(each.length)} + {each.block - 1}) // {each.block})" for each in g] for g in grids)
         return " + ".join(" * ".join(count) or "1" for count in counts) or "0"

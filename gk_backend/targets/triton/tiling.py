@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from gk_backend.base.machine import Machine
+from gk_backend.base.machine import SECTOR, Machine
 from gk_backend.kernel.values import Kernel, Nest, Store, Value, limits_of, loaded_in
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Axis
@@ -23,8 +23,6 @@ REGISTER_BUDGET = 40_960
 SMALLEST_TILE, SEGMENT_TILE, PLAIN_TILE, LOOPED_TILE = 256, 512, 1024, 2048
 #: A contiguous axis gets at least this many lanes: a cache line of float32.
 COALESCED = 32
-#: Bytes that memory moves at least. A reduction with too few programs narrows its tiles to this.
-SECTOR = 32
 #: Loops that a test forces take small steps, so that small tensors need several.
 FORCED_LOOP_BLOCK = 8
 #: The interpreter's time goes by steps, not elements, up to about this tile.
