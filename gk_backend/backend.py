@@ -14,6 +14,7 @@ from gk_backend.compat import aot, operators
 from gk_backend.compat.aot_node import AotNode, Calling
 from gk_backend.frontend.costly_calls import warn_of_costly_calls
 from gk_backend.frontend.decompositions import decompositions
+from gk_backend.frontend.refusals import leave_refused_to_library
 from gk_backend.gradients import first_order
 from gk_backend.gradients.dropout import seed_dropouts
 from gk_backend.gradients.joint import ancestors, outputs_of
@@ -72,6 +73,8 @@ class Backend:
     def compile_graph(self, graph: fx.GraphModule, kind: str) -> aot.Boxed:
         if kind == "inference" and seed_dropouts(graph.graph, self._options, ancestors(outputs_of(graph.graph))):
             graph.recompile()
+        if kind != "backward":
+            leave_refused_to_library(graph.graph)
         return self._compile(graph, kind, self._options, self._inputs)
 
     def summarise(self, forward: fx.GraphModule, calling: Calling) -> Any:

@@ -96,16 +96,6 @@ def test_an_empty_selection_has_no_extreme(extreme, sizes_from_data):
         compiled(-x)
 
 
-def test_squeeze_refuses_an_axis_that_data_makes_one_long(sizes_from_data):
-    def program(x):
-        return (x > 0).nonzero().squeeze() * 2
-
-    compiled, x = compile_strictly(program), torch.tensor([1, 0, 1, 1])
-    assert torch.equal(compiled(x), program(x))
-    with pytest.raises(RuntimeError, match="depends on data has length 1"):
-        compiled(torch.tensor([0, 0, 1, 0]))
-
-
 @pytest.mark.parametrize(("dtype", "beyond"), [(torch.int8, 300), (torch.int32, 1 << 31)], ids=str)
 @pytest.mark.parametrize(
     "program",

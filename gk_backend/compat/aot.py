@@ -18,10 +18,11 @@ from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 
-from gk_backend.compat import aot_cache, custom_functions, shared_inputs
+from gk_backend.compat import aot_cache, custom_functions, shared_inputs, single_hit
 from gk_backend.compat.ambient import Ambient, Autocast
 from gk_backend.compat.aot_node import SUMMARY, AotNode, Calling, replay_views_from_their_bases
 from gk_backend.compat.as_written import as_written
+from gk_backend.compat.eager_strides import as_in_eager
 from gk_backend.compat.retrace import without_modes
 from gk_backend.compat.store import Store
 
@@ -66,23 +67,25 @@ def trace(
         cache = None
     custom_functions.mend(module)
     keys: list[str] = []
-    with ExitStack() as settings:
+    may_restart = single_hit.may_occur(module)
+    with ExitStack() as settings, as_in_eager(module):
         wrapped = settings.enter_context(_noting_wrapped())
         if cache is not None:
             settings.enter_context(aot_cache.kept_in(*cache, keys.append))
         if cache is not None or backward_now:
             settings.enter_context(config.patch(force_non_lazy_backward_lowering=True))
-        compiled = _with_first_state_that_works(module, _compiler(backend, cache is not None), inputs)
+        compiled = _with_first_state_that_works(module, _compiler(backend, cache is not None, may_restart), inputs)
     function, metadata = wrapped[-1]
     # Dynamo turns itself off around what a backend returns. Doing that twice would cost every call.
     run = innermost_fn(compiled)
     if isinstance(node := getattr(function, "__self__", None), type):
         run = backend.extend(AotNode(node, metadata), run, keys[-1] if keys else None)
+    run = single_hit.restarting(run, module) if may_restart else run
     written = [info.mutates_data for info in metadata.input_info]
     return _for_plain_tensors(run, module, inputs, written)
 
 
-def _compiler(backend: Backend, is_cached: bool) -> Callable[..., Any]:
+def _compiler(backend: Backend, is_cached: bool, writes_last: bool) -> Callable[..., Any]:
     ambient = Ambient.now()  # AOTAutograd turns autocast off around a compiler
 
     def compile_boxed(graph: fx.GraphModule, _: Sequence[Any], kind: str) -> Boxed:
@@ -108,7 +111,7 @@ def _compiler(backend: Backend, is_cached: bool) -> Callable[..., Any]:
         inference_compiler=compiler("inference"),
         partition_fn=backend.partition,
         decompositions=dict(backend.decompositions),
-        keep_inference_input_mutations=True,
+        keep_inference_input_mutations=not writes_last,
     )
 
 

@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 from torch.utils._pytree import tree_map_only
 
 from gk_backend.compat import traced
+from gk_backend.compat.eager_strides import as_in_eager
 from gk_backend.compat.operators import graphs_in
 
 
@@ -50,7 +51,8 @@ def as_fake(value: Any) -> Any:
 def run_on_fakes(module: fx.GraphModule, operands: Sequence[Any]) -> Sequence[Any]:
     """A checkpoint around the program must not count what this saves."""
     mode, unhooked = _fake_mode(), _disable_saved_tensors_hooks_during_tracing()
-    with mode, patch.object(mode, "allow_non_fake_inputs", True), enable_python_dispatcher(), unhooked:
+    lenient = patch.object(mode, "allow_non_fake_inputs", True)
+    with mode, lenient, enable_python_dispatcher(), unhooked, as_in_eager(module):
         results = PropagateUnbackedSymInts(module).run(*operands)
     mode.shape_env.pending_fresh_unbacked_symbols.clear()  # or the next trace would have to account for them
     return results

@@ -20,6 +20,7 @@ from gk_backend.base.options import Options
 from gk_backend.compat import operators, retrace
 from gk_backend.compat.ambient import Ambient, Autocast, under_autocast
 from gk_backend.compat.aot_node import Calling
+from gk_backend.compat.eager_strides import as_in_eager
 from gk_backend.compat.retrace import Symbols
 from gk_backend.frontend.decompositions import decompositions
 from gk_backend.gradients.dropout import seed_dropouts
@@ -64,7 +65,7 @@ class Tape:
 
 
 def record(source: Source, steps: Sequence[Step], values: Sequence[float]) -> Tape:
-    with source.ambient.restored(), retrace.apart_from_the_caller():
+    with source.ambient.restored(), retrace.apart_from_the_caller(), as_in_eager(source.module):
         symbols, stand_ins = source.signature.stand_ins(values)
         tape, namer = Tape(symbols), Namer()
 

@@ -148,6 +148,9 @@ def power(b: Expansion, x: Node, exponent: Any) -> Node:
     if is_number(exponent, 0):
         return b.constant(1, dtype, x.shape)
     if dtype != torch.float16 or b.device.type != "cpu":  # which has no special exponents
+        if isinstance(exponent, Node):  # a float that is known only at run time
+            given, general = Term(b, exponent), base.map("pow", operand(b, exponent, dtype))
+            return where(given.eq(0.5), base.sqrt(), where(given.eq(-0.5), rsqrt(base), general)).node
         if is_number(exponent, 0.5, -0.5):
             return (base.sqrt() if exponent > 0 else rsqrt(base)).node
         if is_number(exponent, 3, -2):

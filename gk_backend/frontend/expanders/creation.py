@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils import deterministic
 
 from gk_backend.frontend.expanders.promotion import checked, term, working_dtype
 from gk_backend.frontend.expanders.terms import Term, positions, where
@@ -15,8 +17,6 @@ from gk_backend.ir.composer import Value
 from gk_backend.ir.graph import Node
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Size
-
-_UNINITIALISED = ("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided", "empty_permuted")
 
 
 def _require_ordinary_memory(options: dict[str, Any]) -> None:
@@ -33,8 +33,16 @@ def _filled_with(value: int) -> Callable[..., Node]:
     return lambda b, *args, **options: _filled(b, value, options)
 
 
-expander("zeros", "zeros_like", "new_zeros", "zero", *_UNINITIALISED)(_filled_with(0))
+expander("zeros", "zeros_like", "new_zeros", "zero")(_filled_with(0))
 expander("ones", "ones_like", "new_ones")(_filled_with(1))
+
+
+@expander("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided", "empty_permuted")
+def empty(b: Expansion, *args: Any, **options: Any) -> Node:
+    dtype, fills = b.result_dtype(), deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
+    if not (fills and torch.are_deterministic_algorithms_enabled()):
+        return _filled(b, 0, options)
+    return _filled(b, math.nan if dtype in dtypes.FLOATS else dtype == torch.bool or torch.iinfo(dtype).max, options)
 
 
 @expander("full", "full_like", "new_full", "fill", "scalar_tensor")

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 
 import torch
 
 from gk_backend.frontend.expanders.promotion import checked
 from gk_backend.frontend.expanders.views import converted, exists, slice_start, wrapped
-from gk_backend.frontend.registry import Expansion, Unsupported, expander
+from gk_backend.frontend.registry import Expansion, Unsupported, expander, require_valid
 from gk_backend.ir.composer import Value, axis_of
 from gk_backend.ir.graph import Node
 from gk_backend.ir.ops import replaced
@@ -112,11 +113,34 @@ def _updated(b: Expansion, base: Node, value: Node, axis: int, start: Size) -> N
     return b.concat([b.narrow(base, axis, 0, start), b.cast(value, base.dtype), after], axis)
 
 
+def _require_shape(b: Expansion, src: Node, shape: Sequence[Size]) -> None:
+    """Tracing does not compare a source with the part that it replaces, so no guard holds their sizes equal."""
+    require_valid(src.rank == len(shape))
+    gaps = list(map(sizes.sub, src.shape, shape))
+    require_valid(not any(b.traced(gap) or sizes.known_le(1, gap) or sizes.known_le(gap, -1) for gap in gaps))
+    for given, wanted in zip(src.shape, shape, strict=True):
+        b.equate(given, wanted)
+
+
+def _slice_bound(b: Expansion, position: Size, extent: Size) -> Size:
+    position = _positive_part(b, wrapped(b, position, extent))
+    if position == sys.maxsize or b.proves_le(extent, position):
+        return extent
+    return position if b.proves_le(position, extent) else sizes.minimum(position, extent)
+
+
 @expander("slice_scatter")
 def slice_scatter(
     b: Expansion, x: Node, src: Node, dim: int = 0, start: Size | None = None, end: Size | None = None, step: Size = 1
 ) -> Node:
-    axis = axis_of(dim, x.rank)
+    require_valid(x.rank and -x.rank <= dim < x.rank and not sizes.known_le(step, 0))
+    axis, extent = axis_of(dim, x.rank), x.shape[dim]
+    span = sizes.sub(_slice_bound(b, extent if end is None else end, extent), _slice_bound(b, start or 0, extent))
+    _require_shape(b, src, replaced(x.shape, axis, sizes.ceil_div(_positive_part(b, span), step)))
+    return _with_slice(b, x, src, axis, start, end, step)
+
+
+def _with_slice(b: Expansion, x: Node, src: Node, axis: int, start: Size | None, end: Size | None, step: Size) -> Node:
     first = slice_start(b, x.shape[axis], start, end, step, src.shape[axis])
     if step == 1 or src.shape[axis] in (0, 1):
         return _updated(b, x, src, axis, first)
@@ -129,7 +153,9 @@ def slice_scatter(
 
 @expander("select_scatter")
 def select_scatter(b: Expansion, x: Node, src: Node, dim: int, index: Size) -> Node:
+    require_valid(-x.rank <= dim < x.rank)
     axis = axis_of(dim, x.rank)
+    _require_shape(b, src, x.shape[:axis] + x.shape[axis + 1 :])
     row = b.reshape(b.cast(src, x.dtype), replaced(x.shape, axis, 1))
     if exists(b, index, x.shape[axis]):
         return _updated(b, x, row, axis, wrapped(b, index, x.shape[axis]))
@@ -139,7 +165,10 @@ def select_scatter(b: Expansion, x: Node, src: Node, dim: int, index: Size) -> N
 
 @expander("diagonal_scatter")
 def diagonal_scatter(b: Expansion, x: Node, src: Node, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Node:
+    require_valid(all(-x.rank <= dim < x.rank for dim in (dim1, dim2)) and (dim1 - dim2) % x.rank)
     plane = axis_of(dim1, x.rank), axis_of(dim2, x.rank)
+    length = sizes.minimum(sizes.add(x.shape[dim1], min(offset, 0)), sizes.sub(x.shape[dim2], max(offset, 0)))
+    _require_shape(b, src, [*(n for axis, n in enumerate(x.shape) if axis not in plane), _positive_part(b, length)])
     row, column = (b.along(b.iota(x.shape[axis]), axis, x.rank) for axis in plane)
     axes = [*(axis for axis in range(x.rank) if axis not in plane), None]
     spread = b.take(src, [row if offset >= 0 else column], axes, x.shape, "skip", "diagonal_scatter")
@@ -150,7 +179,7 @@ def diagonal_scatter(b: Expansion, x: Node, src: Node, offset: int = 0, dim1: in
 def slice_backward(
     b: Expansion, grad: Node, input_sizes: Sequence[Size], dim: int, start: Size, end: Size, step: Size
 ) -> Node:
-    return slice_scatter(b, b.constant(0, grad.dtype, input_sizes), grad, dim, start, end, step)
+    return _with_slice(b, b.constant(0, grad.dtype, input_sizes), grad, axis_of(dim, grad.rank), start, end, step)
 
 
 @expander("select_backward")

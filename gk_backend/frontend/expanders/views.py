@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from gk_backend.compat import single_hit
 from gk_backend.frontend.registry import Expansion, Unsupported, expander
 from gk_backend.ir.composer import Value, axis_of
 from gk_backend.ir.graph import Node
@@ -67,8 +68,7 @@ def squeeze(b: Expansion, x: Node, dims: int | Sequence[int] | None = None) -> N
     for dim in range(x.rank) if dims is None or not x.rank else [dims] if isinstance(dims, int) else dims:
         extent = x.shape[dim]
         if b.traced(extent) is None and not b.proves_le(2, extent) and extent in b.result_shape():
-            problem = "an axis whose length depends on data has length 1; name only the other axes, or use reshape"
-            b.require_nonzero(sizes.sub(extent, 1), problem)
+            b.require_nonzero(sizes.sub(extent, 1), single_hit.PROBLEM)
     return reshape(b, x)
 
 

@@ -1,0 +1,82 @@
+"""Mend the ops that tracing takes apart into something else than eager computes: `one_hot` and `interpolate`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch._C import DispatchKey
+from torch._decomp.decompositions import upsample_compute_output_size
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+aten = torch.ops.aten
+_RESIZING = (
+    *(f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)),
+    *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
+)
+_COMPOSITE = DispatchKey.CompositeImplicitAutograd
+
+
+@contextmanager
+def eager_composites() -> Iterator[None]:
+    with ExitStack() as undo:
+
+        def override(op: Any, kernels: dict[DispatchKey, Any]) -> None:
+            undo.callback(op._dispatch_cache.clear)
+            undo.enter_context(patch.dict(op.py_kernels, kernels))
+            op._dispatch_cache.clear()
+
+        override(aten.one_hot.default, {_COMPOSITE: _one_hot})
+        for name in _RESIZING:
+            packet, backward = getattr(aten, name), getattr(aten, f"{name}_backward").default
+            for op, rule in ((packet.vec, _by_factors), (packet.default, _by_size)):
+                keys = op.py_kernels.keys() & {_COMPOSITE, DispatchKey.Autograd}
+                override(op, {key: partial(rule, packet.default, key, op.py_kernels[key]) for key in keys})
+            # Most of these take no symbolic sizes.
+            override(backward, {DispatchKey.Meta: lambda grad, _, size, *rest: grad.new_empty(size)})
+        yield
+
+
+def _one_hot(x: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+    """Tracing only compares. A lookup also rejects a class that does not exist, and is contiguous."""
+    if type(x) is FunctionalTensor and x.dtype == torch.int64 and statically_known_true(num_classes > 0):
+        x = torch.arange(num_classes, device=x.device).index_select(0, x.flatten()).view(x.shape)
+    return aten.one_hot.default._op_dk(_COMPOSITE, x, num_classes)
+
+
+def _by_factors(op: Any, key: DispatchKey, indexing: Callable[..., Any], x: torch.Tensor, size: Any, *rest: Any) -> Any:
+    *corners, factors = rest
+    result_size = upsample_compute_output_size(x.size(), size, factors)
+    if _differs(op, x, result_size, factors or ()):
+        return op(x, result_size, *corners, *(factors or ()))
+    return _laid_out(indexing(x, size, *rest))
+
+
+def _by_size(op: Any, key: DispatchKey, indexing: Callable[..., Any], x: torch.Tensor, size: Any, *rest: Any) -> Any:
+    if _differs(op, x, size, [factor for factor in rest if not isinstance(factor, bool)]):
+        return NotImplemented if key == _COMPOSITE else op._op_dk(key, x, size, *rest)
+    return _laid_out(indexing(x, size, *rest))
+
+
+def _laid_out(result: torch.Tensor) -> torch.Tensor:
+    return result.contiguous() if result.ndim == 3 else result
+
+
+def _differs(op: Any, x: torch.Tensor, size: Sequence[Any], factors: Sequence[Any]) -> bool:
+    """Whether the indexing that tracing makes of a resize may read other pixels than eager's op."""
+    is_nearest = "nearest" in op.name()
+    if not (x.is_floating_point() or (is_nearest and x.dtype == torch.uint8)):  # fixed point, or no kernel at all
+        return True
+    # Some of eager's kernels ignore the factor of an axis that keeps its length, or doubles it.
+    for old, new, factor in zip(x.shape[2:], size, factors, strict=False):
+        for whole in (1, 2) if is_nearest else (1,):
+            is_near = isinstance(factor, torch.SymFloat) or whole < (factor or 0) < whole + 0.5
+            if is_near and not statically_known_true(new != whole * old):
+                return True
+    # Some find the nearest pixel in float64 for such an image. It matters unless the step is a power of two.
+    return is_nearest and x.dtype == torch.float64 and not (factors and {*factors} <= {0.25, 0.5, 1, 2, 4, 8})

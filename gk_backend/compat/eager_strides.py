@@ -1,0 +1,121 @@
+"""Give traced tensors the strides that eager gives. Tracing makes a reshape a view or a copy on their basis."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch.utils._pytree import tree_leaves
+
+from gk_backend.compat import miniature, operators
+from gk_backend.compat.composites import eager_composites
+from gk_backend.compat.miniature import axes_outward, typical
+
+aten = torch.ops.aten
+#: Besides pointwise ops, those whose fake results may be laid out wrongly. `tests/opinfo.py --strides` finds them.
+_DOUBTED = (
+    r"roll|channel_shuffle|index|_unsafe_index|index_fill|log_sigmoid_forward|floor_divide|\w*batch_norm\w*"
+    r"|native_(group|layer)_norm\w*|re(flec|plica)tion_pad\w+|_?upsample_\w+"
+    r"|(\w+_loss|binary_cross_entropy|hardswish|hardtanh)_backward|_log_softmax_backward_data"
+)
+_CONTROL_FLOW = {f"higher_order.{name}" for name in ("cond", "switch", "while_loop", "scan", "associative_scan")}
+_fake_dispatch: Any = FakeTensorMode.dispatch
+_functional_dispatch: Any = FunctionalTensorMode.__torch_dispatch__
+#: What a fake op is made of stays as it is, since its result goes into a cache that all tracing shares.
+_is_inside = ContextVar("is inside a fake op", default=False)
+
+
+@contextmanager
+def as_in_eager(module: fx.GraphModule | None = None) -> Iterator[None]:
+    """For each trace of a Dynamo graph."""
+    # Control flow refuses branches and steps whose results differ in layout, and Dynamo has judged by its own strides.
+    names = (
+        [operators.operator_name(n.target) for each in operators.graphs_in(module) for n in each.nodes]
+        if module
+        else []
+    )
+    with (
+        patch.object(FakeTensorMode, "dispatch", _fake if _CONTROL_FLOW.isdisjoint(names) else _fake_dispatch),
+        patch.object(FunctionalTensorMode, "__torch_dispatch__", _functional),
+        eager_composites(),
+    ):
+        yield
+
+
+def _fake(mode: Any, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> Any:
+    if _is_inside.get() or not isinstance(op, OpOverload):
+        return _fake_dispatch(mode, op, types, args, kwargs)
+    outside = _is_inside.set(True)
+    try:
+        results = _fake_dispatch(mode, op, types, args, kwargs)
+        return _corrected(mode, results, op, args, kwargs or {}) if _is_doubted(op) else results
+    finally:
+        _is_inside.reset(outside)
+
+
+@cache
+def _is_doubted(op: OpOverload) -> bool:
+    if op.namespace != "aten" or op._schema.is_mutable or op.is_view or operators.is_random(op):
+        return False
+    return torch.Tag.pointwise in op.tags or bool(re.fullmatch(_DOUBTED, op.overloadpacket.__name__))
+
+
+def _corrected(mode: Any, results: Any, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    tensors = miniature.tensors_in(args, kwargs)
+    if not all(type(each) is FakeTensor and each.layout == torch.strided for each in tensors):
+        return results
+    if all(axes_outward(each) == [*reversed(range(each.ndim))] for each in tensors):
+        return results
+    # Pointwise ops share their rule on all devices, and a GPU would first have to load their kernels.
+    real = miniature.outcome(op, args, kwargs, on_cpu=torch.Tag.pointwise in op.tags)
+    if isinstance(real, str):
+        return results
+    if not isinstance(results, tuple):
+        return _restrided(mode, results, real[0])
+    return tuple(_restrided(mode, *pair) for pair in zip(results, real, strict=True))
+
+
+def _restrided(mode: Any, fake: Any, real: miniature.Layout | None) -> Any:
+    if real is None or type(fake) is not FakeTensor or real.shape != tuple(min(typical(n), 2) for n in fake.shape):
+        return fake
+    strides, reach = [0] * fake.ndim, 1
+    for axis in sorted(range(fake.ndim), key=lambda at: (real.strides[at], real.shape[at])):
+        strides[axis], reach = reach, reach * fake.size(axis)
+    if 0 in real.shape or list(map(typical, strides)) == list(map(typical, fake.stride())):
+        return fake
+    options = {"dtype": fake.dtype, "device": fake.device}
+    return _fake_dispatch(mode, aten.empty_strided.default, (), (fake.shape, strides), options)
+
+
+def _functional(
+    mode: Any, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+) -> Any:
+    """A written tensor keeps its layout, but the value that stands for it has that of the op's out-of-place form."""
+    results = _functional_dispatch(mode, op, types, args, kwargs)
+    written = operators.written_arguments(op)
+    if not written or results is NotImplemented or torch.Tag.inplace_view in op.tags:
+        return results
+    for tensor in tree_leaves([args[at] if at < len(args) else (kwargs or {}).get(name) for at, name in written]):
+        if isinstance(tensor, FunctionalTensor) and tensor.layout == torch.strided:
+            value = torch._from_functional_tensor(tensor.elem)
+            if _long_axes(value) != _long_axes(tensor) and sorted(_long_axes(value)) == sorted(_long_axes(tensor)):
+                order = axes_outward(tensor)[::-1]
+                memory = torch.empty_permuted(value.shape, order, dtype=value.dtype, device=value.device)
+                tensor.replace_(aten.copy.default(memory, value))
+                tensor.commit_update()
+                tensor.sync()
+    return results
+
+
+def _long_axes(tensor: torch.Tensor) -> list[int]:
+    return [axis for axis in axes_outward(tensor) if typical(tensor.size(axis)) > 1 and typical(tensor.stride(axis))]

@@ -1,0 +1,116 @@
+"""Ask eager what tracing gets wrong, by making a traced call for real on tensors of a few elements."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch._dispatch.python import no_python_dispatcher
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from gk_backend.compat import symbols, traced
+
+#: The arguments that describe a geometry, and values that fit any shape.
+_FITTING = {
+    **dict.fromkeys(("kernel_size", "stride", "dilation", "group", "groups", "shifts", "repeats"), 1),
+    **dict.fromkeys(("upscale_factor", "downscale_factor"), 1),
+    **dict.fromkeys(("padding", "pad"), 0),
+}
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+
+def typical(number: Any) -> Any:
+    """The value while tracing, read without a guard. A size that depends on data is taken to be large."""
+    if not symbols.is_number(number):
+        return number
+    if symbols.has_hint(number):
+        return number.node.hint
+    unknown, known = symbols.expression(number), symbols.environment(number)
+    values = {symbol: symbols.hint(known, symbol) or 64 for symbol in unknown.free_symbols}
+    return number.node.pytype(unknown.subs(values))
+
+
+def axes_outward(tensor: torch.Tensor) -> list[int]:
+    """From the least stride to the greatest."""
+    return sorted(range(tensor.ndim), key=lambda at: (typical(tensor.stride(at)), typical(tensor.size(at)), -at))
+
+
+def tensors_in(*tree: Any) -> list[torch.Tensor]:
+    return [each for each in tree_leaves(tree) if isinstance(each, torch.Tensor)]
+
+
+def outcome(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], on_cpu: bool) -> list[Layout | None] | str:
+    """The results of an op that neither draws nor writes, or its error, which may be due to the shrinking alone."""
+    tensors = tensors_in(args, kwargs)
+    if not tensors or not all(traced.is_plain(each) and _exists(each.device) for each in tensors):
+        return "it cannot be tried"
+    given = {**{each.name: value for each, value in zip(op._schema.arguments, args, strict=False)}, **kwargs}
+    small = {name: _shrunk(value, name, on_cpu) for name, value in given.items()}
+    if "HxW" in small:  # group norm is told its input's sizes
+        shape = small["input"].shape
+        small.update(N=shape[0], C=shape[1], HxW=math.prod(shape[2:]))
+    return _outcome(op, tuple(small.items()), tuple(map(type, small.values())))
+
+
+def _exists(device: torch.device) -> bool:
+    return device.type == "cpu" or (device.type == "cuda" and torch.cuda.is_available())
+
+
+def _shrunk(value: Any, name: str, on_cpu: bool) -> Any:
+    if isinstance(value, (list, tuple)):
+        return tuple(_shrunk(item, name, on_cpu) for item in value)
+    if isinstance(value, torch.Tensor):
+        return _layout(value, torch.device("cpu") if on_cpu else value.device)
+    value = typical(value)
+    is_size = name in ("normalized_shape", "input_size", "output_size", "size")
+    return min(value, 2) if is_size and value is not None else _FITTING.get(name, value)
+
+
+def _layout(tensor: torch.Tensor, device: torch.device) -> Layout:
+    """No axis is longer than 2. Their order, the gaps between them and the expanded ones are kept."""
+    shape, strides = [min(typical(size), 2) for size in tensor.shape], [0] * tensor.ndim
+    small_of, reach = {0: 0, 1: 1}, 1
+    for axis in axes_outward(tensor):
+        size, stride = typical(tensor.size(axis)), typical(tensor.stride(axis))
+        strides[axis] = small_of.setdefault(stride, reach + 1)
+        reach = max(reach, small_of.setdefault(stride * size, strides[axis] * shape[axis]))
+    return Layout(tuple(shape), tuple(strides), tensor.dtype, device)
+
+
+@lru_cache(maxsize=4096)
+def _outcome(op: Any, arguments: tuple[tuple[str, Any], ...], _types: Any) -> list[Layout | None] | str:
+    """`_types` tell 1 from 1.0 and True."""
+    divides = torch.Tag.pointwise in op.tags or "div" in op.name()
+
+    def real(value: Any) -> Any:
+        if isinstance(value, Layout):  # 0 is a valid index, and 1 a valid divisor
+            span = 1 + sum(stride * size for size, stride in zip(value.shape, value.strides, strict=True))
+            memory = torch.full((span,), divides, dtype=value.dtype).to(value.device)
+            return memory.as_strided(value.shape, value.strides)
+        return list(map(real, value)) if isinstance(value, tuple) else value
+
+    with (
+        _disable_current_modes(),
+        no_python_dispatcher(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableFuncTorch(),
+        torch._C._DisableAutocast(),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")
+        try:
+            results = op._op(**{name: real(value) for name, value in arguments})
+        except Exception as refusal:
+            return str(refusal)
+        return [_layout(each, each.device) if torch.is_tensor(each) else None for each in tree_leaves(results)]
