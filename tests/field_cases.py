@@ -14,6 +14,7 @@ import torch.nn.functional as F
 
 PT = "https://github.com/pytorch/pytorch/issues/"
 PT_PR = "https://github.com/pytorch/pytorch/pull/"
+HERE = "found on this compiler"
 NAN, INF = float("nan"), float("inf")
 
 
@@ -493,3 +494,68 @@ def integer_remainder_by_zero():
         return key % buckets
 
     return fn, [(torch.tensor([17, 4, 9]), torch.tensor([5, 0, 2]))]
+
+
+# Range, layout and refusals
+
+
+@case(PT + "197089")
+def deviation_of_huge_and_tiny_rows():
+    """The deviation fits in float32 though its square does not."""
+
+    def fn(x, scale):
+        return (x * scale).std(1) / scale
+
+    return fn, [(torch.randn(3, 40), torch.tensor(s)) for s in (1e10, 1e19, 1e-22, 1e-30)]
+
+
+@case(PT + "198201", exact=True)
+def nearest_resize_that_keeps_one_axis():
+    def fn(image):
+        return F.interpolate(image, scale_factor=(1.2, 2.5), mode="nearest")
+
+    return fn, [(whole(1, 2, 4, 6),)]
+
+
+@case(PT + "174963", exact=True)
+def strided_window_on_channels_last():
+    def fn(x):
+        return (x.flip(0) + 1).as_strided((4, 6), (5, 2)) * 2, x.roll(1, 0).as_strided((3, 7), (9, 1), 2) + 0
+
+    return fn, [(whole(3, 4, 2, 3).contiguous(memory_format=torch.channels_last),)]
+
+
+@case(PT + "174963")
+def channels_last_strides_follow_eager():
+    def fn(x):
+        return F.logsigmoid(x), 2**x, x.roll(1, 2), F.channel_shuffle(x, 2), F.group_norm(x, 2)
+
+    return fn, [(torch.randn(2, 4, 3, 5).contiguous(memory_format=torch.channels_last),)]
+
+
+@case(PT + "197089")
+def standardised_nanosecond_timestamps():
+    """No square overflows, but their sum does."""
+
+    def fn(t):
+        return (t / t.std())[:3], F.batch_norm(t[:, None], None, None, training=True).amax()
+
+    return fn, [(torch.linspace(-1.5e17, 1.5e17, 100_000),)]
+
+
+@case(HERE, exact=True)
+def squeeze_of_a_single_hit():
+    def fn(x, mask):
+        return x[mask.nonzero().squeeze()].sum()
+
+    return fn, [(whole(3), torch.tensor(mask)) for mask in ([True, True, False], [False, True, False])]
+
+
+@case(HERE, raises=True)
+def slice_scatter_rejects_a_longer_source():
+    return (lambda x, band: x.slice_scatter(band, 0, 1, 4)), [(whole(8), whole(6))]
+
+
+@case(HERE, raises=True)
+def loss_rejects_swapped_arguments():
+    return F.binary_cross_entropy_with_logits, [(torch.tensor([0, 1]), torch.tensor([0.3, -2.0]))]

@@ -53,8 +53,8 @@ def test_the_backend_adds_no_guard(target):
 
 def test_widths_up_to_eight_get_exact_variants_and_the_rest_share_one(loaded):
     compiled = compile_strictly(lambda x: x.softmax(1), dynamic=True)
-    for width in (40, 3, 3, 8, 41, 100, 1000):
-        x = torch.randn(width + 1, width)
+    for rows, width in [(9000, 40), (50_000, 3), (60_000, 3), (20_000, 8), (9000, 41), (9000, 100), (9, 5)]:
+        x = torch.randn(rows, width)
         torch.testing.assert_close(compiled(x), x.softmax(1))
     ((runner,),) = (graph.runners for graph in loaded())
     assert list(runner.variants) == [(None, 40), (None, 3), (None, 8), (None, None)]

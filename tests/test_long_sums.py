@@ -6,6 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from gk_backend.targets.triton import interpreted
+from gk_backend.targets.triton.buckets import Forms
+from gk_backend.targets.triton.target import TritonTarget
 from support import check, compile_strictly
 
 
@@ -67,3 +70,62 @@ def test_a_constant_row_has_no_spread(shape, target):
 
 def test_a_variance_that_overflows_is_infinite(target):
     assert compile_strictly(torch.var, target=target)(torch.tensor([1e30, -1e30, 3.3e29])) == math.inf
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+def test_a_looped_triton_sum_keeps_its_digits(dynamic, monkeypatch):
+    def fn(x):
+        return x.sum(1), x.logsumexp(1).exp(), F.layer_norm(x, x.shape[1:]).amax(1)
+
+    # The interpreter would take few steps, with larger blocks than a GPU's.
+    monkeypatch.setattr(TritonTarget, "forced", Forms(looped=True))
+    monkeypatch.setattr(interpreted, "coarsened", lambda tiling, known: tiling)
+    x = torch.full((2, 8 * 520), 0.1)
+    x[:, :8] = torch.tensor([[2.0**21], [0.3]])
+    x[1, 8:] -= 17
+    got = compile_strictly(fn, target="triton", dynamic=dynamic, options={"disable_passes": ["merge"]})(x)
+    want = fn(x.double())
+    torch.testing.assert_close(
+        (got[0], got[1][1], got[2]), (want[0], want[1][1], want[2]), rtol=1e-6, atol=0, check_dtype=False
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [(3, 40), (2, 70_001)], ids=["short", "split"])
+def test_deviations_have_the_range_of_eager(shape, dtype, target):
+    def fn(x):
+        return *torch.std_mean(x, 1), x.var(1), x.t().std(0, correction=0)
+
+    compiled, x = compile_strictly(fn, target=target), torch.randn(shape) + 1
+    for scaled in (x * 1e-30, x * 1e17, x * 1e25, x * 1e37, torch.full(shape, 1.1e37)):
+        got, want = compiled(scaled.to(dtype)), fn(scaled.to(dtype))
+        torch.testing.assert_close(got, want, rtol=1e-5 if dtype == torch.float32 else 1e-2, atol=0)
+        assert got[0].isfinite().all()
+
+
+def test_a_huge_constant_in_float64_has_no_spread(target):
+    check(
+        lambda x: torch.var_mean(x, 1),
+        torch.tensor([[1.1e200], [-1.1e306], [3]], dtype=torch.float64).repeat(1, 999),
+        target=target,
+        exact=True,
+    )
+
+
+def test_a_batch_norm_has_the_range_of_eager_for_its_layout(target):
+    def fn(x, mean, variance):
+        return F.batch_norm(x, mean, variance, training=True)
+
+    x = torch.randn(3, 4000).t() * 1e18
+    assert fn(x, None, None).std() > 0.9
+    check(fn, x, torch.zeros(3), torch.ones(3), target=target, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("order", [2, 3, -2])
+def test_the_norm_of_one_selected_element_is_its_magnitude(order, target):
+    def fn(x, mask):
+        return torch.linalg.vector_norm(x[mask], order)
+
+    compiled, x = compile_strictly(fn, target=target), torch.tensor([-1e30, 1e-30, 3, 4])
+    for mask in torch.tensor([[1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 1, 1]]).bool():
+        torch.testing.assert_close(compiled(x, mask), fn(x, mask), rtol=1e-6, atol=0)

@@ -194,14 +194,13 @@ def test_a_sum_and_its_count_share_a_pass(target):
     assert [len(found) for found in scatters if found] == [2]
 
 
-def test_a_scatter_onto_zeros_that_is_added_goes_into_the_base():
+def test_segments_add_a_base_in_their_own_kernel():
     def residual(x, weight, rows, update):
         return x @ weight + torch.zeros_like(x).index_add(0, rows, update)
 
-    report = check(
-        residual, whole(50, 8), whole(8, 8), torch.randint(50, (9,)), whole(9, 8), target="triton", exact=True
-    )
-    assert launches(report) == 1
+    report = check(residual, whole(900, 32), whole(32, 32), torch.randint(900, (2000,)), whole(2000, 32), exact=True)
+    (kernel,) = report.graphs[0].kernels
+    assert "segment_sum" in kernel.name
 
 
 def test_a_fill_rides_in_an_earlier_launch():

@@ -10,6 +10,7 @@ from typing import Any
 #: The passes that `disable_passes` may name.
 OPTIONAL_PASSES = (
     "absorb_updates",
+    "compact_updates",
     "segment_atomic_add",
     "integer_extremes",
     "split_reductions",

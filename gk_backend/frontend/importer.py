@@ -19,11 +19,12 @@ from torch import fx
 import gk_backend.frontend.expanders  # noqa: F401
 from gk_backend.base.context import Context
 from gk_backend.base.errors import CompileError
-from gk_backend.compat import operators, symbols
+from gk_backend.compat import gradient_sums, operators, symbols
 from gk_backend.frontend.externs import LEFT_TO_LIBRARY, library_reason, sees_storage, traits
 from gk_backend.frontend.registry import AlwaysOneError, Expansion, Unsupported, expander_for
 from gk_backend.frontend.shapes import SizeReader
 from gk_backend.ir import dtypes
+from gk_backend.ir.extents import mask_of
 from gk_backend.ir.graph import CPU, LiteGraph, Node, Operand, Origin
 from gk_backend.ir.ops import kind
 from gk_backend.symbolic import sizes
@@ -65,7 +66,8 @@ class _Importer:
 
     def run(self) -> LiteGraph:
         for step in self.module.graph.nodes:
-            self.b.origin = Origin(_target_name(step.target), _source_line(step.meta.get("stack_trace") or ""))
+            source = _source_line(step.meta.get("stack_trace") or "")
+            self.b.origin = Origin(_target_name(step.target), source, gradient_sums.adds_gradients(step))
             self.b.device = next((tensor.device for tensor in _results(step) if torch.is_tensor(tensor)), CPU)
             if step.op == "output":
                 self.b.set_outputs(map(self._output, step.args[0]))
@@ -130,6 +132,7 @@ class _Importer:
         if not self.b.is_defined([self.reader.size(s) for s in _unbacked(step)]):
             raise Unsupported("the size of its result depends on data")
         self.b.expected = [None if r is None else (self.reader.shape(r), r.dtype) for r in results]
+        self.b.first_strides = lambda: self.reader.strides(_operand(step).meta["val"])
         args, kwargs = fx.map_arg((step.args, step.kwargs), self._argument)
         made = expander(self.b, *_plain(args), **_plain(kwargs))
         several = isinstance(step.meta["val"], (list, tuple))
@@ -230,11 +233,12 @@ class _Importer:
         declared = self._type(value)
         if "size" in declared or not self.b.is_defined([declared["shape"], declared["strides"]]):
             attrs = {**attrs, "effect": True, "barrier": True}
-            # A selection has at most as many elements as its mask, and mostly about as many.
-            masks = [self.b.hint(operand.numel) for operand in operands if operand.dtype == torch.bool]
-            for symbol in sizes.symbols_in(declared["shape"]) if masks else ():
-                self.b.hints.setdefault(symbol, masks[0])
-        return self.b.node(op, operands, name, **attrs, **declared)
+        node = self.b.node(op, operands, name, **attrs, **declared)
+        if mask := mask_of(node):
+            self.b.hints.update(
+                dict.fromkeys(sizes.symbols_in(node.shape) - self.b.hints.keys(), self.b.hint(mask.numel))
+            )
+        return node
 
     def _type(self, value: Any) -> dict[str, Any]:
         if not isinstance(value, torch.Tensor):

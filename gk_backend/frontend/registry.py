@@ -44,6 +44,8 @@ class Expansion(Composer):
 
     #: The shape and dtype of each result; None for one that is absent.
     expected: list[tuple[Shape, torch.dtype] | None]
+    #: Eager's strides of the op's first tensor, for an op whose eager formula depends on them.
+    first_strides: Callable[[], Shape]
     #: Proves `a <= b` from what Dynamo knows about the symbols, without adding a guard.
     proves_le: Callable[[Size, Size], bool] = staticmethod(sizes.known_le)
     #: The value of a size while tracing, if it had one.

@@ -7,7 +7,8 @@ from itertools import count
 
 from gk_backend.fusion.inline import in_memory
 from gk_backend.fusion.space import Space, space_of
-from gk_backend.ir.graph import LiteGraph, Node
+from gk_backend.ir.graph import CPU, LiteGraph, Node
+from gk_backend.ir.ops import may_check_an_index
 from gk_backend.symbolic.index import points
 
 #: The search for a cycle gives up, and refuses, after this many groups.
@@ -50,12 +51,27 @@ def buffer_of(node: Node) -> Node:
     return node
 
 
+def writers_of(value: Node) -> list[Node]:
+    """An input's new value, and the earlier scatters and their buffers, all of which may be the input's own memory."""
+    chain = [value]
+    while chain[-1].op == "scatter" or (chain[-1].op == "store" and chain[-1].inputs[0].op == "scatter"):
+        chain.append(chain[-1].inputs[0])
+    return chain
+
+
+def guarded_updates(graph: LiteGraph) -> set[Node]:
+    """The scatters that may write straight into an input, on a device where an error must stop them."""
+    writers = (node for _, value in graph.writes for node in writers_of(value))
+    return {node for node in writers if node.op == "scatter" and node.device == CPU}
+
+
 def single_groups(graph: LiteGraph, roots: list[Node]) -> dict[Node, Group]:
     """A group for each root and for each op that needs no kernel."""
     nodes, is_root = graph.ordered_nodes(), set(roots)
     leaves = is_root | {operand for node in nodes for operand in node.inputs if in_memory(operand)}
     groups: dict[Node, Group] = {}
     effect = barrier = None
+    updates, indexing_calls = guarded_updates(graph), list[Group]()
     for place, node in enumerate(nodes):
         if node not in is_root and not in_memory(node):
             continue
@@ -64,10 +80,12 @@ def single_groups(graph: LiteGraph, roots: list[Node]) -> dict[Node, Group]:
             group.space, nest = space_of(node, leaves)
             group.values = len(nest.values)
             group.operations = sum(value.cost * graph.hint(points(value.axes)) for value in nest.values)
-        for earlier in [*map(groups.get, group.operands()), barrier, effect if node.attrs.get("effect") else None]:
+        waits = [effect, *indexing_calls] if node in updates else [effect] if node.attrs.get("effect") else []
+        for earlier in [*map(groups.get, group.operands()), barrier, *waits]:
             if earlier is not None:
                 group.follow(earlier)
         effect = group if node.attrs.get("effect") and not node.attrs.get("final") else effect
+        indexing_calls += [group] if may_check_an_index(node, node.inputs) else []
         barrier = group if node.attrs.get("barrier") else barrier
     return groups
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gk_backend.base.context import Context
 from gk_backend.fusion import cost
-from gk_backend.fusion.groups import Group, absorb, between, buffer_of
+from gk_backend.fusion.groups import Group, absorb, between, buffer_of, guarded_updates
 from gk_backend.fusion.space import Space, join
 from gk_backend.ir.graph import LiteGraph, Node
 from gk_backend.ir.ops import kind
@@ -38,6 +38,7 @@ class _Merging:
         self.graph, self.groups, self.context = graph, groups, context
         self.results = set(graph.results)
         self.written = {value for _, value in graph.writes}
+        self.updates = guarded_updates(graph)
         self.buffers = {buffer_of(node) for node in groups if node.op == "scatter"}
         self.readers: dict[Node, list[Node]] = {}
         for node, group in groups.items():
@@ -96,6 +97,8 @@ class _Merging:
             return "a running sum takes a kernel of its own"
         if first.values + second.values > MOST_VALUES or len({*first.operands(), *second.operands()}) > MOST_OPERANDS:
             return "one kernel would be too large"
+        if any(node.attrs.get("effect") for node in first.nodes) and not self.updates.isdisjoint(second.nodes):
+            return "an index must be checked before an input is written"
         crossing = [node for node in second.operands() if node in a.positions]
         for node in crossing:
             if node.op == "scatter":

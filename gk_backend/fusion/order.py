@@ -6,7 +6,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Sequence
 
-from gk_backend.fusion.groups import Group, buffer_of
+from gk_backend.fusion.groups import Group, buffer_of, writers_of
 from gk_backend.ir.graph import LiteGraph, Node
 
 
@@ -68,7 +68,7 @@ def _ranks(
     late = set()
     for parameter, value in graph.writes:
         # Once the old value has no other reader, the new one can take its place.
-        for writer in (group_of[value], group_of[buffer_of(value)]):
+        for writer in filter(None, map(group_of.get, writers_of(value))):
             rank[writer] = max(
                 [rank[writer], *(rank[other] + 0.5 for other in readers[parameter] if other is not writer)]
             )

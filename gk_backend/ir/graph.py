@@ -23,6 +23,7 @@ class Origin:
 
     op: str = ""
     source: str = ""
+    adds_gradients: bool = False  # autograd wrote the op, and not the program
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class LiteGraph:
     inputs: list[Node]
     ops: list[Node]
     outputs: list[Node]
-    #: Library calls that are never dead and keep their order.
+    #: Library calls and checks that are never dead and keep their order.
     effects: list[Node] = field(default_factory=list)
     #: (parameter, value) pairs: the caller's tensor holds the value once the graph has run.
     writes: list[tuple[Node, Node]] = field(default_factory=list)

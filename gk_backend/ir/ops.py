@@ -9,7 +9,7 @@
 | `segment` | values, offsets, [order, [index]] | row `n` combines rows `order[offsets[n]:offsets[n + 1]]` |
 | `strips` | x | combines each run of `chunk` positions along `axis` |
 | `scan` | x | the running sum, prod, max or min along `axis`, as `dtype`, in a contiguous buffer |
-| `store` | x | x in a buffer of its own, with the given strides |
+| `store` | x | x in a buffer of its own, with the given strides; as an `effect`, made only for its checks |
 | `as_strided` | x | another reading of x's memory |
 | `extern` | any | a library call |
 
@@ -239,6 +239,12 @@ def _plan(equate: Equate, index: Node, *others: Node, **attrs: Any) -> Type:
 def _store(equate: Equate, x: Node, strides: Shape, **_: Any) -> Type:
     require(len(strides) == x.rank, "it needs a stride for each axis")
     return Type(x.shape, x.dtype, strides)
+
+
+def may_check_an_index(call: Node, operands: Sequence[Node]) -> bool:
+    """Whether a node is a plan, or a library call that works on integers, and so may raise an error from them."""
+    works = call.op == "plan" or (call.op == "extern" and "reason" in call.attrs and not call.attrs.get("final"))
+    return works and any(operand.dtype in dtypes.INTEGERS for operand in operands)
 
 
 def replaced(items: Sequence[Any], position: int, item: Any) -> tuple[Any, ...]:

@@ -34,6 +34,8 @@ from gk_backend.symbolic.index import Atom, Axis, Index, Loaded
 from gk_backend.symbolic.sizes import Size
 
 FEW_STACKED = 32
+#: A plain accumulator takes at most this many terms, which bounds the rounding error of a sum of any length.
+SUM_TERMS = 512
 
 
 @dataclass(frozen=True)
@@ -167,6 +169,10 @@ class Kernel:
 
     def hint(self, size: Size) -> int:
         return sizes.hint(size, dict(zip(self.sizes, self.hints, strict=True)))
+
+    @property
+    def may_fail(self) -> bool:
+        return any(value.op in ("checked", "divisor") for nest in self.nests for value in nest.values)
 
     @cached_property
     def widths(self) -> frozenset[sympy.Symbol]:

@@ -112,12 +112,17 @@ def worth_a_plan(
     return Choice("segmented", reasons[grouping]) if sum(map(saving, scatters)) > cost else None
 
 
+def needs_segments(scatter: Scatter, deterministic: bool) -> str | None:
+    """Why a GPU cannot use atomics, if it cannot."""
+    if scatter.attrs["combiner"] == "prod":
+        return "there is no atomic product"
+    is_ordered = deterministic and scatter.base.dtype in dtypes.FLOATS
+    return "the order of atomics varies, and deterministic mode is on" if is_ordered else None
+
+
 def _on_gpu(scatter: Scatter, hint: Callable[[Size], int], deterministic: bool) -> Choice:
-    combiner = scatter.attrs["combiner"]
-    if combiner == "prod":
-        return Choice("segmented", "there is no atomic product")
-    if deterministic and scatter.base.dtype in dtypes.FLOATS:
-        return Choice("segmented", "the order of atomics varies, and deterministic mode is on")
+    if reason := needs_segments(scatter, deterministic):
+        return Choice("segmented", reason)
     per_row = hint(scatter.edges) // max(1, hint(scatter.rows))
     if per_row >= CROWDED_ROW * GPU_COPIES and hint(scatter.base.numel) <= FEW_GPU_CELLS:
         return Choice("partials", "atomics on so few bins would queue up", GPU_COPIES)

@@ -20,6 +20,7 @@ import torch
 from gk_backend.base.context import Context
 from gk_backend.ir import dtypes
 from gk_backend.ir.composer import Composer
+from gk_backend.ir.extents import upper_bounds
 from gk_backend.ir.folding import unbroadcast
 from gk_backend.ir.graph import LiteGraph, Node
 from gk_backend.ir.ops import kind
@@ -56,7 +57,7 @@ class _Group(NamedTuple):
 class _Rewrite:
     def __init__(self, graph: LiteGraph, scatters: dict[Node, Scatter], context: Context) -> None:
         self.scatters, self.users, self.context = scatters, graph.users(), context
-        self.results = set(graph.results)
+        self.results, self.bounds = set(graph.results), upper_bounds(graph)
         self.written = {value: parameter for parameter, value in graph.writes}
         self.choices = {
             node: on_trial(context.strategy, scatter, graph.hint, context.machine(node.device))
@@ -112,7 +113,8 @@ class _Rewrite:
             key = self.scatters[node].plan_key
             group = self.groups[key]
             if key not in self.plans:
-                self.plans[key] = planned(b, scatter, group.policy, group.label, group.grouping)
+                is_bounded = sizes.symbols(scatter.edges) <= self.bounds.keys()
+                self.plans[key] = planned(b, scatter, group.policy, group.label, group.grouping, is_bounded)
             return segmented(b, scatter, self.plans[key], group.splits)
         if choice.strategy == "partials":
             return self._through_partials(b, node, scatter, choice.copies)

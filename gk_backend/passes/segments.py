@@ -33,6 +33,7 @@ from gk_backend.symbolic.sizes import Size
 Grouping = Literal["sort", "keep", "search"]
 
 SHORTEST_PIECE = 128
+MOST_INT32_EDGES = torch.iinfo(torch.int32).max
 
 
 def piece_length(edges: int) -> int:
@@ -49,16 +50,17 @@ class Plan:
     label: str
 
 
-def planned(b: Composer, scatter: Scatter, policy: str, label: str, grouping: Grouping) -> Plan:
+def planned(b: Composer, scatter: Scatter, policy: str, label: str, grouping: Grouping, is_bounded: bool) -> Plan:
+    """If the inputs bound the number of edges, a call with too many for int32 gets another program."""
     rows, edges = scatter.rows, scatter.edges
     if scatter.index_is_row:
         index, count = scatter.indices[0], rows
     else:
-        index, count, policy = _row_of_each_edge(b, scatter), sizes.add(rows, 1), "reject"
+        index, count, policy = row_of_each_edge(b, scatter), sizes.add(rows, 1), "reject"
     index = b.reshape(b.broadcast_to(index, scatter.edge_shape), [edges])
     if grouping == "search":
         return Plan(index, b.iota(edges), _searched(b, index, rows, label), "reject", label)
-    dtype = torch.int32 if b.hint(edges) < 1 << 29 else torch.int64
+    dtype = torch.int32 if is_bounded and b.hint(edges) <= MOST_INT32_EDGES else torch.int64
     operands, recipe = _recipe(index) if grouping == "keep" else ([b.store(index)], {})
     plan = b.node("plan", operands, count=count, policy=policy, label=label, dtype=dtype, **recipe)
     offsets, order = (
@@ -149,7 +151,7 @@ def _recipe(index: Node) -> tuple[list[Node], dict[str, Any]]:
     return inputs, {"recipe": Interpreted(graph, symbols), "sizes": tuple(symbols)}
 
 
-def _row_of_each_edge(b: Composer, scatter: Scatter) -> Node:
+def row_of_each_edge(b: Composer, scatter: Scatter) -> Node:
     """Checked, flat row numbers. Edges that are left out go to one more row, which nothing reads."""
     shape, policy, remaining = scatter.edge_shape, scatter.attrs["policy"], iter(scatter.indices)
     live = b.broadcast_to(unbroadcast(scatter.mask), shape)

@@ -2,6 +2,8 @@
 
 y = add(base, scatter(zeros, ...))      ->   y = scatter(base, ...)
 x <- concat(x[:a], rows, x[b:])         ->   x <- scatter(x, rows, a + iota)
+
+Small floats vanish one by one in a large base, so an add of them is absorbed only if autograd wrote it.
 """
 
 from __future__ import annotations
@@ -9,6 +11,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from gk_backend.base.context import Context
+from gk_backend.ir import dtypes
 from gk_backend.ir.composer import Composer
 from gk_backend.ir.folding import fill_value
 from gk_backend.ir.graph import LiteGraph, Node
@@ -31,7 +34,7 @@ def absorb_updates(graph: LiteGraph, context: Context) -> LiteGraph:
         if node in written:
             base, patch = written[node]
             return _as_scatter(b, b.rebuilt[base], b.rebuilt[patch.node], patch)
-        for position, old in enumerate(node.inputs if node.op == "add" else ()):
+        for position, old in enumerate(node.inputs if _may_be_reordered(node) else ()):
             scatter, base = inputs[position], inputs[1 - position]
             lone = users[old] == [node] and old not in results and base is not scatter
             if (
@@ -47,6 +50,10 @@ def absorb_updates(graph: LiteGraph, context: Context) -> LiteGraph:
     return Composer().rebuild(graph, rule)
 
 
+def _may_be_reordered(node: Node) -> bool:
+    return node.op == "add" and (node.origin.adds_gradients or node.dtype not in dtypes.FLOATS)
+
+
 class _Patch(NamedTuple):
     """A node that replaces a box of a tensor."""
 
@@ -58,7 +65,10 @@ class _Patch(NamedTuple):
 def _trace_write(parameter: Node, value: Node, written: dict[Node, tuple[Node, _Patch]]) -> None:
     """Note each concat in a chain of updates that starts at the parameter, with its base and its new part."""
     chain = {}
-    while value.op == "concat":
+    while value.op in ("concat", "scatter", "cast"):
+        if value.op != "concat":
+            value = value.inputs[0]
+            continue
         sources = [through_views(part, coordinates_of(part.shape))[0] for part in value.inputs]
         base = next((source for source in sources if source.shape == value.shape), None)
         patches = _patches(_Patch(value, (0,) * value.rank, value.shape), base) if base else []

@@ -23,6 +23,7 @@ from gk_backend.pipeline.compiled import CompiledGraph
 from gk_backend.pipeline.declared import ByDeclaredIndices
 from gk_backend.pipeline.inputs import Inputs
 from gk_backend.pipeline.passes import plan
+from gk_backend.pipeline.replanning import by_sizes
 from gk_backend.pipeline.replay import AfterReplay, Replay
 from gk_backend.pipeline.tuning import Finish, tuned
 from gk_backend.program.steps import Program
@@ -54,7 +55,8 @@ def compile_fx(
         replay = Replay(kind, static) if options.replays and _will_replay(compiled.program, kind, inputs) else None
         finish = replay or finish or _as_it_is
         if build and not compiled.is_fallback:
-            run = _Programs(imported(options), kind, context, finish).starting_with(compiled)
+            programs = _Programs(imported(options), kind, context, finish)
+            run = by_sizes(programs.graph, programs.starting_with(compiled), programs.for_other_sizes)
         else:
             run = finish(compiled)
     except Exception as error:
@@ -81,7 +83,7 @@ def _as_it_is(compiled: CompiledGraph) -> Boxed:
 
 @dataclass
 class _Programs:
-    """Compiles an imported graph again for other declared indices, perhaps in a later process."""
+    """Compiles an imported graph again for other sizes or other declared indices, perhaps in a later process."""
 
     graph: LiteGraph
     kind: str
@@ -93,6 +95,14 @@ class _Programs:
         run, positions = self._finished(compiled, self.context), index_inputs(self.graph, self.context)
         declared = tuple(each for each in self.context.declared if each[0] in positions)
         return ByDeclaredIndices(positions, (declared, run), self) if positions else run
+
+    def for_other_sizes(self, graph: LiteGraph) -> Boxed | None:
+        others = replace(self, graph=graph, context=replace(self.context, decisions=[]))
+        try:
+            return others.starting_with(_compile(graph, self.kind, others.context, build=True))
+        except Exception as error:
+            excuse(error, self.context.options, "keeps the program that was planned for other sizes")
+        return None
 
     def __call__(self, declared: Declared) -> Boxed | None:
         context = replace(self.context, declared=declared, decisions=[])

@@ -11,6 +11,7 @@ import torch
 
 from gk_backend.base.context import Context
 from gk_backend.base.options import Options
+from gk_backend.compat.aot import Boxed
 from gk_backend.ir.composer import Composer
 from gk_backend.ir.custom import CustomKernel
 from gk_backend.ir.graph import CPU, LiteGraph, Node
@@ -18,8 +19,8 @@ from gk_backend.ir.parts import as_declared, as_stored
 from gk_backend.ir.signature import Signature
 from gk_backend.passes.expand import expand, own_outputs
 from gk_backend.passes.library_calls import copies_as_calls, forbidden_ops_as_calls
-from gk_backend.pipeline.compiled import CompiledGraph
 from gk_backend.pipeline.driver import compile_program
+from gk_backend.pipeline.replanning import by_sizes
 from gk_backend.symbolic.parsing import parse_size
 from gk_backend.targets.custom import CustomCall
 
@@ -57,7 +58,7 @@ class GraphFunction:
         self._signature = Signature(graph)
         self.graph, self.options = graph, options
         self._assigned = [graph.inputs.index(parameter) for parameter, _ in graph.writes]
-        self._compiled: dict[tuple[torch.device, bool], CompiledGraph] = {}
+        self._compiled: dict[tuple[torch.device, bool], Boxed] = {}
 
     def __call__(self, *arguments: torch.Tensor) -> tuple[torch.Tensor, ...]:
         device = self._checked_device(arguments)
@@ -99,13 +100,14 @@ class GraphFunction:
                 raise error(position, "is assigned to, but several of its elements share one address")
         return arguments[0].device if arguments else CPU
 
-    def _compile(self, device: torch.device, symbols: Sequence[int]) -> CompiledGraph:
+    def _compile(self, device: torch.device, symbols: Sequence[int]) -> Boxed:
         hints = dict(zip(self._signature.symbols, symbols, strict=True))
+        graph = Composer().rebuild(expand(self.graph, device, hints, self._signature.equalities), _with_custom_calls)
+        return by_sizes(graph, self._planned(graph), self._planned)
 
+    def _planned(self, expanded: LiteGraph) -> Boxed:
         def source(context: Context) -> LiteGraph:
-            graph = expand(self.graph, device, hints, self._signature.equalities)
-            graph = Composer().rebuild(graph, _with_custom_calls)
-            graph = own_outputs(forbidden_ops_as_calls(graph, context.options))
+            graph = own_outputs(forbidden_ops_as_calls(expanded, context.options))
             return graph if context.options.opt_level else copies_as_calls(graph)
 
         return compile_program(source, "inference", Context(self.options))

@@ -9,6 +9,8 @@ from gk_backend.base.options import self_checks
 from gk_backend.fusion.partition import partition
 from gk_backend.ir.graph import LiteGraph
 from gk_backend.ir.verifier import verify
+from gk_backend.passes.checks import check_indices
+from gk_backend.passes.compact_updates import compact_updates
 from gk_backend.passes.integer_extremes import integer_extremes
 from gk_backend.passes.segment_atomic_add import segment_atomic_add
 from gk_backend.passes.split_reductions import split_reductions
@@ -22,7 +24,16 @@ from gk_backend.program.set_infer_shape import set_infer_shape
 from gk_backend.program.steps import Program
 from gk_backend.program.tensor_inplace import tensor_inplace
 
-GRAPH_PASSES = (absorb_updates, segment_atomic_add, integer_extremes, split_reductions, store_results, settle_stores)
+GRAPH_PASSES = (
+    check_indices,
+    absorb_updates,
+    compact_updates,
+    segment_atomic_add,
+    integer_extremes,
+    split_reductions,
+    store_results,
+    settle_stores,
+)
 PROGRAM_PASSES = (tensor_inplace, pack, plan_memory, set_infer_shape)
 
 #: Called after each pass, with its name and its result.

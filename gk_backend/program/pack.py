@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gk_backend.base.context import Context
+from gk_backend.ir.graph import CPU
 from gk_backend.kernel.dag import Dag, Rewriter
 from gk_backend.kernel.values import Buffer, Kernel, Nest
 from gk_backend.program.steps import Alloc, Launch, Part, Program, Reuse, Step, Unit, View
@@ -38,6 +39,9 @@ def pack(program: Program, context: Context) -> Program:
             return False
         if any(touches(other, launch.writes) or touches(launch, other.writes) for other in bundle):
             return False
+        writes_input = any(storage.get(name) in program.writes for name in launch.writes)
+        if writes_input and kernel.device == CPU and any(other.unit.kernel.may_fail for other in bundle):
+            return False  # an error is raised only once the whole launch has run
         new = [values[name] for name in launch.writes if name not in storage and name not in launch.reads]
         nbytes = sum(sizes.hint(value.numel, program.hints) * value.dtype.itemsize for value in new)
         small = nbytes <= SMALL_LAUNCHES * machine.launch_seconds * machine.bytes_per_second

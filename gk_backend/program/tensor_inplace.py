@@ -11,7 +11,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gk_backend.base.context import Context
-from gk_backend.ir.graph import Node
+from gk_backend.ir.graph import CPU, Node
+from gk_backend.ir.ops import may_check_an_index
 from gk_backend.kernel.values import Nest, Store, Value
 from gk_backend.program.steps import Alloc, Call, Copy, Launch, Program, Reuse, Step, Unit, View
 from gk_backend.symbolic import sizes
@@ -48,11 +49,16 @@ def tensor_inplace(program: Program, context: Context) -> Program:
                 pass
             case Launch(unit) if unit in units:
                 steps.append(replace(step, unit=units[unit]))
-            case Copy(destination, source) if source in reuses and reuses[source].base == destination:
+            case Copy(destination, source) if _first_of(source, reuses) == destination:
                 pass
             case _:
                 steps.append(step)
     return replace(program, steps=steps)
+
+
+def _first_of(name: str, reuses: dict[str, Reuse]) -> str | None:
+    """The value whose memory another has come to hold, if it holds any."""
+    return (_first_of(reuses[name].base, reuses) or reuses[name].base) if name in reuses else None
 
 
 def _with_aliased(unit: Unit, slots: set[int]) -> Unit:
@@ -69,11 +75,28 @@ class _Planner:
         self.escaped: set[str] = set()
         self.taken: set[str] = set()
         self.last_read: dict[str, tuple[int, str]] = {}
+        self.last_error = -1  # the last step that may raise one
         for number, step in enumerate(program.steps):
             self._note(number, step)
+            self.last_error = number if program.writes and self._may_raise(step) else self.last_error
         for name in program.outputs:
             if self.storage[name] not in program.writes:  # a written input is returned with its new value
                 self.last_read[self.storage[name]] = len(program.steps), "the caller"
+        self.copied: dict[str, str] = {}  # each buffer on the way to an input's new value, and the one before it
+        for number, step in reversed(list(enumerate(program.steps))):
+            if isinstance(step, Launch) and len(step.reads) == 1 and step.writes[0] in self.destinations:
+                self._extend_chain(number, step, step.writes[0], step.reads[0])
+
+    def _extend_chain(self, number: int, launch: Launch, output: str, source: str) -> None:
+        """Several scatters into one input can all work on its memory."""
+        is_free = source in self.ours and source not in self.destinations and _is_copy_of(launch, source)
+        old, new = self.values[source], self.values[output]
+        if (
+            is_free
+            and (old.shape, old.strides) == (new.shape, new.strides)
+            and not self.refusal(number, launch, output, source)
+        ):
+            self.copied[output], self.destinations[source] = source, self.destinations[output]
 
     def _note(self, number: int, step: Step) -> None:
         read: list[str] = []
@@ -98,9 +121,14 @@ class _Planner:
                     self.ours.add(value.name)
         self.last_read.update({self.storage[name]: (number, reader) for name in read})
 
+    def _may_raise(self, step: Step) -> bool:
+        if isinstance(step, Call):
+            return may_check_an_index(step.value, [self.values[name] for name in step.operands])
+        return isinstance(step, Launch) and step.unit.kernel.may_fail
+
     def candidates(self, launch: Launch, output: str) -> list[str]:
         if output in self.destinations:
-            return [self.destinations[output]]
+            return [self.copied.get(output) or self.destinations[output]]
         wanted = self.values[output]
         return [
             name for name in launch.reads if self.storage[name] in self.ours and _same_size(self.values[name], wanted)
@@ -119,13 +147,16 @@ class _Planner:
             return f"{source} is part of a larger buffer"
         if any(self.storage[name] == storage and name != source for name in launch.reads):
             return f"the kernel also reads {source} through another view"
-        nest = launch.unit.kernel.nests[0]
-        if output in self.destinations and any(value.op in ("checked", "divisor") for value in nest.values):
+        if output in self.destinations and launch.unit.kernel.may_fail:
             return f"the kernel may raise an error, which must leave {source} as it was"
+        # A value may be computed long before the program writes it. Scatters wait for their checks instead.
+        is_early = launch.unit.kernel.device == CPU and number < self.last_error
+        if output in self.destinations and is_early and not _is_copy_of(launch, source):
+            return f"a later step may raise an error, which must leave {source} as it was"
         if source not in launch.buffers:
             return None
         slots = launch.buffers.index(source), launch.buffers.index(output)
-        return _overlap(nest, *slots, source, tabulates=launch.unit.machine.target == "cpu")
+        return _overlap(launch.unit.kernel.nests[0], *slots, source, tabulates=launch.unit.machine.target == "cpu")
 
 
 def _same_size(a: Node, b: Node) -> bool:

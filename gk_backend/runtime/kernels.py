@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache, partial
 
 import torch
@@ -10,12 +10,20 @@ import torch
 from gk_backend.base.errors import CompileError, warn_once
 from gk_backend.base.options import Options
 from gk_backend.ir.interpreter import interpret
+from gk_backend.kernel.values import Kernel
 from gk_backend.program.steps import Unit
-from gk_backend.runtime.target import Run, Source, Target, Variant
+from gk_backend.runtime.target import Fit, Run, Source, Target, Variant
 from gk_backend.runtime.verify import Check
+from gk_backend.symbolic.index import points
+from gk_backend.symbolic.shape_function import function_of
+from gk_backend.symbolic.sizes import code
 
 #: Launches are prepared once for each of this many recent sets of sizes.
 REMEMBERED_SIZES = 256
+#: A call on fewer points would take too long to repay a build of its own.
+FEW_POINTS = 1 << 17
+#: A kernel with this many variants has sizes that keep changing.
+MANY_VARIANTS = 4
 
 
 class KernelRunner:
@@ -25,6 +33,7 @@ class KernelRunner:
         self.unit, self.target, self.options = unit, target, options
         self.variants: dict[Hashable, Variant] = {}
         self._classify, self._by_group = target.classifier(unit.kernel), dict[Hashable, Variant]()
+        self._points = _point_counter(unit.kernel)
         self.for_sizes = lru_cache(REMEMBERED_SIZES)(self._prepare)
 
     def source(self, key: Hashable) -> Source | CompileError:
@@ -43,9 +52,11 @@ class KernelRunner:
             self.variants[key] = built
 
     def _prepare(self, *sizes: int) -> Run:
-        group = self._classify(*sizes)
+        group = self._classify(*sizes), self._points(*sizes) < FEW_POINTS
         if (variant := self._by_group.get(group)) is None:
             key = self.target.variant(self.unit.kernel, sizes)
+            if key not in self.variants and (group[1] or len(self.variants) >= MANY_VARIANTS):
+                key = self.target.variant(self.unit.kernel, sizes, Fit.LOOSE if group[1] else Fit.SHARED)
             if key not in self.variants:
                 build([(self, key)])
             variant = self._by_group[group] = self.variants[key]
@@ -53,6 +64,14 @@ class KernelRunner:
         if self.options.verify:
             return partial(Check(self.unit, self.target, sizes).launch, run, self.options.dump_dir)
         return run
+
+
+def _point_counter(kernel: Kernel) -> Callable[..., int]:
+    """From the sizes to the points of the kernel's largest loops."""
+    spans = {value.axes for nest in kernel.nests for value in nest.values if kernel.sizes}
+    spans |= {store.access.address.axes for nest in kernel.nests for store in nest.stores if kernel.sizes}
+    counts = {code(points(axes)) for axes in spans if not any(axes < other for other in spans)}
+    return function_of(kernel.sizes, " + ".join(sorted(counts)) or "0")
 
 
 def build(wanted: Sequence[tuple[KernelRunner, Hashable]]) -> None:

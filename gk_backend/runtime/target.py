@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, Protocol
 
 from gk_backend.base.errors import CompileError
@@ -23,10 +24,18 @@ class Source:
     launch: Any
 
 
+class Fit(Enum):
+    """How closely a variant is made for its sizes. The looser, the more sizes share it."""
+
+    CLOSE = auto()
+    SHARED = auto()  # narrow widths that have changed are not told apart
+    LOOSE = auto()  # for calls so small that speed does not matter
+
+
 class Target(Protocol):
     suffix: str  # of its source files
 
-    def variant(self, kernel: Kernel, sizes: tuple[int, ...]) -> Hashable:
+    def variant(self, kernel: Kernel, sizes: tuple[int, ...], fit: Fit = Fit.CLOSE) -> Hashable:
         """The coarse bucket of these sizes. All sizes in a bucket share one build, so buckets must be few."""
 
     def classifier(self, kernel: Kernel) -> Callable[..., Hashable]:

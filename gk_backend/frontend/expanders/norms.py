@@ -9,7 +9,7 @@ import torch
 
 from gk_backend.frontend.expanders.arithmetic import rsqrt
 from gk_backend.frontend.expanders.promotion import formula
-from gk_backend.frontend.expanders.reductions import mean_and_squares
+from gk_backend.frontend.expanders.reductions import mean_and_squares, mean_and_squares_at_any_scale
 from gk_backend.frontend.expanders.terms import Scalar, Term
 from gk_backend.frontend.registry import Unsupported
 from gk_backend.symbolic import sizes
@@ -21,6 +21,16 @@ Results: TypeAlias = "tuple[Term | None, ...]"
 
 def _moments(x: Term, axes: Sequence[int]) -> tuple[Term, Term]:
     mean, squares = mean_and_squares(x, axes)
+    return mean, squares / x.count(axes)
+
+
+def _batch_moments(x: Term) -> tuple[Term, Term]:
+    """Eager on a CPU takes them in float64, unless x is contiguous or channels-last."""
+    axes, strides = _across_batch(x), sizes.map_sizes(x.b.first_strides(), x.b.canonical)
+    orders = [range(x.rank), *([[*axes, 1]] if x.rank in (4, 5) else [])]
+    is_plain = any(sizes.same_layout(x.shape, strides, sizes.dense_strides(x.shape, order)) for order in orders)
+    is_wide = x.b.device.type == "cpu" and not is_plain
+    mean, squares = (mean_and_squares_at_any_scale if is_wide else mean_and_squares)(x, axes)
     return mean, squares / x.count(axes)
 
 
@@ -162,13 +172,13 @@ def batch_norm(
     weight, bias, old_mean, old_var = _per_channel(x, weight, bias, running_mean, running_var)
     if training and 0 in x.shape:
         raise Unsupported("an empty batch has no statistics")
-    mean, variance = _moments(x, _across_batch(x)) if training else (old_mean, old_var)
-    rstd = rsqrt(variance + eps)
+    mean, variance = _batch_moments(x) if training else (old_mean, old_var)
+    mean, rstd = x.like(mean), x.like(rsqrt(variance + variance.like(eps)))
     y = _affine(x - mean, _affine(rstd, weight), bias)
     if training and old_mean is not None:
-        count = x.like(x.count(_across_batch(x)))
+        count = variance.like(x.count(_across_batch(x)))
         running_mean = mean * momentum + old_mean * (1 - momentum)
-        running_var = variance * (count / (count - 1)) * momentum + old_var * (1 - momentum)
+        running_var = x.like(variance * (count / (count - 1)) * variance.like(momentum)) + old_var * (1 - momentum)
     saved = (_empty(x, 1), _empty(x, 2)) if 0 in x.b.result_shape(1) else (mean, rstd)
     return y, *saved, running_mean, running_var
 

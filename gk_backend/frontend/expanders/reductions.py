@@ -118,13 +118,26 @@ def mean_and_squares(x: Term, axes: Sequence[int]) -> tuple[Term, Term]:
     return centre + where(drift.abs() < math.inf, drift, 0), clamped(squares, 0)
 
 
+def mean_and_squares_at_any_scale(x: Term, axes: Sequence[int]) -> tuple[Term, Term]:
+    """In float64, where no narrower float's square overflows or vanishes, and the mean's rounding does not show."""
+    if x.dtype != torch.float64:
+        x = x.to(torch.float64)
+        mean = x.mean(axes)
+        return mean, ((x - mean) * (x - mean)).sum(axes)
+    # From here on, even the rounding error of a mean has no square.
+    top = x.reduce("max", axes)
+    level = where((top.abs() > 1e150) & (top.abs() < math.inf), top, 0)
+    mean, squares = mean_and_squares(x - level, axes)
+    return mean + level, squares
+
+
 @formula("var_mean.correction")
 def var_mean(
     x: Term, dims: Dims = None, *, correction: Scalar | None = None, keepdim: bool = False
 ) -> tuple[Term, Term]:
     axes = axes_of(x, dims)
-    mean, squares = mean_and_squares(x, axes)
-    freedom = clamped(x.like(x.count(axes)) - (1 if correction is None else correction), 0)
+    mean, squares = mean_and_squares_at_any_scale(x, axes)
+    freedom = clamped(squares.like(x.count(axes)) - squares.like(1 if correction is None else correction), 0)
     return squares / freedom, mean
 
 
@@ -145,7 +158,7 @@ def _norm_of_any_order(x: Term, order: Scalar, axes: Sequence[int]) -> Term:
     if not x.b.proves_le(1, x.count(axes)):
         raise Unsupported("not every norm of nothing is defined")
     given = x.like(order)
-    power = x.like(1) if x.count(axes) == 1 else where(given.eq(0), 1, given)
+    power = where(given.eq(0) | x.like(x.count(axes)).eq(1), 1, given)
     size = where(given.eq(0), x.like(x.ne(0)), x.abs())
     total = where(power.eq(1), size, where(power.eq(2), size * size, size.map("pow", power))).sum(axes)
     return where(power.eq(1), total, where(power.eq(2), total.sqrt(), total.map("pow", 1 / power)))
@@ -160,11 +173,13 @@ def vector_norm(x: Term, order: Any = 2, dims: Dims = None, keepdim: bool = Fals
         return x.like(x.ne(0)).sum(axes)
     if order == 1 or x.count(axes) == 1:
         return x.abs().sum(axes)
-    if order == 2:
-        return (x * x).sum(axes).sqrt()
     if math.isinf(order):
         return x.abs().reduce("max" if order > 0 else "min", axes)
-    return x.abs().map("pow", order).sum(axes).map("pow", 1 / order)
+    norm = (x * x).sum(axes).sqrt() if order == 2 else x.abs().map("pow", order).sum(axes).map("pow", 1 / order)
+    count = x.count(axes)
+    if x.b.traced(count) is not None or x.b.proves_le(2, count):
+        return norm
+    return where(Term(x.b, x.b.constant(count, torch.int64)).eq(1), x.abs().sum(axes), norm)  # it may have no square
 
 
 @formula("logsumexp")

@@ -37,7 +37,7 @@ def _reduced(b: Expansion, where: Selection, reduce: str, x: Node, values: Node,
     if reduce == "mean":
         count = where.count(x.shape)
         result = _quotient(b, result, b.add(count, 1) if include_self else b.maximum(count, 1))
-    return result if starts_from_x else b.select(b.greater(where.count(x.shape), 0), result, x)
+    return result if starts_from_x else b.select(b.not_equal(where.count(x.shape), 0), result, x)
 
 
 def _quotient(b: Expansion, total: Node, count: Node) -> Node:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from gk_backend.ir import dtypes
 from gk_backend.ir.primitives import COMBINERS
 from gk_backend.kernel.sweeps import Phase, Task
-from gk_backend.kernel.values import Check, Kernel, Nest, Store, Value
+from gk_backend.kernel.values import SUM_TERMS, Check, Kernel, Nest, Store, Value
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Axis, points
 from gk_backend.symbolic.sizes import Size
@@ -29,8 +29,6 @@ from gk_backend.targets.cpu.schedule import COSTLY, Schedule
 STACK_BYTES = 1 << 14
 #: The longest row whose costly values are kept for the next sweep.
 LONGEST_KEPT = 1 << 16
-#: One accumulator takes this many terms in a row, which bounds the rounding error of a sum of any length.
-SUM_TERMS = 512
 #: The most copies that unrolling makes of a statement: in one loop, and in all the loops around it.
 MOST_UNROLLED, MOST_UNROLLED_IN_ALL = 8, 64
 #: Copies of a loop body take time to build, so only bodies of these costs get them, on at least this many elements.

@@ -12,13 +12,13 @@ from gk_backend.base.errors import CompileError
 from gk_backend.compat.tensors import empty_cpu
 from gk_backend.kernel.axes import specialised
 from gk_backend.kernel.values import Check, Kernel
-from gk_backend.runtime.target import Run, Source, Variant
+from gk_backend.runtime.target import Fit, Run, Source, Variant
 from gk_backend.symbolic import sizes as symbolic
 from gk_backend.symbolic.shape_function import function_of
 from gk_backend.targets.cpu.printer import Entry, print_kernel
 from gk_backend.targets.cpu.toolchain import Toolchain
 
-#: A width up to this is always a constant of its variant.
+#: A width up to this is a constant of a close variant.
 EXACT_WIDTHS = 8
 _Failure = ctypes.c_int64 * 3
 
@@ -29,14 +29,15 @@ class CpuTarget:
     def __init__(self, toolchain: Toolchain) -> None:
         self.toolchain = toolchain
 
-    def variant(self, kernel: Kernel, sizes: tuple[int, ...]) -> tuple[int | None, ...]:
+    def variant(self, kernel: Kernel, sizes: tuple[int, ...], fit: Fit = Fit.CLOSE) -> tuple[int | None, ...]:
         """The sizes to make constants. Feature widths seldom change, so the first ones seen get their own build."""
         triples = list(zip(kernel.sizes, sizes, kernel.hints, strict=True))
         as_traced = all(size == hint for symbol, size, hint in triples if symbol in kernel.widths)
-        return tuple(
-            size if symbol in kernel.widths and (as_traced or size <= EXACT_WIDTHS) else None
-            for symbol, size, _ in triples
-        )
+
+        def is_fixed(size: int, hint: int) -> bool:
+            return as_traced or (size <= EXACT_WIDTHS and (fit is Fit.CLOSE or (fit is Fit.SHARED and size == hint)))
+
+        return tuple(size if s in kernel.widths and is_fixed(size, hint) else None for s, size, hint in triples)
 
     def classifier(self, kernel: Kernel) -> Callable[..., tuple[int, ...]]:
         return function_of(kernel.sizes, "".join(f"{symbol}, " for symbol in kernel.sizes if symbol in kernel.widths))

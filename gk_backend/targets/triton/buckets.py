@@ -12,6 +12,7 @@ import sympy
 
 from gk_backend.kernel.axes import specialised
 from gk_backend.kernel.values import Access, Kernel, Nest
+from gk_backend.runtime.target import Fit
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Atom, Axis, Divided, Index, Loaded
 from gk_backend.symbolic.shape_function import function_of
@@ -19,8 +20,11 @@ from gk_backend.symbolic.sizes import Size
 
 #: Widths up to this become constants.
 LARGEST_FIXED = 8
-#: No row wider than this fits in registers, so wider ones need not be told apart.
+#: No row wider than this fits in registers, so wider ones need not be told apart...
 LARGEST_BOUNDED = 8192
+#: ... until their sums need more care.
+LONG_ROW = 1 << 20
+LOOSE_CEILINGS = 16, 128, LARGEST_BOUNDED, LONG_ROW
 #: Row counts get another schedule when their product is this many times more, or less, than was hinted.
 GROWTH_STEP = 32
 #: Leaves room below 2**31 for the padded lanes of the last block.
@@ -61,7 +65,7 @@ class Bucket:
         factor = max(GROWTH_STEP, sizes.UNKNOWN_HINT // max([1, *(hints[symbol] for symbol in rows)]))
         scale = {-1: 1 / GROWTH_STEP, 0: 1, 1: factor}[self.growth]
         hints |= {symbol: math.ceil(max(1, hints[symbol]) * scale) for symbol in rows}
-        hints |= {width.symbol: width.ceiling or 4 * LARGEST_BOUNDED for width in self.widths}
+        hints |= {width.symbol: min(width.ceiling or LONG_ROW, 4 * LARGEST_BOUNDED) for width in self.widths}
         return specialised(replace(kernel, hints=tuple(hints.values())), self.fixed)
 
     def ceiling(self, size: Size) -> int | None:
@@ -74,13 +78,27 @@ class Bucket:
         return sum(max(0, sizes.evaluate(term, ceilings)) for term in sympy.Add.make_args(size))
 
 
-def bucket_of(kernel: Kernel, actual: tuple[int, ...], forced: Forms) -> Bucket:
+def bucket_of(kernel: Kernel, actual: tuple[int, ...], forced: Forms, fit: Fit = Fit.CLOSE) -> Bucket:
     growth, wide, holds, *classes = classifier_of(kernel)(*actual)
     widths = tuple(Width(symbol, *each) for symbol, each in zip(_widths(kernel), classes, strict=True))
+    forms = replace(forced, wide=forced.wide or wide)
+    if fit is Fit.LOOSE:
+        return Bucket(tuple(map(_loosened, widths)), 0, forms)
+    if fit is Fit.SHARED:
+        widths = tuple(_shared(width, kernel.hint(width.symbol)) for width in widths)
     # All or none, and only those that held at the hints, and they take the place of the smallest class of rows.
     multiples = _hidden_multiples(kernel)
     growth = max(growth, 0) if multiples else growth
-    return Bucket(widths, growth, replace(forced, wide=forced.wide or wide), multiples if holds and not growth else ())
+    return Bucket(widths, growth, forms, multiples if holds and not growth else ())
+
+
+def _loosened(width: Width) -> Width:
+    return Width(width.symbol, width.ceiling and next(n for n in LOOSE_CEILINGS if width.ceiling <= n), 1)
+
+
+def _shared(width: Width, hint: int) -> Width:
+    has_changed = width[1:] != _width_class(hint)
+    return _loosened(width) if has_changed and width.ceiling and width.ceiling <= LOOSE_CEILINGS[0] else width
 
 
 @lru_cache(maxsize=1024)
@@ -123,8 +141,8 @@ def _width_class(value: int) -> tuple[int | None, int]:
     """The ceiling and the divisor of a `Width`."""
     if 1 <= value <= LARGEST_FIXED:
         return value, 1
-    ceiling = power_of_two_above(value) if 1 <= value <= LARGEST_BOUNDED else None
-    return ceiling, next(divisor for divisor in (16, 4, 1) if value % divisor == 0)
+    ceiling = power_of_two_above(value) if value <= LARGEST_BOUNDED else LONG_ROW
+    return ceiling if 1 <= value <= LONG_ROW else None, next(divisor for divisor in (16, 4, 1) if value % divisor == 0)
 
 
 @lru_cache(maxsize=1024)

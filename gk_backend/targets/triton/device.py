@@ -76,6 +76,15 @@ def check_divisor(divisor: tl.tensor, live: tl.tensor, message: tl.constexpr) ->
 
 
 @triton.jit
+def compensated_step(total: tl.tensor, lost: tl.tensor, x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Kahan's sum. One that is not finite has lost nothing."""
+    term = x + lost
+    after = total + term
+    lost = term - (after - total)
+    return after, tl.where(lost - lost == 0, lost, 0.0)
+
+
+@triton.jit
 def exponentials_step(top: tl.tensor, total: tl.tensor, x: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Equal infinities have no difference, so a row may start with -inf."""
     ratio = tl.where(x == top, 1.0, libdevice.exp(-tl.abs(x - top)))

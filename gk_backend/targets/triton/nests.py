@@ -15,16 +15,18 @@ from gk_backend.symbolic.index import Axis, Index
 from gk_backend.targets.triton import formulas, online
 from gk_backend.targets.triton.assertions import OUT_OF_RANGE, Assertions
 from gk_backend.targets.triton.barriers import Barriers
+from gk_backend.targets.triton.buckets import Bucket
 from gk_backend.targets.triton.tiles import Tile, Tiles, grouped, joined
-from gk_backend.targets.triton.tiling import Tiling, run_axis, spanned
+from gk_backend.targets.triton.tiling import Tiling, long_sums, run_axis, spanned
 
 
 class NestPrinter:
-    def __init__(self, nest: Nest, tiling: Tiling, tiles: Tiles, buffers: Sequence[Buffer]) -> None:
+    def __init__(self, nest: Nest, tiling: Tiling, tiles: Tiles, buffers: Sequence[Buffer], bucket: Bucket) -> None:
         self.tiles, self.code, self.buffers = tiles, tiles.code, buffers
         self.dimensions = dict(zip(tiles.order, tiling.dimensions, strict=True))
         looped = [axis for axis, dimension in self.dimensions.items() if dimension.role == "loop"]
-        self.nest = online.with_online_sums(nest, looped)
+        self.nest = online.with_online_sums(nest, looped, long_sums(nest, self.dimensions, bucket))
+        self.lost = dict.fromkeys(long_sums(self.nest, self.dimensions, bucket), "")  # the names of rounding errors
         outermost = {parent for axis in looped if axis.ragged for parent in axis.axes}
         self.sweeps = Sweeps(sorted(looped, key=lambda axis: axis not in outermost))
         self.accumulators: dict[Value, Tile] = {}
@@ -189,6 +191,8 @@ class NestPrinter:
             self.code.assign(stem, f"tl.full({shape}, {formulas.literal(x)}, {dtype})") for stem, x in state.items()
         ]
         self.accumulators[reduction] = Tile(", ".join(names), axes)
+        if reduction in self.lost:
+            self.lost[reduction] = self.code.assign("lost", f"tl.zeros({shape}, {dtype})")
 
     def _accumulate(self, reduction: Value) -> None:
         state, combiner = self.accumulators[reduction].text, reduction.combiner
@@ -196,6 +200,9 @@ class NestPrinter:
             live = self.tiles.mask(self.tiles.conditions(frozenset(reduction.attr.axes)))
             assert live, "a looped axis has a mask"
             update = f"gk.{combiner}_step({state}, {self.known[reduction.args[0]].text}, {live.text})"
+        elif reduction in self.lost:
+            state = f"{state}, {self.lost[reduction]}"
+            update = f"gk.compensated_step({state}, {self._padded_with_identity(reduction).text})"
         else:
             update = formulas.combined(combiner, state, self._padded_with_identity(reduction).text)
         self.code.line(f"{state} = {update}")

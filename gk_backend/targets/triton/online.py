@@ -28,9 +28,9 @@ class _Centred(NamedTuple):
     centre: Value
 
 
-def with_online_sums(nest: Nest, looped: Container[Axis]) -> Nest:
-    """The nest on the same axes."""
-    found = {value: centred for value in nest.values if (centred := _centred(value, looped))}
+def with_online_sums(nest: Nest, looped: Container[Axis], long: Container[Value]) -> Nest:
+    """The nest on the same axes. A `long` sum is left alone, since a running centre drifts."""
+    found = {value: centred for value in nest.values if value not in long and (centred := _centred(value, looped))}
     if not found or any(axis.ragged for axis in nest.inner):
         return nest
 

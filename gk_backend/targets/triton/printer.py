@@ -84,7 +84,7 @@ def printed(kernel: Kernel, bucket: Bucket, machine: Machine) -> Source:
         names = [str(d.block) if d.role == "whole" else code.name("BLOCK") for d in tiling.dimensions]
         blocks += [(name, number, dim) for dim, name in enumerate(names) if not name.isdigit()]
         tiles = Tiles(code, dict(zip(orders[nest], names, strict=True)), index_type, multiples)
-        printers.append(NestPrinter(nest, tiling, tiles, buffers))
+        printers.append(NestPrinter(nest, tiling, tiles, buffers, bucket))
     _print_nests(printers, code, index_type)
 
     types = [(buffer.name, _argument_type(buffer)) for buffer in buffers]

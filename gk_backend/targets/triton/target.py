@@ -12,7 +12,7 @@ from gk_backend.base.machine import Machine
 from gk_backend.base.options import self_checks
 from gk_backend.compat.triton_compiler import LANGUAGE_LOCK, SM_90
 from gk_backend.kernel.values import Kernel
-from gk_backend.runtime.target import Source, Variant
+from gk_backend.runtime.target import Fit, Source, Variant
 from gk_backend.targets.triton.buckets import Bucket, Forms, bucket_of, classifier_of
 from gk_backend.targets.triton.compiled import CompiledVariant, machine_code, ready_to_load
 from gk_backend.targets.triton.interpreted import InterpretedVariant
@@ -29,8 +29,8 @@ class TritonTarget:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
 
-    def variant(self, kernel: Kernel, sizes: tuple[int, ...]) -> Bucket:
-        return bucket_of(kernel, sizes, self.forced)
+    def variant(self, kernel: Kernel, sizes: tuple[int, ...], fit: Fit = Fit.CLOSE) -> Bucket:
+        return bucket_of(kernel, sizes, self.forced, fit)
 
     def classifier(self, kernel: Kernel) -> Callable[..., Hashable]:
         return classifier_of(kernel)

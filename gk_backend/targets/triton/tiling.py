@@ -6,12 +6,12 @@ Every axis of a nest is one dimension of its tiles, and a value has size 1 along
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from gk_backend.base.machine import SECTOR, Machine
-from gk_backend.kernel.values import Kernel, Nest, Store, Value, limits_of, loaded_in
+from gk_backend.kernel.values import SUM_TERMS, Kernel, Nest, Store, Value, limits_of, loaded_in
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Axis
 from gk_backend.symbolic.sizes import Hints, Size
@@ -162,6 +162,20 @@ def divided(tiling: Tiling, known: Hints) -> Tiling:
         while dimension.role == "grid" and tiling.programs(known) == 1 and tiling.dimensions[dim].block > 1:
             tiling = tiling.having(dim, tiling.dimensions[dim].block // 2)
     return tiling
+
+
+def long_sums(nest: Nest, dimensions: Mapping[Axis, Dimension], bucket: Bucket) -> set[Value]:
+    """The sums of floats of which one lane may take too many terms. Eager adds up a segment one by one too."""
+
+    def most_steps(axis: Axis) -> float:
+        if dimensions[axis].role != "loop" or loaded_in(axis.limits):
+            return 1
+        span = axis.limits[1] + axis.limits[0] * -1 if axis.ragged else None
+        length = bucket.ceiling(span.constant if span is not None and not span.terms else axis.extent)
+        return math.inf if length is None else max(1, length / dimensions[axis].block)
+
+    sums = (v for v in nest.values if v.op == "reduce" and v.combiner == "sum" and v.dtype.is_floating_point)
+    return {total for total in sums if math.prod(map(most_steps, total.attr.axes)) > SUM_TERMS}
 
 
 def spanned(sink: Store | Value, nest: Nest) -> frozenset[Axis]:
