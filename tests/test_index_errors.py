@@ -1,11 +1,15 @@
 """A bad index is an error even in a row that nothing reads, and no later write to an input happens."""
 
+import contextlib
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import gk_backend
-from support import check, compile_strictly, copy_arguments, launches
+from gk_backend.passes import compact_updates
+from support import assert_same, check, compile_strictly, copy_arguments, launches
 
 GOOD, BAD = torch.tensor([1, 0, 2, 1]), torch.tensor([1, 0, 2, 99])
 UNREAD = {
@@ -137,3 +141,59 @@ def test_a_checked_update_stays_in_place():
     state = torch.zeros(100_000, 6)
     report = gk_backend.explain(added_from_the_gather, state, GOOD, torch.ones(5, 6))
     assert report.graphs[0].peak_bytes < state.nbytes / 100
+
+
+STATEMENTS = [
+    "out.append({t}[{i}] + 1)",
+    "out.append({t}.index_select(0, {i})[1:3] + 1)",
+    "out.append({t}[{i}].t()[:, 0] + {u}[0])",
+    "out.append(torch.zeros_like({t}).index_add(0, {i}, rows)[:3] + 1)",
+    "out.append({t} + 1)",
+    "rows = (rows + {t}[{i}]) % 3",
+    "{t}.add_(1)",
+    "{t}.copy_(({t} + {u}) % 5)",
+    "{t}[2:6] = rows",
+    "{t}[{i}] = 2",
+    "{t}.index_add_(0, {i}, rows)",
+    "{t}.index_add_(0, {i}[:2], rows[:2])",
+    "{t}.index_put_(({i},), {u}[{j}] % 3, accumulate=True)",
+    "{t}.index_reduce_(0, {i}, rows, 'amax')",
+]
+
+
+def function_of(lines):
+    scope = {"torch": torch}
+    exec("\n    ".join(["def program(a, b, rows, i, j, k):", "out = []", *lines, "return out, rows + 1"]), scope)
+    return scope["program"]
+
+
+def check_random_writes(seed, target):
+    """After an error, each table is as some earlier line left it, unless the failing line itself writes it."""
+    draw, tables = random.Random(seed), ["a", "b"]
+    names = [dict(zip("tuij", [*draw.sample(tables, 2), *draw.sample("ijk", 2)], strict=True)) for _ in range(6)]
+    lines = [draw.choice(STATEMENTS).format(**each) for each in names]
+    dtype = draw.choice([torch.float32, torch.bfloat16, torch.int16])
+    good = [torch.randint(3, (count, 4)).to(dtype) for count in (40, 40, 4)]
+    good += [torch.randint(5, (4,)) for _ in "ijk"]
+    compiled = compile_strictly(function_of(lines), target=target, dynamic=draw.random() < 0.3)
+    ours, theirs = copy_arguments(good), copy_arguments(good)
+    assert_same((compiled(*ours), ours), (function_of(lines)(*theirs), theirs), exact=True)
+    for position in (3, 4, 5):
+        bad, states = copy_arguments(good), []
+        bad[position][3] = 99
+        with contextlib.suppress(IndexError, RuntimeError):
+            for count in range(len(lines) + 1):
+                function_of(lines[:count])(*(args := copy_arguments(bad)))
+                states.append(args)
+        if len(states) <= len(lines):
+            with pytest.raises((IndexError, RuntimeError), match="out of range"):
+                compiled(*bad)
+            failing = lines[len(states) - 1]
+            for n in (n for n, table in enumerate(tables) if not failing.startswith(table)):
+                assert any(torch.equal(bad[n], state[n]) for state in states), (position, lines)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_writes_around_a_bad_index(seed, target, monkeypatch):
+    monkeypatch.setattr(compact_updates, "SMALLEST_TABLE", -1000)
+    check_random_writes(seed, target)

@@ -25,6 +25,7 @@ class Group:
     space: Space | None = None
     operations: float = 0
     values: int = 0
+    may_fail: bool = False
     # Dicts stand for ordered sets here, so that the result never depends on addresses.
     before: dict[Group, None] = field(default_factory=dict)
     after: dict[Group, None] = field(default_factory=dict)
@@ -78,7 +79,7 @@ def single_groups(graph: LiteGraph, roots: list[Node]) -> dict[Node, Group]:
         group = groups[node] = Group([node], (place,))
         if node in is_root:
             group.space, nest = space_of(node, leaves)
-            group.values = len(nest.values)
+            group.values, group.may_fail = len(nest.values), nest.may_fail
             group.operations = sum(value.cost * graph.hint(points(value.axes)) for value in nest.values)
         waits = [effect, *indexing_calls] if node in updates else [effect] if node.attrs.get("effect") else []
         for earlier in [*map(groups.get, group.operands()), barrier, *waits]:
@@ -116,4 +117,5 @@ def absorb(first: Group, second: Group, space: Space, moved: list[Group]) -> Non
     second.nodes, second.space = first.nodes + second.nodes, space
     second.operations += first.operations
     second.values += first.values
+    second.may_fail |= first.may_fail
     first.nodes = []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from itertools import count, pairwise
+from itertools import count, pairwise, permutations
 from typing import NamedTuple
 
 from gk_backend.base.context import Context
@@ -97,8 +97,8 @@ class _Merging:
             return "a running sum takes a kernel of its own"
         if first.values + second.values > MOST_VALUES or len({*first.operands(), *second.operands()}) > MOST_OPERANDS:
             return "one kernel would be too large"
-        if any(node.attrs.get("effect") for node in first.nodes) and not self.updates.isdisjoint(second.nodes):
-            return "an index must be checked before an input is written"
+        if any(one.may_fail and self.updates.intersection(other.nodes) for one, other in permutations((first, second))):
+            return "a bad index in one would leave an input half written by the other"
         crossing = [node for node in second.operands() if node in a.positions]
         for node in crossing:
             if node.op == "scatter":

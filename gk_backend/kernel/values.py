@@ -126,6 +126,10 @@ class Nest:
         """The axes that one owner sees whole."""
         return tuple(sorted({axis for axes in self.binders() for axis in axes}, key=lambda axis: axis.number))
 
+    @property
+    def may_fail(self) -> bool:
+        return any(value.op in ("checked", "divisor") for value in self.values)
+
     def binders(self) -> list[tuple[Axis, ...]]:
         """The axes that each store and each reduction runs over."""
         return [store.axes for store in self.stores] + [v.attr.axes for v in self.values if v.op == "reduce"]
@@ -172,7 +176,7 @@ class Kernel:
 
     @property
     def may_fail(self) -> bool:
-        return any(value.op in ("checked", "divisor") for nest in self.nests for value in nest.values)
+        return any(nest.may_fail for nest in self.nests)
 
     @cached_property
     def widths(self) -> frozenset[sympy.Symbol]:
