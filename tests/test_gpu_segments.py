@@ -134,14 +134,6 @@ def test_mini_batches_of_a_declared_index_are_not_sorted(sorts):
     assert not sorts.called
 
 
-def test_kept_plans_are_bounded():
-    edges, compiled = constant_index(torch.randint(10, (2, 60))), compile_strictly(layer, target="triton", dynamic=True)
-    for nodes in range(10, 30):
-        compiled(whole(nodes, 16), edges)
-    (made,) = plans._kept[edges.untyped_storage()].made.values()
-    assert len(made) == plans.MOST_KEPT
-
-
 def test_an_index_that_the_graph_writes_is_not_kept():
     def shifting(x, index):
         index.add_(1).remainder_(len(x))

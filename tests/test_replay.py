@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import gk_backend
-from gk_backend.pipeline import capture, driver
+from gk_backend.pipeline import capture, driver, replay
 from gk_backend.runtime import plans
 from stand_in_driver import LaunchCallback, hollow_count
 from stand_in_driver import under_hollow as hollow_library
@@ -101,7 +101,8 @@ def training_on_forces(mode):
 def a_graph_network_trains_with_dropout_on_a_constant_index(mode):
     x, edges = randn(100, 16, grad=True), gk_backend.constant_index(ids(100, 2, 900))
     compiled = replaying(lambda x, edges: F.dropout(layer(x, edges), 0.1), mode)
-    assert asked(lambda: step(compiled, [x], x, edges), 5) == Counter(replays=2)
+    # Unless tuning prefers atomics, each pass asserts outside its replay that the index is unchanged.
+    assert asked(lambda: step(compiled, [x], x, edges), 5) - Counter(kernels=2) == Counter(replays=2)
     assert asked(lambda: step(compiled, [x], x, edges.clone()), 5) == Counter(replays=2)
 
 
@@ -112,7 +113,7 @@ def a_new_plan_is_made_outside_the_replay_and_needs_no_new_capture():
         edges = gk_backend.constant_index(ids(100, 2, 900))
         asked(lambda: compiled(x, edges), 3)
         with mock.patch.object(plans, "plan_by_sorting", wraps=plans.plan_by_sorting) as sorts:
-            assert (asked(lambda: compiled(x, edges)), sorts.call_count) == (Counter(replays=1), 0)
+            assert (asked(lambda: compiled(x, edges)), sorts.call_count) == (Counter(replays=1, kernels=1), 0)
             edges[1] = edges[0]
             assert (asked(lambda: compiled(x, edges)), sorts.call_count) == (Counter(replays=1), 1)
             other = gk_backend.constant_index(ids(100, 2, 900))
@@ -123,18 +124,30 @@ def a_new_plan_is_made_outside_the_replay_and_needs_no_new_capture():
 def a_replayed_backward_knows_the_declared_index():
     x, edges, compiled = randn(100, 16, grad=True), gk_backend.constant_index(ids(100, 2, 900)), replaying(layer)
     with mock.patch.object(plans._Kept, "has_hubs", return_value=False), gk_backend.record() as report:
-        assert asked(lambda: step(compiled, [x], x, edges), 5) == Counter(replays=2)
+        assert asked(lambda: step(compiled, [x], x, edges), 5) == Counter(replays=2, kernels=2)
     assert strategies_of(report) == {"segmented"}
 
 
 @scenario()
-def the_programs_own_capture_keeps_no_plan():
+def the_programs_own_capture_neither_uses_nor_keeps_a_plan():
     x, compiled = randn(100, 16), compile_strictly(layer)
-    compiled(x, gk_backend.constant_index(ids(100, 2, 900)))
-    edges = gk_backend.constant_index(ids(100, 2, 900))
-    with torch.cuda.graph(torch.cuda.CUDAGraph()):
-        compiled(x, edges)
+    planned, edges = (gk_backend.constant_index(ids(100, 2, 900)) for _ in range(2))
+    with mock.patch.object(plans._Kept, "has_hubs", return_value=False):
+        compiled(x, planned)
+        counting = mock.patch.object(plans, "plan_by_sorting", wraps=plans.plan_by_sorting)
+        with counting as sorts, torch.cuda.graph(torch.cuda.CUDAGraph()):
+            compiled(x, planned)
+            compiled(x, edges)
+    assert sorts.call_count == 2
     assert not any(plans._kept[edges.untyped_storage()].made.values())
+
+
+@scenario()
+def recordings_are_bounded():
+    compiled, w = replaying(lambda x, w: (x @ w).sin(), dynamic=True), randn(8, 8, grad=True)
+    with mock.patch.object(replay, "MOST_RECORDINGS", 2):
+        found = [asked(partial(step, compiled, [w], randn(rows, 8), w), 4) for rows in (10, 11, 12, 10)]
+    assert [(each["replays"], each["captures"]) for each in found] == [(2, 0), (2, 0), (0, 0), (2, 0)]
 
 
 @scenario()
@@ -417,7 +430,8 @@ def outcomes():
     return found
 
 
-def test_scenarios():
+def test_scenarios(monkeypatch):
+    monkeypatch.setenv("HOLLOW_ZEROS", "1")  # `nonzero` reads its length from the device
     failures = [f"{name}:\n{failure}" for name, failure in under_hollow(outcomes).items() if failure]
     assert not failures, "\n".join(failures)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from gk_backend.runtime.kernels import KernelRunner
 from gk_backend.runtime.launcher import Launcher
 from gk_backend.targets.cpu.planner import NativePlanner
 from gk_backend.targets.registry import target_for
+from gk_backend.targets.unchanged import assert_unchanged
 
 Run = Callable[[list[Any]], list[Any]]
 
@@ -71,10 +73,8 @@ class CompiledGraph:
 
     def _callables(self) -> dict[str, Callable[..., Any]]:
         callables = {runner.unit.kernel.name: runner.for_sizes for runner in self.runners}
-        planner = self._planner()
-        # What a captured graph allocates cannot be kept, so it has only the plans that were known to be constant.
-        may_be_captured = self.program.options.replays and planner is plans.plan_by_sorting
-        return {**callables, "plan": planner if may_be_captured else plans.keeping(planner)}
+        kept_plan = partial(plans.kept_plan, assert_unchanged)
+        return {**callables, "plan": plans.keeping(self._planner()), "kept_plan": kept_plan}
 
     def _native_plan_dtypes(self) -> set[tuple[Any, torch.dtype]]:
         """Of the index and of the plan."""

@@ -8,12 +8,16 @@ from typing import Any
 
 from gk_backend.compat import cuda_graphs
 from gk_backend.compat.aot import Boxed
+from gk_backend.compat.cuda_graphs import ALIGNMENT
 from gk_backend.ir import dtypes
 from gk_backend.pipeline import capture
 from gk_backend.pipeline.compiled import CompiledGraph, Run
 from gk_backend.program.steps import Call, Free, Program, Step, View, is_kept_plan
 from gk_backend.runtime import plans
 from gk_backend.symbolic import sizes
+
+#: A graph is recorded for this many sets of sizes. Recordings are never freed, so further sets run as usual.
+MOST_RECORDINGS = 128
 
 
 @dataclass(frozen=True)
@@ -30,21 +34,26 @@ class Replay:
 class _Replayed:
     def __init__(self, graph: CompiledGraph, settings: Replay) -> None:
         program = graph.program
-        self.graph, self.settings = graph, settings
+        self.graph, self.settings, self.gpu = graph, settings, capture.gpu_of(program) or 0
         self.written = [position for position, value in enumerate(program.inputs) if value.name in program.writes]
         # The trees tell recordings apart by integer inputs alone, and backward is not given every size as one.
         given = {value.attrs.get("size") for value in program.inputs}
         layouts = enumerate((value.shape, value.strides) for value in program.inputs)
         self.resizable = [position for position, layout in layouts if not sizes.symbols_in(layout) <= given]
+        self.integers = [position for position, value in enumerate(program.inputs) if "size" in value.attrs]
         self.borrowed = _borrowed_indices(program) if settings.kind == "forward" else {}
         self._launchers: tuple[Run | None, Run, Run] | None = None
         self._replays: dict[Hashable, Callable[[list[Any]], Any]] = {}
 
     def __call__(self, inputs: list[Any]) -> Any:
-        if self.written and any(inputs[position].data_ptr() % cuda_graphs.ALIGNMENT for position in self.written):
+        layouts = [(inputs[at].shape, inputs[at].stride()) for at in self.resizable] if self.resizable else ()
+        key = (*map(inputs.__getitem__, self.integers), *layouts)
+        is_one_too_many = len(self._replays) >= MOST_RECORDINGS and key not in self._replays
+        if is_one_too_many or (self.written and any(inputs[at].data_ptr() % ALIGNMENT for at in self.written)):
+            if self.settings.kind == "backward":
+                cuda_graphs.note_backward(self.gpu)
             return self.graph(inputs)
         with_plans, run, borrow = self._launchers or self._load()
-        key = tuple((inputs[at].shape, inputs[at].stride()) for at in self.resizable) if self.resizable else ()
         # A replay works on a copy of an index, which backward would not know to be constant.
         own = borrow(inputs.copy()) if plans.declared_among(inputs, self.borrowed.values()) else None
         inputs = with_plans(inputs) if with_plans else inputs
@@ -67,11 +76,10 @@ class _Replayed:
 
     def _replaying(self, run: Run, inputs: list[Any]) -> Callable[[list[Any]], Any]:
         program, kind, static = self.graph.program, self.settings.kind, self.settings.static
-        values, gpu = program.values(), capture.gpu_of(program)
-        assert gpu is not None
+        values = program.values()
         constants = [value.attrs["value"] for value in program.constants if value.op == "tensor"]
         sources = [values[name].origin.source for name in program.outputs]
-        return cuda_graphs.replaying(run, inputs, kind, gpu, static, self.written, constants, sources)
+        return cuda_graphs.replaying(run, inputs, kind, self.gpu, static, self.written, constants, sources)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_launchers": None, "_replays": {}}

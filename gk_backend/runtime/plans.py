@@ -1,10 +1,14 @@
-"""Plans of an index: its positions grouped by value. They are kept between calls only on request."""
+"""Plans of an index: its positions grouped by value. They are kept between calls only on request.
+
+A kept plan has a copy of the memory that it was made from, and is used only while the two agree. The host cannot
+compare a GPU's memory without waiting, so there it compares versions, and the device asserts the rest.
+"""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,26 +17,49 @@ from gk_backend.compat import tensors
 from gk_backend.ir import dtypes, interpreter
 from gk_backend.passes.library_calls import Interpreted
 from gk_backend.passes.segments import piece_length
+from gk_backend.symbolic import sizes
 
 Plan = tuple[torch.Tensor, torch.Tensor]
 #: (index, number of rows, policy, op to name in an error, dtype of the plan) -> (offsets, order)
 Planner = Callable[[torch.Tensor, int, str, str, torch.dtype], Plan]
+#: Has a GPU assert that two vectors are equal, without waiting for it.
+Assertion = Callable[[torch.Tensor, torch.Tensor], None]
 
-#: The plans that one recipe keeps for one declared index, such as one for each of its rows.
-MOST_KEPT = 16
+#: The plans of one declared index that one recipe keeps, such as one for each of its rows.
+MOST_KEPT = 64
+#: With their copies, they take at most this multiple of the declared memory, or else this many bytes.
+MOST_TIMES_DECLARED, FEW_BYTES = 4, 32 << 20
 #: A GPU ignores the declaration for a view of less than this share of it: mini-batches would each need a sort.
 SMALLEST_SHARE = 1 / 8
+
+
+class _Entry(NamedTuple):
+    plan: Plan
+    versions: Hashable
+    copies: list[tuple[int, torch.Tensor]]  # of a stretch of each operand's memory, with its start
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.plan) + sum(copy.nbytes for _, copy in self.copies)
+
+    def fits(self, operands: Sequence[torch.Tensor], assert_same: Assertion) -> bool:
+        for view, (start, copy) in zip(operands, self.copies, strict=True):
+            now = tensors.reinterpret(view, copy.shape, (1,), start)
+            if not now.is_cpu:
+                assert_same(now, copy)
+            elif not torch.equal(now, copy):
+                return False
+        return True
 
 
 class _Kept:
     def __init__(self, declared: torch.Tensor) -> None:
         self._witness = tensors.version_witness(declared)
-        self._version = tensors.version(declared)
-        self._plans: dict[Hashable, Plan] = {}
-        #: For each recipe and each way of calling it, the versions of its operands and the plan made from them.
-        self.made = weakref.WeakKeyDictionary[Interpreted, dict[Hashable, tuple[Hashable, Plan]]]()
+        self._most_bytes = max(MOST_TIMES_DECLARED * declared.untyped_storage().nbytes(), FEW_BYTES)
+        self._hubs: tuple[int, bool] | None = None
         self.declaration = object()
-        self._has_hubs: bool | None = None
+        #: For each recipe, the entries for the ways in which it was called, oldest first.
+        self.made = weakref.WeakKeyDictionary[Any, dict[Hashable, _Entry]]()
 
     def versions(self, view: torch.Tensor) -> tuple[int, int]:
         """A view that forward saved for backward may have a counter of its own."""
@@ -40,27 +67,31 @@ class _Kept:
 
     def has_hubs(self, view: torch.Tensor) -> bool:
         """Whether a value is too frequent for one program. It steers only speed, so it is found once for all views."""
-        if self._has_hubs is None and not _is_being_captured(view):
+        version = tensors.version(self._witness)
+        if (self._hubs is None or self._hubs[0] != version) and not _is_being_captured(view):
             ordered = view.new_empty(0).set_(view.untyped_storage()).sort().values
             longest = 2 * piece_length(len(ordered))
-            self._has_hubs = bool((ordered[longest:] == ordered[:-longest]).any())
-        return self._has_hubs is not False
+            self._hubs = version, bool((ordered[longest:] == ordered[:-longest]).any())
+        return self._hubs is None or self._hubs[1]
 
-    def current(self) -> dict[Hashable, Plan]:
-        """The plans; a write that PyTorch has seen drops them."""
-        if tensors.version(self._witness) != self._version:
-            self._version, self._plans = tensors.version(self._witness), {}
-        return self._plans
+    def keep(self, recipe: Any, key: Hashable, entry: _Entry) -> None:
+        """The newest stays whatever its size. Another thread may be reading the entries, so they are replaced."""
+        if entry.plan[0].is_cuda:  # any stream may read this plan next, or still be reading one that is dropped
+            torch.cuda.synchronize(entry.plan[0].device)
+        entries = [*(each for each in self.made.get(recipe, {}).items() if each[0] != key), (key, entry)][-MOST_KEPT:]
+        while len(entries) > 1 and sum(each.nbytes for _, each in entries) > self._most_bytes:
+            del entries[0]
+        self.made[recipe] = dict(entries)
 
 
 _kept: weakref.WeakKeyDictionary[Any, _Kept] = weakref.WeakKeyDictionary()
 
 
 def constant_index(index: torch.Tensor) -> torch.Tensor:
-    """Promise that an index tensor will not change, so that compiled programs plan it once. Returns the tensor.
+    """Say that an index tensor will seldom change, so that compiled programs plan it once. Returns the tensor.
 
-    The promise covers its views, such as the rows of an edge list, and lasts as long as its memory.
-    After changing the tensor, call this again.
+    This covers all of its memory, such as both rows of an edge list, for as long as that lives. A change is noticed.
+    On a GPU, call this again after a write through `.data` or to an inference tensor, or the device fails an assertion.
     """
     if not isinstance(index, torch.Tensor) or index.dtype not in dtypes.INDICES:
         found = index.dtype if isinstance(index, torch.Tensor) else type(index).__name__
@@ -88,43 +119,56 @@ def _is_being_captured(index: torch.Tensor) -> bool:
 
 
 def kept_plan(
+    assert_same: Assertion,
     recipe: Interpreted,
     operands: list[torch.Tensor],
-    sizes: tuple[int, ...],
+    values: tuple[int, ...],
     settings: tuple[int, str, str, torch.dtype],
 ) -> Plan:
-    """The plan of an index that is computed from constant indices alone."""
+    """The plan of an index that is computed from constant indices alone. `values` are those of its sizes."""
     declared = [kept for operand in operands if (kept := _kept.get(operand.untyped_storage()))]
-    if len(declared) < len(operands):
-        return plan_by_sorting(recipe(operands, list(sizes)), *settings)
-    made, pairs = declared[0].made.setdefault(recipe, {}), list(zip(declared, operands, strict=True))
-    key = sizes, settings[0], *((kept.declaration, view.storage_offset(), view.stride()) for kept, view in pairs)
-    versions = tuple(kept.versions(view) for kept, view in pairs)
-    if key in made and made[key][0] == versions:
-        return made[key][1]
-    plan = plan_by_sorting(recipe(operands, list(sizes)), *settings)
-    if not _is_being_captured(plan[0]):
-        if plan[0].is_cuda:  # any stream may read this plan next, or still be reading the one that it replaces
-            torch.cuda.synchronize(plan[0].device)
-        made[key] = versions, plan
-        if len(made) > MOST_KEPT:
-            del made[next(iter(made))]
+    # A replay of the program's own CUDA graph would see no version change, and might outlive a kept plan.
+    if len(declared) < len(operands) or _is_being_captured(operands[0]):
+        return plan_by_sorting(recipe(operands, list(values)), *settings)
+    pairs = list(zip(declared, operands, strict=True))
+    key = values, settings, *((kept.declaration, view.storage_offset(), view.stride()) for kept, view in pairs)
+    versions = tuple(kept.versions(view) for kept, view in pairs if not view.is_cpu)
+    entry = declared[0].made.get(recipe, {}).get(key)
+    if entry and entry.versions == versions and entry.fits(operands, assert_same):
+        return entry.plan
+    plan = plan_by_sorting(recipe(operands, list(values)), *settings)
+    declared[0].keep(recipe, key, _Entry(plan, versions, _copies(recipe, operands, values)))
     return plan
 
 
+def _copies(recipe: Interpreted, operands: list[torch.Tensor], values: Sequence[int]) -> list[tuple[int, torch.Tensor]]:
+    """Of each operand, from the first entry that a recipe reads to the last: often one row of an edge list."""
+    known, users, copies = dict(zip(recipe.symbols, values, strict=True)), recipe.graph.users(), []
+    for parameter, view in zip(recipe.graph.inputs, operands, strict=True):
+        read = {"starts": [0] * view.dim(), "steps": [1] * view.dim(), "shape": view.shape}
+        if [user.op for user in users[parameter]] == ["slice"]:
+            read = sizes.map_sizes(users[parameter][0].attrs, lambda size: sizes.evaluate(size, known))
+        axes = zip(read["starts"], read["steps"], read["shape"], view.stride(), strict=True)
+        ends = [(start * stride, (start + step * (extent - 1)) * stride) for start, step, extent, stride in axes]
+        first, last = sum(map(min, ends)), sum(map(max, ends))
+        length = last - first + 1 if all(read["shape"]) else 0
+        copies.append((first, tensors.reinterpret(view, (length,), (1,), first).clone()))
+    return copies
+
+
 def keeping(planner: Planner) -> Planner:
-    """A planner that reuses the plans of constant indices."""
+    """A planner that reuses the plans of constant indices on a CPU. All programs share those."""
 
     def plan(index: torch.Tensor, count: int, policy: str, label: str, dtype: torch.dtype) -> Plan:
-        kept = _kept.get(index.untyped_storage()) if _kept else None
+        kept = _kept.get(index.untyped_storage()) if _kept and index.is_cpu else None
         if kept is None:
             return planner(index, count, policy, label, dtype)
-        plans, key = kept.current(), (index.storage_offset(), len(index), index.dtype, count, policy, dtype)
-        if key not in plans and _is_being_captured(index):
-            return planner(index, count, policy, label, dtype)
-        if key not in plans:
-            plans[key] = planner(index, count, policy, label, dtype)
-        return plans[key]
+        key = index.storage_offset(), len(index), index.dtype, count, policy, dtype
+        entry = kept.made.get(keeping, {}).get(key)
+        if not (entry and torch.equal(index, entry.copies[0][1])):
+            entry = _Entry(planner(index, count, policy, label, dtype), (), [(0, index.clone())])
+            kept.keep(keeping, key, entry)
+        return entry.plan
 
     return plan
 
