@@ -1,41 +1,35 @@
 """Send large float32 matrix products on a CPU to the faster of PyTorch's two libraries.
 
-Eager always calls BLAS, but on some processors oneDNN, which PyTorch also ships, takes half the time.
+Eager always calls BLAS, but on some processors oneDNN, which PyTorch also ships, takes half the time. The two
+round differently, so no timing may choose between them.
 """
 
 from __future__ import annotations
 
-import timeit
 from collections.abc import Callable
 from functools import cache
 
 import torch
+from torch.backends import mkldnn
 
 from gk_backend.compat.operators import onednn_linear
 
 #: Multiply-adds from which a product outweighs oneDNN's set-up.
 LARGE = 1 << 22
-#: oneDNN must win by this factor, so that noise does not decide.
-MARGIN = 1.3
 
 
 @cache
 def _onednn_is_faster() -> bool:
-    x = torch.ones(384, 384, dtype=torch.float32, device="cpu")
-    blas, onednn = (
-        min(timeit.repeat(product, number=1, repeat=5))
-        for product in (lambda: x @ x, lambda: onednn_linear(x, x, None))
-    )
-    return onednn * MARGIN < blas
+    """MKL leaves AVX-512 unused on AMD's processors. That matters from Zen 5 on, the first of them with AVX-VNNI."""
+    processor, has_both = torch.cpu.get_capabilities(), torch.backends.mkl.is_available() and mkldnn.is_available()
+    return has_both and all(processor.get(feature) for feature in ("sse4a", "avx512_f", "avx_vnni"))  # SSE4a is AMD's
 
 
 def _suits(a: torch.Tensor, b: torch.Tensor) -> bool:
     if a.numel() * b.size(1) < LARGE or torch.are_deterministic_algorithms_enabled():
         return False
     dense = all(x.is_contiguous() or x.t().is_contiguous() for x in (a, b))
-    return (
-        dense and torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled) and _onednn_is_faster()
-    )
+    return dense and bool(mkldnn.enabled) and _onednn_is_faster()
 
 
 def mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
