@@ -19,16 +19,14 @@ from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompil
 from torch._guards import TracingContext
 from torch._inductor import codecache
 from torch._inductor.output_code import OutputCode
-from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
-from gk_backend.compat.operators import graphs_in
+from gk_backend.compat.operators import graphs_in, is_foreign
 from gk_backend.compat.store import Store
 
 #: Entries under one key, which differ in their guards on sizes.
 MOST_ENTRIES = 8
-_KNOWN_NAMESPACES = ("aten", "prims", "graphkernel", "_c10d_functional", "_c10d_functional_autograd")
 
 
 class _Entry(OutputCode):
@@ -59,13 +57,7 @@ class _Entry(OutputCode):
 
 def calls_foreign_code(module: fx.GraphModule) -> bool:
     """The key has only the name of a library's op, not its formulas. A Triton kernel is a number of this process."""
-    return any(_is_foreign(node.target) for graph in graphs_in(module) for node in graph.nodes)
-
-
-def _is_foreign(target: Any) -> bool:
-    if isinstance(target, HigherOrderOperator):
-        return target.name().startswith("triton")
-    return isinstance(target, (OpOverload, OpOverloadPacket)) and str(target).split(".")[0] not in _KNOWN_NAMESPACES
+    return any(is_foreign(node.target) for graph in graphs_in(module) for node in graph.nodes)
 
 
 def _guards_a_float() -> bool:

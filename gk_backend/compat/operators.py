@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import HigherOrderOperator, OpOverload
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 
 #: The namespaces whose ops keep to their schemas, and have no effects that those hide.
 BUILT_IN = "aten.", "prims.", "graphkernel."
+_KNOWN_NAMESPACES = ("aten", "prims", "graphkernel", "_c10d_functional", "_c10d_functional_autograd")
 
 
 def operator_name(target: Any) -> str | None:
@@ -64,6 +65,13 @@ def draws(node: fx.Node) -> bool:
 def is_built_in(target: Any) -> bool:
     """Python's own functions count too."""
     return (operator_name(target) or "aten.").startswith(BUILT_IN)
+
+
+def is_foreign(target: Any) -> bool:
+    """Whether it is an op of another library, or a program's own Triton kernel."""
+    if isinstance(target, HigherOrderOperator):
+        return target.name().startswith("triton")
+    return isinstance(target, (OpOverload, OpOverloadPacket)) and str(target).split(".")[0] not in _KNOWN_NAMESPACES
 
 
 def takes_a_token(node: fx.Node) -> bool:

@@ -14,9 +14,9 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from gk_backend.compat import traced
-from gk_backend.compat.aot_cache import calls_foreign_code
 from gk_backend.compat.custom_functions import own_backward
-from gk_backend.compat.operators import graphs_in
+from gk_backend.compat.opaque_calls import hides_a_backward, is_opaque
+from gk_backend.compat.operators import graphs_in, written_arguments
 
 _ZEROS = re.compile(r"(new_)?(zeros|empty)(_like|_strided)?")
 _READS_ONLY_A_SHAPE = re.compile(r"new_\w+|\w+_like|size|dim|ndimension|numel|stride|is_\w+")
@@ -44,10 +44,9 @@ def has_nonlinear_backward(module: fx.GraphModule) -> bool:
 
 
 def is_nonlinear(call: fx.Node) -> bool:
-    """Whether it is a custom function or a hook that must run once, on a whole gradient."""
+    """Whether it is a custom function, a hook or a library's op whose backward must run once, on a whole gradient."""
     backward, count = own_backward(call)
-    # A library's kernel cannot be looked into. It is there to compute a derivative.
-    return backward is not None and not calls_foreign_code(backward) and not _Proof(backward.graph, count).holds()
+    return hides_a_backward(call) if backward is None else not _Proof(backward.graph, count).holds()
 
 
 class _Proof:
@@ -64,6 +63,8 @@ class _Proof:
         return all(map(self._step, calls)) and all(map(self._is_term, gradients))
 
     def _step(self, node: fx.Node) -> bool:
+        if is_opaque(node):
+            return self._opaque_step(node)
         spelled = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
         name, written = re.sub(r"^i(?=add|sub|mul|truediv)|_$", "", spelled), _written_by(spelled, node)
         made = _maker(node if written is None else written)
@@ -82,6 +83,15 @@ class _Proof:
         else:
             self.zero.discard(made)
         return True
+
+    def _opaque_step(self, node: fx.Node) -> bool:
+        """A library's op or a Triton kernel may do anything with what it is given, whatever its name."""
+        made = {_maker(operand) for operand in node.all_input_nodes}
+        self.zero -= made
+        given = dict[Any, Any](enumerate(node.args)) | node.kwargs
+        written = tree_leaves([given.get(at, given.get(name)) for at, name in written_arguments(node.target)])
+        counts_passes = any(_maker(each).op == "placeholder" for each in written if each is not None)
+        return not (counts_passes or made & self.linear)
 
     def _keeps_linear(self, name: str, node: fx.Node) -> bool:
         operands = _operands(name, node)

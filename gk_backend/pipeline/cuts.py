@@ -31,7 +31,7 @@ _SPANS_PIECES = re.compile(r"functorch\.(?!autograd_function)|_dual|hook|retain_
 
 def must_be_cut(module: fx.GraphModule) -> bool:
     calls, aliases = _calls(module), Aliases(module)
-    if _uses_streams(module) or any(map(_loses_its_gradient, calls)) or _first_uses(_unlinkable(module, aliases)):
+    if uses_streams(module) or any(map(_loses_its_gradient, calls)) or _first_uses(_unlinkable(module, aliases)):
         return True
     if renamed_views(module) or any(map(aliases.is_tangled, calls)):
         return True
@@ -74,13 +74,13 @@ def _job(node: fx.Node, aliases: Aliases) -> Job:
 # Streams
 
 
-def _uses_streams(module: fx.GraphModule, around: int | None = None) -> bool:
+def uses_streams(module: fx.GraphModule, around: int | None = None) -> bool:
     """`around` is the stream on which the module is called."""
     return any(streams.stream_number(node) not in (None, around) or _steers(node) for node in _calls(module))
 
 
 def has_streams_of_its_own(value: Any, caller: fx.Node) -> bool:
-    return isinstance(value, fx.GraphModule) and _uses_streams(value, streams.stream_number(caller))
+    return isinstance(value, fx.GraphModule) and uses_streams(value, streams.stream_number(caller))
 
 
 def _steers(node: fx.Node) -> bool:

@@ -27,6 +27,8 @@ class Inputs:
     def __init__(self, given: Sequence[Any] = (), target: str = "auto") -> None:
         on_gpu = (n for n, x in enumerate(given) if type(x) in _PLAIN and (x.is_cuda or target == "triton"))
         self._count, self.declared = len(given), plans.declared_among(given, list(on_gpu))
+        #: Dynamo marks them as static, but its marks do not reach a piece of its graph.
+        self._parameters = {n for n, x in enumerate(given) if isinstance(x, torch.nn.Parameter)}
         self._saved: dict[str, Input] = {}
         self.replayed_on: int | None = None  # the GPU that replays forward
 
@@ -36,9 +38,10 @@ class Inputs:
         if kind == "backward":
             known = {node: self._saved.get(node.name, Input()) for node in placeholders}
         else:
-            static = set(cuda_graphs.static_inputs())
             # AOTAutograd may have merged, split or added inputs. A wrong guess costs only a second program.
-            declared = dict(self.declared) if len(placeholders) == self._count else {}
+            is_as_given = len(placeholders) == self._count
+            declared = dict(self.declared) if is_as_given else {}
+            static = {*cuda_graphs.static_inputs(), *(self._parameters if is_as_given else ())}
             known = {node: Input(n in static, declared.get(n)) for n, node in enumerate(placeholders)}
             results = module.graph.output_node().all_input_nodes
             self._saved = {node.name: known.get(view_chain(node)[-1], Input()) for node in results}
