@@ -15,7 +15,7 @@ from gk_backend.base.context import Declared
 from gk_backend.base.errors import CompileError
 from gk_backend.base.machine import Machine, machine_for
 from gk_backend.base.options import Options, self_checks
-from gk_backend.compat.ambient import Ambient
+from gk_backend.compat import ambient
 from gk_backend.pipeline import trace
 from gk_backend.runtime.cache import digest
 from gk_backend.targets.registry import target_for
@@ -31,7 +31,7 @@ def cache_key(options: Options, devices: Iterable[torch.device], declared: Decla
     if trace.listeners or options.dump_dir is not None or options.verify:
         return None
     machines = [machine_for(device, options.target) for device in sorted({torch.device("cpu"), *devices}, key=str)]
-    settings = (options, torch.get_num_threads(), Ambient.now(), self_checks())
+    settings = (options, torch.get_num_threads(), ambient.fingerprint(), self_checks())
     versions = _source_hash(PACKAGE), sys.version, sympy.__version__  # pickles hold code and SymPy's objects
     return digest(*versions, repr((settings, declared)), repr([(each, _can_build(each)) for each in machines]))
 
