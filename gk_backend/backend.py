@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from gk_backend.base.options import Options
-from gk_backend.compat import aot, operators
+from gk_backend.compat import ambient, aot, operators
 from gk_backend.compat.aot_node import AotNode, Calling
 from gk_backend.frontend.costly_calls import warn_of_costly_calls
 from gk_backend.frontend.decompositions import decompositions
@@ -23,7 +23,7 @@ from gk_backend.gradients.stages import Compiler
 from gk_backend.gradients.summary import summarise
 from gk_backend.pipeline import progress
 from gk_backend.pipeline.cache_key import cache_key
-from gk_backend.pipeline.cuts import must_be_cut
+from gk_backend.pipeline.cuts import must_be_cut, uses_streams
 from gk_backend.pipeline.driver import compile_fx
 from gk_backend.pipeline.inputs import Inputs
 from gk_backend.pipeline.pieces import compiled_in_pieces
@@ -34,13 +34,15 @@ from gk_backend.runtime import cache
 def graphkernel(
     module: fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
+    ambient.add_guard(module)
     return _compiled(module, inputs, parse_options({**(options or {}), **({"mode": mode} if mode else {})}))
 
 
 def _compiled(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
     if must_be_cut(module):
         # Replays share their memory, so two of them must not run at once.
-        return compiled_in_pieces(module, inputs, partial(_compiled, options=options.without_replay()), options)
+        options = options.without_replay() if uses_streams(module) else options
+        return compiled_in_pieces(module, inputs, partial(_compiled, options=options), options)
     warn_of_costly_calls(module)
     backend = Backend(module, inputs, options)
     key = backend.cache_key()

@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from unittest import mock
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch.fx.experimental import _config as shape_config
@@ -13,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from fuzz import deterministic
 from gk_backend.pipeline import driver
 from processes import exit_codes
+from stand_ins import under_hollow
 from support import assert_same, compile_strictly
 
 
@@ -107,3 +109,39 @@ def test_a_second_process_reuses_a_graph_only_under_the_same_settings(monkeypatc
     monkeypatch.setenv("GK_CACHE_DIR", str(tmp_path))
     for is_first in True, False:
         assert exit_codes((start, is_first)) == [0]
+
+
+@pytest.mark.parametrize("name", ["its dtype while it is off", "attention", "its priority", "its precision", "oneDNN"])
+def test_a_compiled_function_follows_a_setting_that_dynamo_overlooks(name):
+    fn, first, second = CASES[name]
+    assert [plans_under(state, fn) for state in (first, second, first, second)] == [True, True, False, False]
+
+
+def test_a_graph_that_reads_no_such_setting_is_not_compiled_again():
+    assert [plans_under(state, product) for state in (nullcontext, narrow_attention)] == [True, False]
+
+
+def test_a_graph_may_break_while_it_has_changed_a_setting():
+    def fn(x):
+        with sdpa_kernel(SDPBackend.MATH):
+            y = attention(x)
+            torch._dynamo.graph_break()
+            return attention(y.flatten())
+
+    compiled, x = compile_strictly(fn, fullgraph=False), torch.randn(8, 8)
+    assert_same(compiled(x), fn(x))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same(compiled(x), fn(x))
+
+
+def devices_of_new_tensors():
+    compiled, x = compile_strictly(lambda x: x.sum() + torch.ones(4, device="cuda")), torch.ones(3)
+    found = []
+    for gpu in 0, 1, 0:
+        with torch.cuda.device(gpu):
+            found.append(compiled(x).device.index)
+    return found
+
+
+def test_a_new_tensor_is_made_on_the_current_gpu():
+    assert under_hollow(devices_of_new_tensors) == [0, 1, 0]

@@ -24,6 +24,7 @@ from stand_in_driver import under_hollow as hollow_library
 from stand_ins import under_hollow
 from support import compile_strictly
 from test_strategies import strategies_of
+from test_whole_gradients import clip, function
 
 SCENARIOS = {}
 
@@ -140,6 +141,15 @@ def the_programs_own_capture_neither_uses_nor_keeps_a_plan():
             compiled(x, edges)
     assert sorts.call_count == 2
     assert not any(plans._kept[edges.untyped_storage()].made.values())
+
+
+@scenario()
+def the_pieces_around_a_whole_gradient_replay_and_copy_no_weight():
+    clipped, w, x = function(clip), nn.Parameter(randn(8, 8)), randn(4, 8)
+    compiled = replaying(lambda x: (clipped(x @ w) @ w).sin())
+    with mock.patch.object(replay.cuda_graphs, "replaying", wraps=replay.cuda_graphs.replaying) as recorded:
+        assert asked(lambda: step(compiled, [w], x), 5) == Counter(replays=6)
+    assert [len(call.args[4]) for call in recorded.call_args_list[:3]] == [1, 0, 1]
 
 
 @scenario()

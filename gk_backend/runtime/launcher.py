@@ -15,7 +15,7 @@ from gk_backend.base.errors import CompileError
 from gk_backend.compat import operators, tensors
 from gk_backend.ir.graph import CPU, Node, Operand
 from gk_backend.program import steps as ir
-from gk_backend.runtime import matmul, plans
+from gk_backend.runtime import matmul
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.binding import solve
 from gk_backend.symbolic.shape_function import variable
@@ -37,7 +37,6 @@ class Launcher:
             "empty_strided": torch.empty_strided,
             "reinterpret": tensors.reinterpret,
             "tracked_view": tensors.tracked_view,
-            "kept_plan": plans.kept_plan,
             "conform": _conform,
             "mismatch": _mismatch,
         }
