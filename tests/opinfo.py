@@ -13,18 +13,27 @@ import argparse
 import gc
 import os
 import random
+import re
 import sys
 import warnings
 from collections import Counter
+from contextlib import suppress
 from functools import partial
+from itertools import islice, product
+from operator import ne
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.exc import BackendCompilerFailed
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.profiler import ProfilerActivity, profile
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import gk_backend
+from gk_backend.compat.eager_strides import as_in_eager
+from support import _strides as strides
 from support import compile_strictly, copy_arguments, library_ops
 
 FREE = {
@@ -49,6 +58,8 @@ EAGER_IS_LESS_ACCURATE = {
 }
 #: Their second derivatives branch on data. test_higher_order.py shows that they are refused.
 DIFFERENTIABLE_ONCE = {"index_reduce.prod", "scatter_reduce.prod"}
+#: They address memory directly, or crash in eager on indices that are laid out otherwise.
+NOT_LAID_OUT_AGAIN = r"as_strided|_unsafe_view|sparse|resize|unpool|ctc_loss|adaptive_max_pool3d_backward"
 
 
 def judge(
@@ -84,29 +95,109 @@ def judge(
     return left
 
 
-def judge_errors(op, *, target="auto", dynamic=False, **_):
-    """Raise if an operator returns a value from inputs that eager and `aot_eager` refuse, or fails to compile them."""
+def judge_errors(op, **settings):
+    """Raise if an operator returns a value from the database's inputs that eager refuses, or fails to compile them."""
+    cases = op.error_inputs("cpu") if op.error_inputs_func else []
+    return _judge_refusals(op, [_operands(case.sample_input) for case in cases], **settings)
 
+
+def judge_dtypes(op, **settings):
+    """Likewise for the dtypes that it does not support, and for one operand in another dtype than the rest."""
+    calls, supported = [], op.supported_dtypes("cpu")
+    for dtype in {torch.bool, torch.uint8, torch.int64, torch.bfloat16, torch.float32} - supported:
+        with suppress(Exception):  # some samples cannot even be made
+            calls.append(_largest_sample(op, dtype))
+    if torch.float32 in supported and (operands := _largest_sample(op, torch.float32)):
+        tensors = _tensors(operands)
+        for odd, dtype in product(tensors[:3] if tensors[1:] else (), (torch.float64, torch.int32)):
+            calls.append(tree_map_only(torch.Tensor, lambda x, o=odd, d=dtype: x.to(d) if x is o else x, operands))
+    return _judge_refusals(op, filter(None, calls), **settings)
+
+
+def _largest_sample(op, dtype):
+    """Among the first few, the one with the most operands that are not empty."""
+    torch.manual_seed(0)
+    calls = map(_operands, islice(op.sample_inputs("cpu", dtype), 8))
+    return max(calls, key=lambda call: sum(min(x.numel(), 2) for x in _tensors(call)), default=None)
+
+
+def _judge_refusals(op, calls, *, target="auto", dynamic=False, **_):
     def fn(x, args, kwargs):
         return op.op(x, *args, **kwargs)
 
-    def error(run, sample):
-        torch.compiler.reset()
+    def error(run, operands):
         try:
-            run(*copy_arguments((sample.input, sample.args, sample.kwargs)))
+            run(*copy_arguments(operands))
         except Exception as refusal:
             return refusal
         return None
 
-    cases, accepted = list(op.error_inputs("cpu")) if op.error_inputs_func else [], []
-    for case in cases:
-        ours = error(compile_strictly(fn, target=target, dynamic=dynamic), case.sample_input)
+    refused, accepted = [(call, wanted) for call in calls if (wanted := error(fn, call))], []
+    for call, wanted in refused:
+        torch.compiler.reset()
+        ours = error(compile_strictly(fn, target=target, dynamic=dynamic), call)
         if ours is None or isinstance(ours, BackendCompilerFailed):
-            theirs = error(torch.compile(fn, backend="aot_eager", dynamic=dynamic, fullgraph=True), case.sample_input)
+            torch.compiler.reset()
+            theirs = error(torch.compile(fn, backend="aot_eager", dynamic=dynamic, fullgraph=True), call)
             if theirs and not isinstance(theirs, BackendCompilerFailed):
-                accepted.append(str(theirs).partition("\n")[0])
+                accepted.append(str(wanted).partition("\n")[0])
     assert not accepted, accepted
-    return set() if cases else None
+    return set() if refused else None
+
+
+def judge_strides(op, dtype=torch.float32, *, samples=2, seed=0, **_):
+    """Raise if an ATen op that it calls, in forward or backward, is traced to other strides than eager gives."""
+    if dtype not in op.supported_dtypes("cpu"):
+        return None
+    grad = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+    torch.manual_seed(seed)
+    candidates = [_operands(sample) for sample in op.sample_inputs("cpu", dtype, requires_grad=grad)]
+    random.Random(seed).shuffle(candidates)
+    candidates.sort(key=lambda call: -sum(size > 1 for x in _tensors(call)[:1] for size in x.shape))
+    with _InOtherLayouts(seed) as seen:
+        for operands in candidates[:samples]:
+            with suppress(RuntimeError):
+                _observe(lambda x, args, kwargs: op.op(x, *args, **kwargs), operands, 1)
+    assert not seen.wrong, sorted(seen.wrong)
+    return set() if seen.compared else None
+
+
+class _InOtherLayouts(TorchDispatchMode):
+    def __init__(self, seed):
+        super().__init__()
+        self.random, self.wrong, self.compared = random.Random(seed), set(), 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        call = args, kwargs or {}
+        if not (op.is_view or op._schema.is_mutable or re.search(NOT_LAID_OUT_AGAIN, str(op))):
+            for shuffled in (False, True, True) if any(x.ndim > 1 for x in _tensors(call)) else ():
+                with suppress(RuntimeError):  # not every op takes every layout, or can be traced
+                    self._compare(op, tree_map_only(torch.Tensor, partial(self._laid_out, shuffled), call))
+        return op(*call[0], **call[1])
+
+    def _laid_out(self, shuffled, x):
+        if x.ndim < 2 or x.layout != torch.strided:
+            return x.detach()
+        order = self.random.sample(range(x.ndim), x.ndim) if shuffled else [0, *range(2, x.ndim), 1]
+        return torch.empty_permuted(x.shape, order, dtype=x.dtype).copy_(x.detach())
+
+    def _compare(self, op, call):
+        mode, real = FakeTensorMode(), op(*call[0], **call[1])
+        args, kwargs = tree_map_only(torch.Tensor, mode.from_tensor, call)
+        with mode, enable_python_dispatcher(), as_in_eager():
+            fake = op(*args, **kwargs)
+        self.compared += 1
+        for pair in zip(_tensors(real), _tensors(fake), strict=False):
+            if pair[0].shape == pair[1].shape and pair[0].layout == torch.strided and ne(*map(strides, pair)):
+                self.wrong.add(str(op))
+
+
+def _operands(sample):
+    return sample.input, sample.args, sample.kwargs
+
+
+def _tensors(tree):
+    return [leaf for leaf in tree_leaves(tree) if torch.is_tensor(leaf)]
 
 
 def _profiled(compiled, sample):
@@ -158,7 +249,7 @@ def _observe(fn, operands, order):
 
 
 def _differentiable(tree):
-    return [leaf for leaf in tree_leaves(tree) if torch.is_tensor(leaf) and leaf.requires_grad]
+    return [leaf for leaf in _tensors(tree) if leaf.requires_grad]
 
 
 def main():
@@ -169,7 +260,10 @@ def main():
     parser.add_argument("--dynamic", action="store_true")
     parser.add_argument("--grad", action="store_true", help="compare gradients too")
     parser.add_argument("--order", type=int, default=1, help="of the highest derivative, with --grad")
-    parser.add_argument("--errors", action="store_true", help="try the inputs that eager refuses instead")
+    instead = partial(parser.add_argument, dest="judge", action="store_const", default=judge)
+    instead("--errors", const=judge_errors, help="try the inputs that eager refuses instead")
+    instead("--bad-dtypes", const=judge_dtypes, help="try the dtypes that eager refuses instead")
+    instead("--strides", const=judge_strides, help="compare traced strides with eager's instead; compiles nothing")
     parser.add_argument("--samples", type=int, default=2)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--every", type=int, default=1, help="take every Nth operator")
@@ -184,7 +278,7 @@ def main():
         if not options.only or {op.name, op.full_name} & set(options.only):
             print(f"{op.full_name:47} ", end="", flush=True)
             try:
-                left = (judge_errors if options.errors else judge)(op, dtype=getattr(torch, options.dtype), **settings)
+                left = options.judge(op, dtype=getattr(torch, options.dtype), **settings)
                 verdict = "skipped" if left is None else "library" if left else "generated"
                 why = " ".join(sorted(left or ()))
             except Exception as failure:

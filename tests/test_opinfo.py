@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import op_table
-from opinfo import EAGER_IS_LESS_ACCURATE, judge, op_db
+from opinfo import EAGER_IS_LESS_ACCURATE, judge, judge_dtypes, judge_errors, judge_strides, op_db
 
 OPERATORS = {op.full_name: op for op in op_db}
 SETTINGS = {
@@ -37,6 +37,29 @@ def test_a_sample_of_all_operators_agrees_with_eager(setting):
     names = random.Random(setting).sample(sorted(OPERATORS), 12)
     verdicts = {name: judge(OPERATORS[name], samples=1, **SETTINGS[setting]) for name in names}
     assert any(left is not None for left in verdicts.values())
+
+
+@pytest.mark.parametrize("name", ["gather", "diagonal", "roll", "nn.functional.avg_pool2d"])
+def test_the_error_inputs_are_refused(name):
+    assert judge_errors(OPERATORS[name]) is not None
+
+
+@pytest.mark.parametrize(
+    "name", ["arange", "cross", "lerp", "nn.functional.gelu", "nn.functional.group_norm", "nn.functional.max_unpool2d"]
+)
+def test_dtypes_without_a_kernel_are_refused(name):
+    assert judge_dtypes(OPERATORS[name]) is not None
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("copysign", "logaddexp", "logit", "nn.functional.glu", "nn.functional.channel_shuffle"),
+        *("nn.functional.batch_norm", "nn.functional.layer_norm", "nn.functional.mse_loss"),
+    ],
+)
+def test_traced_strides_are_eager_s(name):
+    assert judge_strides(OPERATORS[name], samples=4) is not None
 
 
 @pytest.mark.parametrize(("name", "dtype", "grad"), sorted(EAGER_IS_LESS_ACCURATE, key=str), ids=str)

@@ -1,4 +1,4 @@
-"""Mend the ops that tracing takes apart into something else than eager computes: `one_hot` and `interpolate`."""
+"""Mend the ops that tracing takes apart into something else than eager computes."""
 
 from __future__ import annotations
 
@@ -11,14 +11,18 @@ from unittest.mock import patch
 import torch
 from torch._C import DispatchKey
 from torch._decomp.decompositions import upsample_compute_output_size
+from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from gk_backend.compat import miniature
 
 aten = torch.ops.aten
 _RESIZING = (
     *(f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)),
     *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
 )
+_TAKING_ANY_DTYPE = "hardshrink", "softshrink", "multi_margin_loss", "multilabel_margin_loss_forward"
 _COMPOSITE = DispatchKey.CompositeImplicitAutograd
 
 
@@ -31,22 +35,38 @@ def eager_composites() -> Iterator[None]:
             undo.enter_context(patch.dict(op.py_kernels, kernels))
             op._dispatch_cache.clear()
 
-        override(aten.one_hot.default, {_COMPOSITE: _one_hot})
+        def wrap(op: Any, rule: Callable[..., Any], whole: Any) -> None:
+            keys = op.py_kernels.keys() & {_COMPOSITE, DispatchKey.Autograd}
+            override(op, {key: partial(rule, whole, key, op.py_kernels[key]) for key in keys})
+
+        one_hot = aten.one_hot.default
+        parts = one_hot.py_kernels.get(_COMPOSITE, partial(one_hot._op_dk, _COMPOSITE))
+        override(one_hot, {_COMPOSITE: partial(_one_hot, parts)})
+        for op in (getattr(aten, name).default for name in _TAKING_ANY_DTYPE):
+            wrap(op, _for_valid_dtypes, op)
         for name in _RESIZING:
             packet, backward = getattr(aten, name), getattr(aten, f"{name}_backward").default
-            for op, rule in ((packet.vec, _by_factors), (packet.default, _by_size)):
-                keys = op.py_kernels.keys() & {_COMPOSITE, DispatchKey.Autograd}
-                override(op, {key: partial(rule, packet.default, key, op.py_kernels[key]) for key in keys})
+            wrap(packet.vec, _by_factors, packet.default)
+            wrap(packet.default, _by_size, packet.default)
             # Most of these take no symbolic sizes.
             override(backward, {DispatchKey.Meta: lambda grad, _, size, *rest: grad.new_empty(size)})
         yield
 
 
-def _one_hot(x: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
-    """Tracing only compares. A lookup also rejects a class that does not exist, and is contiguous."""
-    if type(x) is FunctionalTensor and x.dtype == torch.int64 and statically_known_true(num_classes > 0):
-        x = torch.arange(num_classes, device=x.device).index_select(0, x.flatten()).view(x.shape)
-    return aten.one_hot.default._op_dk(_COMPOSITE, x, num_classes)
+def _for_valid_dtypes(op: Any, key: DispatchKey, parts: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return _whole(op, key, *args, **kwargs) if miniature.refuses_dtypes(op, args, kwargs) else parts(*args, **kwargs)
+
+
+def _whole(op: Any, key: DispatchKey, *args: Any, **kwargs: Any) -> Any:
+    return NotImplemented if key == _COMPOSITE else op._op_dk(key, *args, **kwargs)
+
+
+def _one_hot(parts: Callable[..., Any], x: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+    """A lookup rejects an unknown class, which torch 2.11 does not, and is contiguous."""
+    if type(x) in (FunctionalTensor, FakeTensor) and x.dtype == torch.int64 and statically_known_true(num_classes > 0):
+        classes = torch.arange(num_classes, device=x.device)
+        return (classes.index_select(0, x.flatten()).view(*x.shape, 1) == classes).long()
+    return parts(x, num_classes)
 
 
 def _by_factors(op: Any, key: DispatchKey, indexing: Callable[..., Any], x: torch.Tensor, size: Any, *rest: Any) -> Any:
@@ -59,7 +79,7 @@ def _by_factors(op: Any, key: DispatchKey, indexing: Callable[..., Any], x: torc
 
 def _by_size(op: Any, key: DispatchKey, indexing: Callable[..., Any], x: torch.Tensor, size: Any, *rest: Any) -> Any:
     if _differs(op, x, size, [factor for factor in rest if not isinstance(factor, bool)]):
-        return NotImplemented if key == _COMPOSITE else op._op_dk(key, x, size, *rest)
+        return _whole(op, key, x, size, *rest)
     return _laid_out(indexing(x, size, *rest))
 
 

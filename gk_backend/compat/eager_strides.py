@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -24,10 +24,13 @@ from gk_backend.compat.miniature import axes_outward, typical
 aten = torch.ops.aten
 #: Besides pointwise ops, those whose fake results may be laid out wrongly. `tests/opinfo.py --strides` finds them.
 _DOUBTED = (
-    r"roll|channel_shuffle|index|_unsafe_index|index_fill|log_sigmoid_forward|floor_divide|\w*batch_norm\w*"
+    r"roll|channel_shuffle|index|_unsafe_index|index_fill|log_sigmoid_forward|floor_divide|max_pool3d_with_indices"
+    r"|_?(native_)?batch_norm(_legit\w*|_\w+_update\w*|_backward)?"
     r"|native_(group|layer)_norm\w*|re(flec|plica)tion_pad\w+|_?upsample_\w+"
     r"|(\w+_loss|binary_cross_entropy|hardswish|hardtanh)_backward|_log_softmax_backward_data"
 )
+#: Eager makes these contiguous. One draws random numbers, and the other's shapes do not shrink.
+_CONTIGUOUS = aten.normal.Tensor_Tensor, aten.glu_backward.default
 _CONTROL_FLOW = {f"higher_order.{name}" for name in ("cond", "switch", "while_loop", "scan", "associative_scan")}
 _fake_dispatch: Any = FakeTensorMode.dispatch
 _functional_dispatch: Any = FunctionalTensorMode.__torch_dispatch__
@@ -58,6 +61,8 @@ def _fake(mode: Any, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapp
     outside = _is_inside.set(True)
     try:
         results = _fake_dispatch(mode, op, types, args, kwargs)
+        if op in _CONTIGUOUS and type(results) is FakeTensor:
+            return _with_order(mode, results, reversed(range(results.ndim)))
         return _corrected(mode, results, op, args, kwargs or {}) if _is_doubted(op) else results
     finally:
         _is_inside.reset(outside)
@@ -65,7 +70,7 @@ def _fake(mode: Any, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapp
 
 @cache
 def _is_doubted(op: OpOverload) -> bool:
-    if op.namespace != "aten" or op._schema.is_mutable or op.is_view or operators.is_random(op):
+    if op.namespace != "aten" or any(each.alias_info for each in op._schema.returns) or operators.is_random(op):
         return False
     return torch.Tag.pointwise in op.tags or bool(re.fullmatch(_DOUBTED, op.overloadpacket.__name__))
 
@@ -86,12 +91,18 @@ def _corrected(mode: Any, results: Any, op: OpOverload, args: Sequence[Any], kwa
 
 
 def _restrided(mode: Any, fake: Any, real: miniature.Layout | None) -> Any:
-    if real is None or type(fake) is not FakeTensor or real.shape != tuple(min(typical(n), 2) for n in fake.shape):
+    if real is None or type(fake) is not FakeTensor or len(real.shape) != fake.ndim:
         return fake
+    if not all(0 < min(typical(size), 2) <= small for size, small in zip(fake.shape, real.shape, strict=True)):
+        return fake
+    return _with_order(mode, fake, sorted(range(fake.ndim), key=lambda at: (real.strides[at], real.shape[at])))
+
+
+def _with_order(mode: Any, fake: FakeTensor, outward: Iterable[int]) -> Any:
     strides, reach = [0] * fake.ndim, 1
-    for axis in sorted(range(fake.ndim), key=lambda at: (real.strides[at], real.shape[at])):
+    for axis in outward:
         strides[axis], reach = reach, reach * fake.size(axis)
-    if 0 in real.shape or list(map(typical, strides)) == list(map(typical, fake.stride())):
+    if list(map(typical, strides)) == list(map(typical, fake.stride())):
         return fake
     options = {"dtype": fake.dtype, "device": fake.device}
     return _fake_dispatch(mode, aten.empty_strided.default, (), (fake.shape, strides), options)

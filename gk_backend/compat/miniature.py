@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -15,10 +16,11 @@ from torch.utils._pytree import tree_leaves
 
 from gk_backend.compat import symbols, traced
 
+#: Other errors come from the miniature's shapes, or from an op that is deterministic only when it is generated.
+_ABOUT_DTYPES = r"(?is)(?!.*deterministic).*(type|not implemented|support|bool|float|double|half|integ|\blong)"
 #: The arguments that describe a geometry, and values that fit any shape.
 _FITTING = {
-    **dict.fromkeys(("kernel_size", "stride", "dilation", "group", "groups", "shifts", "repeats"), 1),
-    **dict.fromkeys(("upscale_factor", "downscale_factor"), 1),
+    **dict.fromkeys(("kernel_size", "stride", "dilation", "repeats", "upscale_factor", "downscale_factor"), 1),
     **dict.fromkeys(("padding", "pad"), 0),
 }
 
@@ -51,20 +53,37 @@ def tensors_in(*tree: Any) -> list[torch.Tensor]:
 
 
 def outcome(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], on_cpu: bool) -> list[Layout | None] | str:
-    """The results of an op that neither draws nor writes, or its error, which may be due to the shrinking alone."""
+    """The results of an op that draws no random numbers, or its error, which may be due to the shrinking alone."""
     tensors = tensors_in(args, kwargs)
-    if not tensors or not all(traced.is_plain(each) and _exists(each.device) for each in tensors):
+    if not tensors or not all(_can_stand_for(each, on_cpu) for each in tensors):
         return "it cannot be tried"
     given = {**{each.name: value for each, value in zip(op._schema.arguments, args, strict=False)}, **kwargs}
     small = {name: _shrunk(value, name, on_cpu) for name, value in given.items()}
     if "HxW" in small:  # group norm is told its input's sizes
         shape = small["input"].shape
         small.update(N=shape[0], C=shape[1], HxW=math.prod(shape[2:]))
+    if op is torch.ops.aten.linalg_cross.default:
+        small = {name: Layout((3,), (1,), *small[name][2:]) for name in ("self", "other")}
+    if "shifts" in small and len(small["shifts"]) == len(small.get("dims", ())):  # a roll by whole turns is none
+        lengths = (typical(given["self"].size(dim)) if given["self"].ndim else 1 for dim in small["dims"])
+        small["shifts"] = tuple(min(shift % max(n, 1), 1) for shift, n in zip(small["shifts"], lengths, strict=True))
     return _outcome(op, tuple(small.items()), tuple(map(type, small.values())))
 
 
-def _exists(device: torch.device) -> bool:
-    return device.type == "cpu" or (device.type == "cuda" and torch.cuda.is_available())
+def refuses_dtypes(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    def refuses(on_cpu: bool) -> bool:
+        found = outcome(op, args, kwargs, on_cpu)
+        return isinstance(found, str) and bool(re.match(_ABOUT_DTYPES, found))
+
+    # A GPU would load a kernel for each trial. In these common cases it takes whatever a CPU takes.
+    dtypes = {each.dtype for each in tensors_in(args, kwargs)} - {torch.int64}
+    is_usual = torch.Tag.pointwise in op.tags or (len(dtypes) == 1 and dtypes.pop().is_floating_point)
+    return (not is_usual or refuses(on_cpu=True)) and refuses(on_cpu=False)
+
+
+def _can_stand_for(tensor: torch.Tensor, on_cpu: bool) -> bool:
+    has_device = tensor.device.type == "cpu" or (tensor.device.type == "cuda" and (on_cpu or torch.cuda.is_available()))
+    return has_device and traced.is_plain(tensor) and not tensor.is_nested
 
 
 def _shrunk(value: Any, name: str, on_cpu: bool) -> Any:
@@ -73,7 +92,7 @@ def _shrunk(value: Any, name: str, on_cpu: bool) -> Any:
     if isinstance(value, torch.Tensor):
         return _layout(value, torch.device("cpu") if on_cpu else value.device)
     value = typical(value)
-    is_size = name in ("normalized_shape", "input_size", "output_size", "size")
+    is_size = name in ("normalized_shape", "input_size", "output_size", "size", "group", "groups")
     return min(value, 2) if is_size and value is not None else _FITTING.get(name, value)
 
 

@@ -12,7 +12,7 @@ from gk_backend.frontend.expanders.scans import running
 from gk_backend.frontend.expanders.scatters import COMBINER_OF
 from gk_backend.frontend.expanders.terms import Term
 from gk_backend.frontend.expanders.views import converted
-from gk_backend.frontend.registry import Expansion, Unsupported, expander
+from gk_backend.frontend.registry import Expansion, Unsupported, expander, require_valid
 from gk_backend.ir import dtypes
 from gk_backend.ir.composer import Value, axis_of
 from gk_backend.ir.graph import Node
@@ -100,6 +100,7 @@ def _segments(b: Expansion, data: Node, axis: int, lengths: Node | None, offsets
     given = offsets or lengths
     if given is None or given.rank != axis_of(axis, data.rank) + 1 or data.dtype not in dtypes.FLOATS:
         raise Unsupported("it needs floats, and lengths or offsets whose last axis is the reduced one")
+    require_valid(given.dtype in (torch.int32, torch.int64))
     last, rows = given.rank - 1, data.shape[axis]
     if offsets is None:
         ends, first = _running_sum(b, given), b.constant(0, torch.int64, replaced(given.shape, last, 1))

@@ -11,7 +11,7 @@ from torch.utils import deterministic
 
 from gk_backend.frontend.expanders.promotion import checked, term, working_dtype
 from gk_backend.frontend.expanders.terms import Term, positions, where
-from gk_backend.frontend.registry import Expansion, Unsupported, expander
+from gk_backend.frontend.registry import Expansion, Unsupported, expander, require_valid
 from gk_backend.ir import dtypes
 from gk_backend.ir.composer import Value
 from gk_backend.ir.graph import Node
@@ -59,6 +59,7 @@ def arange_from_zero(b: Expansion, end: Value, **options: Any) -> Node:
 def arange(b: Expansion, start: Value, end: Value, step: Value = 1, **options: Any) -> Node:
     _require_ordinary_memory(options)
     dtype = b.result_dtype()
+    require_valid(dtype != torch.bool)
     if not any(isinstance(value, (float, Node)) for value in (start, step)):
         exact = torch.int64
     elif dtype not in dtypes.FLOATS:

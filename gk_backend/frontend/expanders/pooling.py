@@ -13,7 +13,7 @@ import torch
 
 from gk_backend.frontend.expanders.promotion import formula, operand
 from gk_backend.frontend.expanders.terms import Term, positions, where
-from gk_backend.frontend.registry import Expansion, Unsupported, expander
+from gk_backend.frontend.registry import Expansion, Unsupported, expander, require_valid
 from gk_backend.ir import dtypes
 from gk_backend.ir.graph import Node
 from gk_backend.ir.ops import replaced
@@ -114,6 +114,7 @@ def max_pool(
 )
 def max_pool_backward(b: Expansion, grad: Node, image: Node, *arguments: Any) -> Node:
     """The last argument is where each window's maximum lies within its image."""
+    require_valid(image.dtype.is_floating_point)
     first = pooled_axes(Term(b, image))[0]
     zeros = b.constant(0, image.dtype, image.shape)
     zeros, grad, winners = (
