@@ -131,6 +131,12 @@ def test_resizing_other_dtypes():
     check(lambda x: F.interpolate(x, size=46), torch.randn(1, 2, 14, dtype=torch.float64), exact=True)
 
 
+def test_blending_keeps_an_infinite_pixel_and_the_largest_ones():
+    image = torch.randn(1, 1, 6, 6)
+    image[0, 0, 2, 2], image[0, 0, 5, 3:5] = -torch.inf, torch.tensor([3e38, -2e38])
+    assert not library_ops(check(lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"), image))
+
+
 def test_ordinary_resizing_is_generated_and_contiguous():
     signal = torch.randn(5, 3, 2).permute(2, 1, 0)
     assert not library_ops(check(lambda x: F.interpolate(x, scale_factor=1.7) + 1, signal, dynamic=True))

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch._C import DispatchKey
-from torch._decomp.decompositions import upsample_compute_output_size
+from torch._decomp.decompositions import _compute_scale, _compute_source_index, upsample_compute_output_size
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -69,22 +71,44 @@ def _one_hot(parts: Callable[..., Any], x: torch.Tensor, num_classes: int = -1) 
     return parts(x, num_classes)
 
 
-def _by_factors(op: Any, key: DispatchKey, indexing: Callable[..., Any], x: torch.Tensor, size: Any, *rest: Any) -> Any:
+def _by_factors(op: Any, key: DispatchKey, parts: Callable[..., Any], x: torch.Tensor, size: Any, *rest: Any) -> Any:
     *corners, factors = rest
-    result_size = upsample_compute_output_size(x.size(), size, factors)
-    if _differs(op, x, result_size, factors or ()):
-        return op(x, result_size, *corners, *(factors or ()))
-    return _laid_out(indexing(x, size, *rest))
+    size = upsample_compute_output_size(x.size(), size, factors)
+    found = _resized(op, lambda: parts(x, None if factors else size, *rest), x, size, corners, factors or ())
+    return op(x, size, *corners, *(factors or ())) if found is None else found
 
 
-def _by_size(op: Any, key: DispatchKey, indexing: Callable[..., Any], x: torch.Tensor, size: Any, *rest: Any) -> Any:
-    if _differs(op, x, size, [factor for factor in rest if not isinstance(factor, bool)]):
-        return _whole(op, key, x, size, *rest)
-    return _laid_out(indexing(x, size, *rest))
+def _by_size(op: Any, key: DispatchKey, parts: Callable[..., Any], x: torch.Tensor, size: Any, *rest: Any) -> Any:
+    first = "nearest" not in op.name()
+    found = _resized(op, lambda: parts(x, size, *rest), x, size, rest[:first], rest[first:])
+    return _whole(op, key, x, size, *rest) if found is None else found
 
 
-def _laid_out(result: torch.Tensor) -> torch.Tensor:
-    return result.contiguous() if result.ndim == 3 else result
+def _resized(op: Any, traced: Callable[[], Any], x: torch.Tensor, size: Any, corners: Any, factors: Any) -> Any:
+    """None if only eager's own op will do."""
+    if _differs(op, x, size, factors):
+        return None
+    result = _blended(x, size, corners[0], factors) if "linear" in op.name() else traced()
+    return result.contiguous(memory_format=suggest_memory_format(x))
+
+
+def _blended(x: torch.Tensor, size: Sequence[Any], corners: bool, factors: Sequence[Any]) -> torch.Tensor:
+    """Tracing computes `a + (b - a) * w`, which makes NaN of an infinite pixel."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+
+    def blend(indices: list[torch.Tensor]) -> torch.Tensor:
+        if len(indices) == len(axes):
+            return aten._unsafe_index(wide, [None, None, *indices])
+        low, high, weight = axes[len(indices)]
+        return blend([*indices, low]) * (1 - weight) + blend([*indices, high]) * weight
+
+    axes = []
+    for axis, (old, new, factor) in enumerate(zip_longest(x.shape[2:], size, factors)):
+        steps = torch.arange(new, device=x.device).to(wide.dtype).view(-1, *[1] * (len(size) - 1 - axis))
+        at = _compute_source_index(_compute_scale(old, new, corners, factor), steps, corners).clamp(min=0)
+        low = at.long().clamp(max=old - 1)
+        axes.append((low, (low + 1).clamp(max=old - 1), (at - low).clamp(0, 1)))
+    return blend([]).to(x.dtype)
 
 
 def _differs(op: Any, x: torch.Tensor, size: Sequence[Any], factors: Sequence[Any]) -> bool:

@@ -58,15 +58,18 @@ def outcome(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], on_cpu: boo
     if not tensors or not all(_can_stand_for(each, on_cpu) for each in tensors):
         return "it cannot be tried"
     given = {**{each.name: value for each, value in zip(op._schema.arguments, args, strict=False)}, **kwargs}
-    small = {name: _shrunk(value, name, on_cpu) for name, value in given.items()}
+    compares_lengths = torch.Tag.pointwise in op.tags or "index" in op.name()  # of axes whose strides are equal
+    lengths = {typical(size) for each in tensors for size in each.shape} if compares_lengths else ()
+    short = {length: min(rank, 5) for rank, length in enumerate(sorted({0, 1, *lengths}))}
+    small = {name: _shrunk(value, name, on_cpu, short) for name, value in given.items()}
     if "HxW" in small:  # group norm is told its input's sizes
         shape = small["input"].shape
         small.update(N=shape[0], C=shape[1], HxW=math.prod(shape[2:]))
     if op is torch.ops.aten.linalg_cross.default:
         small = {name: Layout((3,), (1,), *small[name][2:]) for name in ("self", "other")}
     if "shifts" in small and len(small["shifts"]) == len(small.get("dims", ())):  # a roll by whole turns is none
-        lengths = (typical(given["self"].size(dim)) if given["self"].ndim else 1 for dim in small["dims"])
-        small["shifts"] = tuple(min(shift % max(n, 1), 1) for shift, n in zip(small["shifts"], lengths, strict=True))
+        turns = (typical(given["self"].size(dim)) if given["self"].ndim else 1 for dim in small["dims"])
+        small["shifts"] = tuple(min(shift % max(n, 1), 1) for shift, n in zip(small["shifts"], turns, strict=True))
     return _outcome(op, tuple(small.items()), tuple(map(type, small.values())))
 
 
@@ -86,24 +89,24 @@ def _can_stand_for(tensor: torch.Tensor, on_cpu: bool) -> bool:
     return has_device and traced.is_plain(tensor) and not tensor.is_nested
 
 
-def _shrunk(value: Any, name: str, on_cpu: bool) -> Any:
+def _shrunk(value: Any, name: str, on_cpu: bool, short: Mapping[int, int]) -> Any:
     if isinstance(value, (list, tuple)):
-        return tuple(_shrunk(item, name, on_cpu) for item in value)
+        return tuple(_shrunk(item, name, on_cpu, short) for item in value)
     if isinstance(value, torch.Tensor):
-        return _layout(value, torch.device("cpu") if on_cpu else value.device)
+        return _layout(value, torch.device("cpu") if on_cpu else value.device, short)
     value = typical(value)
     is_size = name in ("normalized_shape", "input_size", "output_size", "size", "group", "groups")
     return min(value, 2) if is_size and value is not None else _FITTING.get(name, value)
 
 
-def _layout(tensor: torch.Tensor, device: torch.device) -> Layout:
-    """No axis is longer than 2. Their order, the gaps between them and the expanded ones are kept."""
-    shape, strides = [min(typical(size), 2) for size in tensor.shape], [0] * tensor.ndim
-    small_of, reach = {0: 0, 1: 1}, 1
+def _layout(tensor: torch.Tensor, device: torch.device, short: Mapping[int, int]) -> Layout:
+    """Lengths are those in `short`, or else 2. The order of the axes, the gaps between them and the expanded ones are kept."""
+    shape, strides = [short.get(typical(size), 2) for size in tensor.shape], [0] * tensor.ndim
+    small_of, reach, small_reach = {0: 0}, 1, 1
     for axis in axes_outward(tensor):
         size, stride = typical(tensor.size(axis)), typical(tensor.stride(axis))
-        strides[axis] = small_of.setdefault(stride, reach + 1)
-        reach = max(reach, small_of.setdefault(stride * size, strides[axis] * shape[axis]))
+        strides[axis] = small_of.setdefault(stride, small_reach + (stride != reach or small_reach in strides))
+        reach, small_reach = max(reach, stride * size), max(small_reach, strides[axis] * shape[axis])
     return Layout(tuple(shape), tuple(strides), tensor.dtype, device)
 
 
@@ -132,4 +135,8 @@ def _outcome(op: Any, arguments: tuple[tuple[str, Any], ...], _types: Any) -> li
             results = op._op(**{name: real(value) for name, value in arguments})
         except Exception as refusal:
             return str(refusal)
-        return [_layout(each, each.device) if torch.is_tensor(each) else None for each in tree_leaves(results)]
+        return [_described(each) if torch.is_tensor(each) else None for each in tree_leaves(results)]
+
+
+def _described(tensor: torch.Tensor) -> Layout:
+    return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
