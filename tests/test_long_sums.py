@@ -129,3 +129,14 @@ def test_the_norm_of_one_selected_element_is_its_magnitude(order, target):
     compiled, x = compile_strictly(fn, target=target), torch.tensor([-1e30, 1e-30, 3, 4])
     for mask in torch.tensor([[1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 1, 1]]).bool():
         torch.testing.assert_close(compiled(x, mask), fn(x, mask), rtol=1e-6, atol=0)
+
+
+def test_a_variance_survives_any_first_element(target):
+    x = torch.randn(4, 9000) + 1e4
+    x[:, 0] = torch.tensor([1e9, -1e30, math.inf, math.nan])
+    got, want = compile_strictly(lambda x: x.std(1), target=target)(x), x.double().std(1).float()
+    torch.testing.assert_close(got, want, rtol=1e-6, atol=0, equal_nan=True)
+
+
+def test_the_variance_of_an_empty_selection(target):
+    check(lambda x: x[x[:, 0] > 9].var(0), torch.randn(5, 3), target=target)

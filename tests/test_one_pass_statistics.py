@@ -22,10 +22,10 @@ SPLIT = {
 
 
 def readers_of(report):
-    """The launches that read the only tensor among the inputs."""
+    """The launches that reduce the only tensor among the inputs."""
     program = report.graphs[0].program
     (name,) = (value.name for value in program.inputs if value.shape)
-    return sum(name in launch.reads for launch in program.launches)
+    return sum(name in launch.reads and bool(launch.unit.kernel.nests[0].inner) for launch in program.launches)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -38,6 +38,14 @@ def test_a_split_statistic_reads_its_input_in_one_launch(name, layout, target, d
     report = check(lambda x: PROGRAMS[name](x, dims), x, target=target, dynamic=dynamic)
     assert any(decision.verdict == "split" for decision in report.graphs[0].decisions)
     assert readers_of(report) == 1
+
+
+@pytest.mark.parametrize("shape", [(4099, 20), (9, 3, 50, 51)], ids=str)
+def test_a_batch_norm_takes_its_statistics_in_one_launch(shape, target):
+    def statistics(x):
+        return torch.native_batch_norm(x, None, None, None, None, True, 0.1, 1e-5)[1:]
+
+    assert readers_of(check(statistics, torch.randn(shape) * 3 + 5, target=target)) == 1
 
 
 @pytest.mark.parametrize("pixels", [20, 200])

@@ -119,11 +119,18 @@ def mean_and_squares(x: Term, axes: Sequence[int]) -> tuple[Term, Term]:
 
 
 def mean_and_squares_at_any_scale(x: Term, axes: Sequence[int]) -> tuple[Term, Term]:
-    """In float64, where no narrower float's square overflows or vanishes, and the mean's rounding does not show."""
+    """In float64, where no narrower float's square overflows or vanishes.
+
+    Its spare digits also allow one pass: about any element, the squares are at most `count` times the wanted ones.
+    """
     if x.dtype != torch.float64:
-        x = x.to(torch.float64)
-        mean = x.mean(axes)
-        return mean, ((x - mean) * (x - mean)).sum(axes)
+        pivot = x = x.to(torch.float64)
+        for axis in axes:
+            pivot = pivot.narrow(axis, 0, 1) if x.b.proves_le(1, x.shape[axis]) else pivot.mean([axis])
+        pivot = where(pivot.abs() < math.inf, pivot, 0)
+        offset = x - pivot
+        drift = offset.mean(axes)
+        return pivot + drift, clamped((offset * offset).sum(axes) - offset.sum(axes) * drift, 0)
     # From here on, even the rounding error of a mean has no square.
     top = x.reduce("max", axes)
     level = where((top.abs() > 1e150) & (top.abs() < math.inf), top, 0)
