@@ -25,7 +25,12 @@ def readers_of(report):
     """The launches that reduce the only tensor among the inputs."""
     program = report.graphs[0].program
     (name,) = (value.name for value in program.inputs if value.shape)
-    return sum(name in launch.reads and bool(launch.unit.kernel.nests[0].inner) for launch in program.launches)
+
+    def reduces_it(launch):
+        loads = ((nest, load) for nest in launch.unit.kernel.nests for load in nest.loads())
+        return any(launch.buffers[load.slot] == name and load.address.axes & {*nest.inner} for nest, load in loads)
+
+    return sum(map(reduces_it, program.launches))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
