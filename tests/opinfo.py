@@ -147,7 +147,7 @@ def _judge_refusals(op, calls, *, target="auto", dynamic=False, **_):
 
 def judge_strides(op, dtype=torch.float32, *, samples=2, seed=0, **_):
     """Raise if an ATen op that it calls, in forward or backward, is traced to other strides than eager gives."""
-    if dtype not in op.supported_dtypes("cpu"):
+    if dtype not in op.supported_dtypes("cpu") or "jiterator" in op.name:  # which needs a GPU
         return None
     grad = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
     torch.manual_seed(seed)

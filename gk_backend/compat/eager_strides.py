@@ -25,9 +25,10 @@ aten = torch.ops.aten
 #: Besides pointwise ops, those whose fake results may be laid out wrongly. `tests/opinfo.py --strides` finds them.
 _DOUBTED = (
     r"roll|channel_shuffle|index|_unsafe_index|index_fill|log_sigmoid_forward|floor_divide|max_pool3d_with_indices"
-    r"|_?(native_)?batch_norm(_legit\w*|_\w+_update\w*|_backward)?"
-    r"|native_(group|layer)_norm\w*|re(flec|plica)tion_pad\w+|_?upsample_\w+"
-    r"|(\w+_loss|binary_cross_entropy|hardswish|hardtanh)_backward|_log_softmax_backward_data"
+    r"|_?(native_)?batch_norm(_legit\w*|_\w+_update\w*|_backward)?|nll_loss2d_forward"
+    r"|native_(group|layer)_norm\w*|re(flec|plica)tion_pad\w+"
+    r"|((mse|huber|smooth_l1|soft_margin)_loss|binary_cross_entropy(_with_logits)?|_?upsample_\w+d)(_backward)?"
+    r"|(hardswish|hardtanh)_backward|_log_softmax_backward_data"
 )
 #: Eager makes these contiguous. One draws random numbers, and the other's shapes do not shrink.
 _CONTIGUOUS = aten.normal.Tensor_Tensor, aten.glu_backward.default

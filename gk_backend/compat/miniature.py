@@ -62,14 +62,7 @@ def outcome(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], on_cpu: boo
     lengths = {typical(size) for each in tensors for size in each.shape} if compares_lengths else ()
     short = {length: min(rank, 5) for rank, length in enumerate(sorted({0, 1, *lengths}))}
     small = {name: _shrunk(value, name, on_cpu, short) for name, value in given.items()}
-    if "HxW" in small:  # group norm is told its input's sizes
-        shape = small["input"].shape
-        small.update(N=shape[0], C=shape[1], HxW=math.prod(shape[2:]))
-    if op is torch.ops.aten.linalg_cross.default:
-        small = {name: Layout((3,), (1,), *small[name][2:]) for name in ("self", "other")}
-    if "shifts" in small and len(small["shifts"]) == len(small.get("dims", ())):  # a roll by whole turns is none
-        turns = (typical(given["self"].size(dim)) if given["self"].ndim else 1 for dim in small["dims"])
-        small["shifts"] = tuple(min(shift % max(n, 1), 1) for shift, n in zip(small["shifts"], turns, strict=True))
+    _fit_together(op, small, given)
     return _outcome(op, tuple(small.items()), tuple(map(type, small.values())))
 
 
@@ -89,6 +82,20 @@ def _can_stand_for(tensor: torch.Tensor, on_cpu: bool) -> bool:
     return has_device and traced.is_plain(tensor) and not tensor.is_nested
 
 
+def _fit_together(op: Any, small: dict[str, Any], given: Mapping[str, Any]) -> None:
+    """For the ops whose arguments cannot shrink one by one."""
+    if "HxW" in small:  # group norm is told its input's sizes
+        shape = small["input"].shape
+        small.update(N=shape[0], C=shape[1], HxW=math.prod(shape[2:]))
+    if op is torch.ops.aten.linalg_cross.default:
+        small.update({name: Layout((3,), (1,), *small[name][2:]) for name in ("self", "other")}, dim=0)
+    if "shifts" in small and len(small["shifts"]) == len(small.get("dims", ())):  # a roll by whole turns is none
+        turns = (typical(given["self"].size(dim)) if given["self"].ndim else 1 for dim in small["dims"])
+        small["shifts"] = tuple(min(shift % max(n, 1), 1) for shift, n in zip(small["shifts"], turns, strict=True))
+    if re.search(r"_pad\dd_backward", op.name()):
+        small["grad_output"] = small["self"]
+
+
 def _shrunk(value: Any, name: str, on_cpu: bool, short: Mapping[int, int]) -> Any:
     if isinstance(value, (list, tuple)):
         return tuple(_shrunk(item, name, on_cpu, short) for item in value)
@@ -100,7 +107,7 @@ def _shrunk(value: Any, name: str, on_cpu: bool, short: Mapping[int, int]) -> An
 
 
 def _layout(tensor: torch.Tensor, device: torch.device, short: Mapping[int, int]) -> Layout:
-    """Lengths are those in `short`, or else 2. The order of the axes, the gaps between them and the expanded ones are kept."""
+    """Lengths are those in `short`, or else 2. Axes keep their order, their gaps, and their strides of 0."""
     shape, strides = [short.get(typical(size), 2) for size in tensor.shape], [0] * tensor.ndim
     small_of, reach, small_reach = {0: 0}, 1, 1
     for axis in axes_outward(tensor):
