@@ -43,6 +43,7 @@ opinfo: $(READY)
 	$(BIN)/python tests/opinfo.py --generated 0.75
 	$(BIN)/python tests/opinfo.py --grad
 	$(BIN)/python tests/opinfo.py --grad --order 2 --dtype float64
+	for mode in errors bad-dtypes strides; do $(BIN)/python tests/opinfo.py --$$mode || exit; done
 	for dtype in bfloat16 float16 float64 int64 bool; do $(BIN)/python tests/opinfo.py --dtype $$dtype || exit; done
 	$(BIN)/python tests/opinfo.py --target triton --dynamic --generated 0.75
 	$(BIN)/python tests/opinfo.py --target triton --dynamic --grad

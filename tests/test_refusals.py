@@ -93,10 +93,18 @@ def test_a_single_hit_repeats_no_effect(capfd):
     assert capfd.readouterr().out.count("called") == 1
 
 
-def test_a_single_hit_is_refused_where_the_program_branches_on_the_rank():
+def test_a_single_hit_may_be_followed_by_reading_one_size():
+    def program(x, mask):
+        return x[mask.nonzero().squeeze()] / x.shape[0] / x.size(-1)
+
+    check(program, X, torch.tensor([False, True, False, False]))
+
+
+@pytest.mark.parametrize("rank_of", [lambda x: x.dim(), lambda x: len(x.shape)], ids=["dim", "shape"])
+def test_a_single_hit_is_refused_where_the_program_branches_on_the_rank(rank_of):
     def program(x, mask):
         hits = mask.nonzero().squeeze()
-        return x[hits[None] if hits.dim() == 0 else hits]
+        return x[hits[None] if rank_of(hits) == 0 else hits]
 
     with pytest.raises(RuntimeError, match="depends on data has length 1"):
         compile_strictly(program)(X, torch.tensor([False, True, False, False]))

@@ -5,8 +5,11 @@ A call in which that length is 1 stops at the `squeeze`, and starts again in eag
 
 from __future__ import annotations
 
+import linecache
+import re
 from collections.abc import Callable
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import torch
@@ -20,6 +23,7 @@ from gk_backend.compat import operators, symbols, traced
 from gk_backend.compat.as_written import as_written
 
 PROBLEM = "an axis whose length depends on data has length 1; name only the other axes, or use reshape"
+_WHOLE_SHAPE = r"\.shape\b(?!\[[-\w]+\])|\.size\(\)"
 
 
 def may_occur(module: fx.GraphModule) -> bool:
@@ -63,7 +67,15 @@ def _asks_for_a_rank() -> bool:
     """Dynamo's graph has only one side of `if hits.dim() == 0`, so it would be wrong in eager too."""
     own = str(Path(torch.__file__).parent)
     codes = [code for code in TracingContext.get_traced_code() or () if not code.co_filename.startswith(own + "/")]
-    return any({"dim", "ndim", "ndimension"} & {*code.co_names} for code in codes)
+    return any(map(_may_read_a_rank, codes))
+
+
+def _may_read_a_rank(code: CodeType) -> bool:
+    """One axis of a shape says nothing of its length, as in `x.shape[0]` and `x.size(0)`."""
+    if {"dim", "ndim", "ndimension"} & {*code.co_names}:
+        return True
+    text = "".join(linecache.getline(code.co_filename, line) for *_, line in code.co_lines() if line)
+    return bool({"shape", "size"} & {*code.co_names}) and (not text or bool(re.search(_WHOLE_SHAPE, text)))
 
 
 def _has_an_effect(node: fx.Node) -> bool:
