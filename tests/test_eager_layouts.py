@@ -140,3 +140,19 @@ def test_blending_keeps_an_infinite_pixel_and_the_largest_ones():
 def test_ordinary_resizing_is_generated_and_contiguous():
     signal = torch.randn(5, 3, 2).permute(2, 1, 0)
     assert not library_ops(check(lambda x: F.interpolate(x, scale_factor=1.7) + 1, signal, dynamic=True))
+
+
+@pytest.mark.parametrize("op", [lambda x: F.group_norm(x, 2), lambda x: x.roll(1, 2), lambda x: 2**x])
+def test_the_strides_that_a_program_reads_describe_its_tensors(op):
+    def windows(x):
+        y = op(x)
+        batch, channel, row, column = y.stride()
+        return y.as_strided((2, 4, 3, 5, 2, 2), (batch, channel, row, column, row, column)).sum((-1, -2))
+
+    def flat(x):
+        y = op(x)
+        return (y if y.is_contiguous() else y.contiguous()).view(2, -1)
+
+    x = torch.randn(2, 4, 4, 6).contiguous(memory_format=torch.channels_last)
+    for program in windows, flat:
+        torch.testing.assert_close(compile_strictly(program)(x), program(x))

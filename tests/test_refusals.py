@@ -93,9 +93,9 @@ def test_a_single_hit_repeats_no_effect(capfd):
     assert capfd.readouterr().out.count("called") == 1
 
 
-def test_a_single_hit_may_be_followed_by_reading_one_size():
+def test_a_single_hit_may_be_followed_by_reading_the_shape_of_an_argument():
     def program(x, mask):
-        return x[mask.nonzero().squeeze()] / x.shape[0] / x.size(-1)
+        return x[mask.nonzero().squeeze()] / x.shape[0] / x.size(-1) / x.dim()
 
     check(program, X, torch.tensor([False, True, False, False]))
 
@@ -108,6 +108,31 @@ def test_a_single_hit_is_refused_where_the_program_branches_on_the_rank(rank_of)
 
     with pytest.raises(RuntimeError, match="depends on data has length 1"):
         compile_strictly(program)(X, torch.tensor([False, True, False, False]))
+
+
+def test_a_single_hit_is_refused_where_the_program_counts_the_hits():
+    def program(x, mask):
+        x = x[mask.nonzero().squeeze()]
+        return x.sum(0) / x.size(0)
+
+    with pytest.raises(RuntimeError, match="depends on data has length 1"):
+        compile_strictly(program)(X, torch.tensor([False, True, False, False]))
+
+
+def test_squeeze_of_a_changing_axis():
+    compiled = compile_strictly(lambda x, dim: x.sum(dim, keepdim=True).squeeze(dim), dynamic=None)
+    for dim in 0, 1:
+        assert_same(compiled(X, dim), X.sum(dim))
+
+
+def test_an_empty_selection_may_be_divided_by_zero(target):
+    def program(counts, mask):
+        shares = counts[mask] // mask.sum()
+        return shares, (counts[mask] % mask.sum())[::2]
+
+    compiled, counts = compile_strictly(program, target=target), torch.tensor([5, 7, 9])
+    for mask in torch.tensor([[True, False, True], [False] * 3]):
+        torch.testing.assert_close(compiled(counts, mask), program(counts, mask))
 
 
 @pytest.mark.parametrize("numerator", [2, -2, 3])

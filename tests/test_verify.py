@@ -140,9 +140,14 @@ def test_a_fault_is_reported_even_if_no_script_can_be_written(spoil, monkeypatch
 
 
 def test_a_kernel_whose_reference_fails_is_said_to_be_unverified():
-    compiled = compile_strictly(lambda x, i: x[i][:1] + 1, options={"verify": True})
+    """The reference reads every row, and so finds a bad index after the last bag, which eager ignores."""
+
+    def bags(table, ids, offsets):
+        return torch.nn.functional.embedding_bag(ids, table, offsets, mode="sum", include_last_offset=True)
+
+    compiled = compile_strictly(bags, options={"verify": True})
     with pytest.warns(gk_backend.GraphKernelWarning, match="is not verified.* 9 "):
-        assert compiled(torch.ones(3), torch.tensor([0, 9])).tolist() == [2]
+        assert compiled(torch.ones(3, 1), torch.tensor([0, 2, 9]), torch.tensor([0, 2])).tolist() == [[2]]
 
 
 def cancelling(x, index):

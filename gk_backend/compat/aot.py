@@ -22,7 +22,7 @@ from gk_backend.compat import aot_cache, custom_functions, shared_inputs, single
 from gk_backend.compat.ambient import Ambient, Autocast
 from gk_backend.compat.aot_node import SUMMARY, AotNode, Calling, replay_views_from_their_bases
 from gk_backend.compat.as_written import as_written
-from gk_backend.compat.eager_strides import as_in_eager
+from gk_backend.compat.eager_strides import as_in_eager, note_reliance, relies_on_traced_strides
 from gk_backend.compat.retrace import without_modes
 from gk_backend.compat.store import Store
 
@@ -66,8 +66,11 @@ def trace(
     if shared_inputs.any_overlap(inputs):  # the key does not say how
         cache = None
     custom_functions.mend(module)
+    note_reliance(module)
     keys: list[str] = []
-    may_restart = single_hit.may_occur(module)
+    may_restart = single_hit.may_restart(module)
+    if cache is not None:  # neither shows in the graph
+        cache = cache[0], f"{cache[1]} {may_restart} {relies_on_traced_strides(module)}"
     with ExitStack() as settings, as_in_eager(module):
         wrapped = settings.enter_context(_noting_wrapped())
         if cache is not None:

@@ -17,7 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.utils._pytree import tree_leaves
 
-from gk_backend.compat import miniature, operators
+from gk_backend.compat import miniature, operators, program_code
 from gk_backend.compat.composites import eager_composites
 from gk_backend.compat.miniature import axes_outward, typical
 
@@ -33,23 +33,33 @@ _DOUBTED = (
 #: Eager makes these contiguous. One draws random numbers, and the other's shapes do not shrink.
 _CONTIGUOUS = aten.normal.Tensor_Tensor, aten.glu_backward.default
 _CONTROL_FLOW = {f"higher_order.{name}" for name in ("cond", "switch", "while_loop", "scan", "associative_scan")}
+_RELIES = "relies_on_traced_strides"
 _fake_dispatch: Any = FakeTensorMode.dispatch
 _functional_dispatch: Any = FunctionalTensorMode.__torch_dispatch__
 #: What a fake op is made of stays as it is, since its result goes into a cache that all tracing shares.
 _is_inside = ContextVar("is inside a fake op", default=False)
 
 
+def note_reliance(module: fx.GraphModule) -> None:
+    """Mark a Dynamo graph that would be wrong with other strides than Dynamo's. Its pieces inherit the marks.
+
+    Dynamo has folded the strides that the program reads, and has checked control flow against its own layouts.
+    """
+    names = (operators.operator_name(node.target) for each in operators.graphs_in(module) for node in each.nodes)
+    if not _CONTROL_FLOW.isdisjoint(names) or program_code.may_ask_a_result({"stride", "is_contiguous", "dim_order"}):
+        for node in module.graph.nodes:
+            node.meta[_RELIES] = True
+
+
+def relies_on_traced_strides(module: fx.GraphModule | None) -> bool:
+    return module is not None and any(_RELIES in node.meta for node in module.graph.nodes)
+
+
 @contextmanager
 def as_in_eager(module: fx.GraphModule | None = None) -> Iterator[None]:
     """For each trace of a Dynamo graph."""
-    # Control flow refuses branches and steps whose results differ in layout, and Dynamo has judged by its own strides.
-    names = (
-        [operators.operator_name(n.target) for each in operators.graphs_in(module) for n in each.nodes]
-        if module
-        else []
-    )
     with (
-        patch.object(FakeTensorMode, "dispatch", _fake if _CONTROL_FLOW.isdisjoint(names) else _fake_dispatch),
+        patch.object(FakeTensorMode, "dispatch", _fake_dispatch if relies_on_traced_strides(module) else _fake),
         patch.object(FunctionalTensorMode, "__torch_dispatch__", _functional),
         eager_composites(),
     ):

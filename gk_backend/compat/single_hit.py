@@ -5,29 +5,25 @@ A call in which that length is 1 stops at the `squeeze`, and starts again in eag
 
 from __future__ import annotations
 
-import linecache
-import re
 from collections.abc import Callable
-from pathlib import Path
-from types import CodeType
 from typing import Any
 
 import torch
 from torch import fx
-from torch._guards import TracingContext
 from torch._higher_order_ops.effects import has_effects
 from torch._ops import OpOverloadPacket
 from torch.utils._pytree import tree_leaves
 
-from gk_backend.compat import operators, symbols, traced
+from gk_backend.compat import operators, program_code, symbols, traced
 from gk_backend.compat.as_written import as_written
 
 PROBLEM = "an axis whose length depends on data has length 1; name only the other axes, or use reshape"
-_WHOLE_SHAPE = r"\.shape\b(?!\[[-\w]+\])|\.size\(\)"
 
 
-def may_occur(module: fx.GraphModule) -> bool:
-    return any(_may_drop_an_axis(node) for graph in operators.graphs_in(module) for node in graph.nodes)
+def may_restart(module: fx.GraphModule) -> bool:
+    """Whether a single hit may occur, and the graph would be right in eager then. If not, a hit raises an error."""
+    nodes = (node for graph in operators.graphs_in(module) for node in graph.nodes)
+    return any(map(_may_drop_an_axis, nodes)) and not _asks_for_a_rank()
 
 
 def _may_drop_an_axis(node: fx.Node) -> bool:
@@ -35,14 +31,13 @@ def _may_drop_an_axis(node: fx.Node) -> bool:
     if not node.op.startswith("call") or name not in ("squeeze", "squeeze_", "squeeze_copy"):
         return False
     shape, dims = traced.value(node.all_input_nodes[0]).shape, node.args[1:] or node.kwargs.get("dim")
-    named = [shape[dim] for dim in tree_leaves(dims)] if shape and dims is not None else shape
+    is_known = all(isinstance(dim, int) for dim in tree_leaves(dims))
+    named = [shape[dim] for dim in tree_leaves(dims)] if shape and is_known else shape
     return any(symbols.is_size(size) and not symbols.has_hint(size) for size in named)
 
 
 def restarting(compiled: Callable[..., Any], module: fx.GraphModule) -> Callable[..., Any]:
     """`compiled` must write to no input until all else is done."""
-    if _asks_for_a_rank():
-        return compiled
     in_eager, nodes = as_written(module), [node for graph in operators.graphs_in(module) for node in graph.nodes]
     if any(map(_has_an_effect, nodes)):
         return in_eager
@@ -64,18 +59,8 @@ def restarting(compiled: Callable[..., Any], module: fx.GraphModule) -> Callable
 
 
 def _asks_for_a_rank() -> bool:
-    """Dynamo's graph has only one side of `if hits.dim() == 0`, so it would be wrong in eager too."""
-    own = str(Path(torch.__file__).parent)
-    codes = [code for code in TracingContext.get_traced_code() or () if not code.co_filename.startswith(own + "/")]
-    return any(map(_may_read_a_rank, codes))
-
-
-def _may_read_a_rank(code: CodeType) -> bool:
-    """One axis of a shape says nothing of its length, as in `x.shape[0]` and `x.size(0)`."""
-    if {"dim", "ndim", "ndimension"} & {*code.co_names}:
-        return True
-    text = "".join(linecache.getline(code.co_filename, line) for *_, line in code.co_lines() if line)
-    return bool({"shape", "size"} & {*code.co_names}) and (not text or bool(re.search(_WHOLE_SHAPE, text)))
+    """Dynamo's graph has only one side of `if hits.dim() == 0`, and takes `size(0)` for the number of hits."""
+    return program_code.may_ask_a_result({"dim", "ndim", "ndimension", "shape", "size", "len"})
 
 
 def _has_an_effect(node: fx.Node) -> bool:

@@ -131,6 +131,10 @@ class Lowering:
             and node.dtype in dtypes.INTEGERS
             and not (args[1].op == "const" and args[1].attr)
         ):
+            if not isinstance(node.numel, int):  # a divisor that all elements share is checked before their loop
+                count = self.dag.value("index", torch.int64, attr=size_index(node.numel))
+                has_elements = self.dag.value("less", torch.bool, [self.dag.const(0, torch.int64), count])
+                guard = self.dag.both(guard, has_elements)
             args[1] = self.dag.value("divisor", args[1].dtype, [args[1], guard], Check(node.origin.op or node.op))
         value = self.dag.value(node.op, dtypes.wide(node.dtype), args)
         return value if node.op in _EXACT else self._rounded(value, node.dtype)

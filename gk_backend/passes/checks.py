@@ -92,7 +92,8 @@ def _checked(b: Composer, node: Node, inputs: Sequence[Node], check: _Check) -> 
     """Bytes that nothing reads, whose making fails if the check does."""
     operand = unbroadcast(inputs[check.position])
     if check.extent is None:
-        return b.cast(b.map(node.op, 1, operand), torch.bool)
+        is_used = b.greater(b.constant(node.numel, torch.int64), 0)
+        return b.cast(b.map(node.op, 1, b.select(is_used, operand, 1)), torch.bool)
     index = b.select(unbroadcast(inputs[2]), operand, 0) if check.mask else operand
     table = b.constant(False, torch.bool, [check.extent])
     return b.take(table, [index], [None], index.shape, check.policy, node.attrs["label"])
