@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import sympy
@@ -19,10 +19,9 @@ from gk_backend.ir.extents import upper_bounds
 from gk_backend.ir.graph import LiteGraph
 from gk_backend.passes import segments
 from gk_backend.passes.scatter_form import Scatter
-from gk_backend.runtime.kernels import REMEMBERED_SIZES
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.binding import solve
-from gk_backend.symbolic.shape_function import ShapeFunction, function_of
+from gk_backend.symbolic.shape_function import ShapeFunction, function_of, variable
 from gk_backend.symbolic.sizes import Size
 
 #: A program suits sizes up to this many times larger, and this many times smaller, than it was planned for.
@@ -57,7 +56,12 @@ class BySizes:
         self.planned = [_Planned(*self._measured([graph.hint(symbol) for symbol in self.symbols]), first)]
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
-        return self._for_sizes(*self._read(inputs))(inputs)
+        """The first program that suits, so that equal sizes always get the same one."""
+        values = self._read(inputs)
+        for suits, run in self._tests:
+            if suits(*values):
+                return run(inputs)
+        return self._for_unsuited(values)(inputs)
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if not key.startswith("_")}
@@ -72,8 +76,22 @@ class BySizes:
         return function_of(["inputs"], "".join(f"{self.readings[symbol]}, " for symbol in self.symbols))
 
     @cached_property
-    def _for_sizes(self) -> Callable[..., Boxed]:
-        return lru_cache(REMEMBERED_SIZES)(self._choose)
+    def _tests(self) -> list[tuple[Callable[..., bool], Boxed]]:
+        return [(self._test_of(each), each.run) for each in self.planned]
+
+    def _test_of(self, planned: _Planned) -> Callable[..., bool]:
+        """It runs on every call, so it is one Python expression in the symbols."""
+        names = {symbol: variable(symbol) for symbol in self.symbols}
+
+        def code(size: Size) -> str:
+            return sizes.code(sizes.substitute(size, names))
+
+        largest = f"max(0, 0, {', '.join(map(code, self.counts.results))})"
+        measures = zip([*map(code, self.symbols), largest], planned.measures, strict=True)
+        near = " and ".join(f"{hint // SHRINKAGE} <= abs({n}) <= {hint * GROWTH}" for n, hint in measures)
+        edges = zip(map(code, self.edges.results), planned.many_edges, strict=True)
+        legal = "".join(f"{n} {'>' if many else '<='} {segments.MOST_INT32_EDGES} and " for n, many in edges)
+        return function_of(names.values(), f"{legal}({near} or {largest} < {SMALL})")
 
     @cached_property
     def _evaluate(self) -> Callable[..., tuple[int, ...]]:
@@ -84,14 +102,9 @@ class BySizes:
         measures = tuple(max(1, abs(value)) for value in (*values, max(results[cut:], default=0)))
         return measures, tuple(edges > segments.MOST_INT32_EDGES for edges in results[:cut])
 
-    def _choose(self, *values: int) -> Boxed:
-        """The first that suits, so that equal sizes always get the same program."""
+    def _for_unsuited(self, values: Sequence[int]) -> Boxed:
         measures, many_edges = self._measured(values)
         legal = [each for each in self.planned if each.many_edges == many_edges]
-        for each in legal:
-            pairs = zip(measures, each.measures, strict=True)
-            if measures[-1] < SMALL or all(hint <= SHRINKAGE * n and n <= GROWTH * hint for n, hint in pairs):
-                return each.run
         nearest = min(legal or self.planned, key=lambda each: _distance(measures, each.measures)).run
         if len(legal) >= MOST_PROGRAMS:
             return nearest
@@ -100,7 +113,9 @@ class BySizes:
             s: sizes.evaluate(bound, known) for s, bound in self.bounds.items() if sizes.symbols(bound) <= {*known}
         }
         run = self.compile_for(replace(self.graph, hints=self.graph.hints | hints)) or nearest
-        self.planned.append(_Planned(measures, many_edges, run))
+        planned = _Planned(measures, many_edges, run)
+        self._tests.append((self._test_of(planned), run))
+        self.planned.append(planned)
         return run
 
 
