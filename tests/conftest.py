@@ -14,7 +14,7 @@ os.environ["GK_CHECK"] = "1"
 if not hasattr(torch.jit, "script"):
     torch.jit.script = lambda plain: plain
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "derivatives", "prelude_kernels")
 
 
 def pytest_addoption(parser):

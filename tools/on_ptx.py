@@ -3,7 +3,7 @@
 
     on_ptx.py tools/sweep.py checks
     on_ptx.py --counters tools/sweep.py gcn
-    on_ptx.py -m pytest tests/test_triton_programs.py
+    on_ptx.py -m pytest tests/targets/triton/test_triton_programs.py
 
 The processes that the script starts are included. The exit status is the script's, and the last line counts the
 launches. Each launch runs twice on poisoned outputs, with warps and blocks in opposite orders, and must agree.

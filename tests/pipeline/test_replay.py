@@ -19,12 +19,12 @@ from torch.utils.checkpoint import checkpoint
 import gk_backend
 from gk_backend.pipeline import capture, driver, replay
 from gk_backend.runtime import plans
+from gradient_programs import clip, function
+from scatter_programs import strategies_of
 from stand_in_driver import LaunchCallback, hollow_count
 from stand_in_driver import under_hollow as hollow_library
 from stand_ins import under_hollow
 from support import compile_strictly
-from test_strategies import strategies_of
-from test_whole_gradients import clip, function
 
 SCENARIOS = {}
 

@@ -12,6 +12,7 @@ from fuzz import deterministic
 from gk_backend.passes import segment_atomic_add
 from gk_backend.passes.scatter_strategy import Choice
 from gk_backend.targets.cpu.planner import NativePlanner
+from scatter_programs import aggregate, strategies_of, whole
 from support import check, compile_strictly, launches
 
 STRATEGIES = [
@@ -24,27 +25,8 @@ def forced(strategy):
     return mock.patch.object(segment_atomic_add, "choose", lambda *_: Choice(strategy, "the test asks for it", 4))
 
 
-def strategies_of(report):
-    decisions = [decision for graph in report.graphs for decision in graph.program.decisions]
-    return {decision.verdict for decision in decisions if decision.stage == "segment_atomic_add"}
-
-
 def plans_of(graph):
     return sum(value.op == "plan" for value in graph.program.values().values())
-
-
-def whole(*shape):
-    return torch.randint(-9, 10, shape).float()
-
-
-def aggregate(base, x, src, dst):
-    messages, index = x[src] * 2, dst[:, None].expand(-1, x.shape[1])
-    extremes = [base.scatter_reduce(0, index, messages, mode, include_self=mode == "amin") for mode in ("amax", "amin")]
-    return (
-        base.index_add(0, dst, messages).relu(),
-        base.long().index_add(0, dst, messages.long().nan_to_num()),
-        *extremes,
-    )
 
 
 @st.composite

@@ -12,7 +12,7 @@ from contender import Contender
 from race import race, speedup
 from workloads import WORKLOADS, Size
 
-BENCHMARKS = Path(__file__).resolve().parent.parent / "benchmarks"
+BENCHMARKS = Path(__file__).resolve().parents[2] / "benchmarks"
 TINY = Size(0.002)
 
 

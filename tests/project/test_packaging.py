@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 OFFLINE = "--quiet", "--no-deps", "--no-index", "--no-build-isolation"
 
 COMPILE_WITHOUT_IMPORT = """

@@ -233,7 +233,7 @@ def test_a_compiled_graph_pickles(options):
 
 def test_the_examples_of_the_manual_run():
     pytest.importorskip("triton")
-    examples = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/builder.md").read_text(), re.S)
+    examples = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/builder.md").read_text(), re.S)
     namespace = {}
     exec("\n".join(examples), namespace)
     assert namespace["total"].tolist() == [[2, 2], [0, 0], [4, 4]]

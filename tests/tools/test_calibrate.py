@@ -14,8 +14,7 @@ from card import figures
 from card.results import REHEARSED
 from card.venue import Venue
 from gk_backend.base import machine
-from test_gpu_segments import layer
-from test_strategies import strategies_of
+from scatter_programs import layer, strategies_of
 
 
 def results(**changes):

@@ -1,11 +1,11 @@
 """Other people's models, with their kernels executed from PTX, against eager."""
 
 import pytest
+import test_pretrained
 import torch
 from torch_geometric.nn import GAT, GraphSAGE
 
-import test_higher_order
-import test_pretrained
+import derivatives
 from stand_ins import from_ptx
 from support import check
 
@@ -39,7 +39,7 @@ def test_training_step_of_a_graph_network(model, settings):
 
 
 def three_orders():
-    test_higher_order.agree(test_higher_order.messages, test_higher_order.graph(40, 300), order=3, target="triton")
+    derivatives.agree(derivatives.messages, derivatives.graph(40, 300), order=3, target="triton")
 
 
 def test_higher_derivatives_of_a_graph_network():

@@ -15,23 +15,10 @@ import gk_backend
 from gk_backend.base.errors import CompileError
 from gk_backend.gradients import reads
 from gk_backend.runtime import launcher
+from gradient_programs import agree, chain, checkpointed, leaf
 from support import compile_strictly, library_ops
 
-checkpointed = partial(checkpoint, use_reentrant=False)
 through = pytest.mark.parametrize("alias", [torch.Tensor.detach, lambda x: x.data], ids=["detach", "data"])
-
-
-def leaf(*shape):
-    return torch.randn(shape, requires_grad=True)
-
-
-def agree(fn, drive, **settings):
-    """`drive` calls a function, and returns what it observes."""
-    found = []
-    for run in fn, compile_strictly(fn, **settings):
-        torch.manual_seed(0)
-        found.append(drive(run))
-    assert_close(found[1], found[0], rtol=1e-4, atol=1e-4)
 
 
 def saved_by(fn, *args, **settings):
@@ -364,12 +351,6 @@ def test_a_harmless_unused_result_compiles_nothing_more():
     assert_close(x.grad, x.cos())
     assert w.grad is None
     assert [graph.kind for graph in report.graphs] == ["forward", "backward"]
-
-
-def chain(x, w):
-    first = (x @ w).tanh()
-    second = (first @ w).sin() + x
-    return first, second, *(second * first).chunk(2)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -15,15 +15,11 @@ from gk_backend import constant_index
 from gk_backend.base.errors import GraphKernelWarning
 from gk_backend.pipeline import driver
 from gk_backend.runtime import plans
+from scatter_programs import aggregate, layer, strategies_of, whole
 from stand_ins import from_ptx
 from support import assert_same, check, compile_strictly, launches, library_ops
-from test_strategies import aggregate, strategies_of, whole
 
 SORT = "aten.sort.stable"
-
-
-def layer(x, edges):
-    return torch.zeros_like(x).index_add(0, edges[1], x[edges[0]]).relu()
 
 
 def explained(fn, *args):

@@ -6,7 +6,6 @@ import pickle
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -78,8 +77,7 @@ def test_a_second_process_skips_the_pipeline_and_rebuilds_missing_kernels(tmp_pa
     kept = set(moved.iterdir())
     done = subprocess.run(
         [sys.executable, "-c", SECOND_PROCESS, *arguments],
-        env={**os.environ, "GK_CACHE_DIR": str(moved)},
-        cwd=Path(__file__).parent,
+        env={**os.environ, "GK_CACHE_DIR": str(moved), "PYTHONPATH": os.pathsep.join(sys.path)},
         capture_output=True,
         text=True,
     )

@@ -11,19 +11,10 @@ from torch.testing._internal.two_tensor import TwoTensor
 import gk_backend
 from gk_backend.base.errors import GraphKernelWarning
 from gk_backend.frontend.linearity import has_nonlinear_backward
+from gradient_programs import agree, by_the_first_result, chain, checkpointed, clip, function, leaf, with_a_penalty
 from support import compile_strictly
-from test_backward_reads import agree, chain, checkpointed, leaf
 
 in_graph_hooks = pytest.mark.skipif(torch.__version__ < "2.14", reason="a hook breaks the graph")
-
-
-def by_the_first_result(*arguments):
-    def drive(run):
-        x = leaf(4, 3)
-        first, *others = run(x, *(make(x) for make in arguments))
-        return torch.autograd.grad(sum(each.square().sum() for each in (first, *others)), [first, x])
-
-    return drive
 
 
 VIEWS = {
@@ -164,25 +155,6 @@ def test_compiled_autograd_that_comes_unannounced_is_refused():
 # Backward code that is not linear
 
 
-def function(backward, forward=lambda x: x * 2, saves_result=False):
-    class Custom(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            result = forward(x)
-            ctx.save_for_backward(result if saves_result else x)
-            return result
-
-        @staticmethod
-        def backward(ctx, seed):
-            return backward(seed, *ctx.saved_tensors)
-
-    return Custom.apply
-
-
-def clip(seed, x=1):
-    return seed.clamp(-0.5, 0.5) * x
-
-
 def hooked(x):
     h = x * 2
     h.register_hook(lambda seed: clip(seed))
@@ -195,13 +167,6 @@ CLIPS = [
     pytest.param(function(clip, torch.tanh, saves_result=True), id="saved result"),
     pytest.param(hooked, id="hook", marks=in_graph_hooks),
 ]
-
-
-def with_a_penalty(run):
-    x = leaf(4, 3)
-    result = run(x)[-1].sum()
-    (slope,) = torch.autograd.grad(result, x, create_graph=True)
-    return slope, torch.autograd.grad(result + slope.square().sum(), x)
 
 
 @pytest.mark.parametrize("drive", [with_a_penalty, by_the_first_result()], ids=["penalty", "result"])

@@ -25,7 +25,7 @@ from stand_ins import from_ptx
 from support import check
 from triton_kernels import ROWS, WIDTH, run, source_of
 
-STAND_IN = Path(__file__).with_name("triton_stand_in.py")
+STAND_IN = Path(__file__).parents[2] / "triton_stand_in.py"
 X, Y = 0x7F0000001000, 0x7F0000002000
 
 

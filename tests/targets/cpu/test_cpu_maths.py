@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from test_cpu_prelude import DTYPES, FLOATS, Kernels, assert_same_bits, operands, pointwise, random_bits
+from prelude_kernels import DTYPES, FLOATS, Kernels, assert_same_bits, operands, pointwise, random_bits
 
 # The table at the top of maths.h: with FMA, and without.
 INLINE_ULPS = {

@@ -1,6 +1,5 @@
 """Derivatives of any order, and batched ones."""
 
-import copy
 from functools import partial
 
 import pytest
@@ -12,47 +11,12 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import gk_backend
+from derivatives import agree, derivatives, graph, leaf, messages
 from gk_backend.base.errors import GraphKernelWarning
 from gk_backend.gradients import stages
-from support import compile_strictly, copy_arguments, library_ops
+from support import compile_strictly, library_ops
 
 grad = partial(torch.autograd.grad, create_graph=True)
-
-
-def leaf(*shape):
-    return torch.randn(shape, dtype=torch.float64, requires_grad=True)
-
-
-def derivatives(run, args, order, parameters=()):
-    leaves = [*(x for x in args if torch.is_tensor(x) and x.requires_grad), *parameters]
-    found = [[run(*args)]]
-    for left in reversed(range(order)):
-        loss = sum(x.sin().sum() for x in found[-1])
-        found.append(torch.autograd.grad(loss, leaves, create_graph=left > 0, materialize_grads=True))
-    return found
-
-
-def agree(fn, *calls, order=2, tolerance=1e-8, **settings):
-    own = copy.deepcopy(fn) if isinstance(fn, nn.Module) else fn
-    compiled = compile_strictly(own, **settings)
-    with gk_backend.record() as report:
-        for args in calls:
-            want, got = (
-                derivatives(run, copy_arguments(args), order, list(getattr(model, "parameters", tuple)()))
-                for run, model in ((fn, fn), (compiled, own))
-            )
-            assert_close(got, want, rtol=tolerance, atol=tolerance)
-    if isinstance(fn, nn.Module):
-        assert_close(own.state_dict(), fn.state_dict())
-    return report
-
-
-def messages(x, w, src, dst):
-    return torch.zeros_like(x).index_add(0, dst, F.silu(x[src] @ w)).softmax(1)
-
-
-def graph(nodes=4, edges=9):
-    return leaf(nodes, 3), leaf(3, 3), *torch.randint(nodes, (2, edges)).clone().unbind()
 
 
 def test_three_orders_are_compiled(target):

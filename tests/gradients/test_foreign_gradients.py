@@ -5,9 +5,8 @@ import torch
 
 import gk_backend
 from gk_backend.frontend.linearity import has_nonlinear_backward
+from gradient_programs import agree, by_the_first_result, checkpointed, clip, function, leaf, with_a_penalty
 from support import check, compile_strictly
-from test_backward_reads import agree, checkpointed, leaf
-from test_whole_gradients import by_the_first_result, clip, function, with_a_penalty
 
 
 @torch.library.custom_op("gk_foreign::clip_backward", mutates_args=())

@@ -136,6 +136,6 @@ def test_the_sanitizers_catch_a_planted_overrun():
     if not all(Path(library).is_absolute() for library in environment["LD_PRELOAD"].split()):
         pytest.skip("the compiler comes without GCC's sanitizers")
     command = [sys.executable, "-c", OVERRUN, "--sanitize", "--graphs", "20", "--seed", "0"]
-    run = subprocess.run(command, env=environment, cwd=Path(__file__).parent, capture_output=True, text=True)
+    run = subprocess.run(command, env=environment, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert run.returncode and "AddressSanitizer: heap-buffer-overflow" in run.stderr, run.stdout + run.stderr
     assert "FAILED" not in run.stdout
