@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 
+from gk_backend.base.words import Word
 from gk_backend.ir.dtypes import BOOLEANS, COMPUTABLE, FLOATS, INTEGERS, NUMBERS
 
 
@@ -74,6 +75,15 @@ PRIMITIVES: dict[str, Primitive] = {
     **{name: Primitive(1, FLOATS, getattr(torch, name), 100) for name in _LIBRARY_MATHS},
     **{name: Primitive(2, FLOATS, getattr(torch, name), 100) for name in ("atan2", "hypot", "nextafter")},
 }
+
+
+class Combiner(Word):
+    SUM = "sum"
+    PROD = "prod"
+    MAX = "max"
+    MIN = "min"
+    REPLACE = "replace"  # only for scatters: the last update wins
+
 
 #: The primitive behind each combiner of a reduction or a scatter.
 COMBINERS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
