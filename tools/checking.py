@@ -13,7 +13,7 @@ import torch
 
 import gk_backend
 from contender import tensors
-from gk_backend.inspector.report import Report
+from gk_backend.inspector.display import Report
 from gk_backend.runtime.target import Source
 from gk_backend.targets.triton.target import TritonTarget
 from referee import layouts

@@ -6,10 +6,13 @@ import html
 import os
 import warnings
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from gk_backend.base.errors import GraphKernelWarning
+from gk_backend.inspector.report import ReportData
+from gk_backend.inspector.timings import ProfileData
 
 _EXTRA = ("jinja2", "markupsafe", "matplotlib", "pygments", "pygraphviz")
 _DOCUMENT = """<!DOCTYPE html>
@@ -29,6 +32,8 @@ _DOCUMENT = """<!DOCTYPE html>
 
 
 class Displayed(ABC):
+    """Renderers are imported when first used: their libraries are slow to import, and some are optional."""
+
     @abstractmethod
     def _text(self) -> str: ...
 
@@ -58,3 +63,34 @@ class Displayed(ABC):
             if (missing := (error.name or "").partition(".")[0]) not in _EXTRA:
                 raise
             return "", f"Pictures need {missing}, from the notebook extra: pip install 'gk-backend[notebook]'"
+
+
+class Report(Displayed, ReportData):
+    def with_ptx(self) -> Report:
+        """The same report, showing each Triton kernel's PTX, registers, shared memory and access widths."""
+        kernels = [kernel for graph in self.graphs for kernel in graph.kernels]
+        if not any(kernel.unit.machine.target == "triton" for kernel in kernels):
+            raise ValueError('this report has no Triton kernel, and so no PTX; use options={"target": "triton"}')
+        return replace(self, shows_ptx=True)
+
+    def _text(self) -> str:
+        from gk_backend.inspector.text import report_text
+
+        return report_text(self)
+
+    def _html(self) -> str:
+        from gk_backend.inspector.html.page import report_html
+
+        return report_html(self)
+
+
+class Profile(Displayed, ProfileData):
+    def _text(self) -> str:
+        from gk_backend.inspector.text import profile_text
+
+        return profile_text(self)
+
+    def _html(self) -> str:
+        from gk_backend.inspector.html.page import profile_html
+
+        return profile_html(self)

@@ -11,8 +11,8 @@ from torch import fx
 from gk_backend.backend import parse_options, plan_only
 from gk_backend.compat.dynamo import trial_run
 from gk_backend.compat.rollback import rolled_back
+from gk_backend.inspector.display import Report
 from gk_backend.inspector.recording import recording
-from gk_backend.inspector.report import Report
 from gk_backend.inspector.snapshot import preserved, trial_arguments
 from gk_backend.pipeline.cuts import must_be_cut
 from gk_backend.pipeline.pieces import compiled_in_pieces

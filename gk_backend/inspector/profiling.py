@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -20,9 +20,11 @@ from gk_backend.compat import aot
 from gk_backend.compat.dynamo import trial_run
 from gk_backend.compat.profiler import without_dispatch_modes
 from gk_backend.compat.rollback import rolled_back
-from gk_backend.inspector import display, memory
+from gk_backend.inspector import memory
+from gk_backend.inspector.display import Profile
 from gk_backend.inspector.flow import call_of
 from gk_backend.inspector.snapshot import preserved, trial_arguments
+from gk_backend.inspector.timings import Timing
 from gk_backend.pipeline.compiled import CompiledGraph
 from gk_backend.pipeline.cuts import must_be_cut
 from gk_backend.pipeline.pieces import compiled_in_pieces
@@ -31,43 +33,6 @@ from gk_backend.program.steps import Launch, Program
 WARM_UP_CALLS = 2
 #: Larger copies are not made: they run at the bandwidth of this one.
 LARGEST_COPY = 1 << 28
-
-
-@dataclass(frozen=True)
-class Timing:
-    """All the launches of one kernel, or all the calls of one op, in one call of the function."""
-
-    name: str
-    is_library_call: bool
-    calls: int
-    seconds: float
-    moved_bytes: int
-    copy_seconds: float  # what plain copies take to move as much, in as many calls
-
-    @property
-    def bytes_per_second(self) -> float:
-        return self.moved_bytes / self.seconds
-
-    @property
-    def copy_bytes_per_second(self) -> float:
-        return self.moved_bytes / self.copy_seconds
-
-
-@dataclass(repr=False)
-class Profile(display.Displayed):
-    timings: list[Timing]  # the slowest first
-    seconds: float  # of a whole compiled call
-    eager_seconds: float
-
-    def _text(self) -> str:
-        from gk_backend.inspector.text import profile_text
-
-        return profile_text(self)
-
-    def _html(self) -> str:
-        from gk_backend.inspector.html.page import profile_html
-
-        return profile_html(self)
 
 
 def profile(

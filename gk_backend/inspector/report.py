@@ -1,4 +1,4 @@
-"""What the compiler did, as data. Showing it is the job of `text.py` and `html/`."""
+"""What the compiler did, as data. `text.py` and `html/` render it, and `display.py` picks between them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gk_backend.base.context import Context, Decision
-from gk_backend.inspector import display, memory
+from gk_backend.inspector import memory
 from gk_backend.inspector.flow import Flow, Labels, call_of
 from gk_backend.inspector.folding import Folding
 from gk_backend.inspector.machine_code import MachineCode
@@ -137,26 +137,9 @@ class GraphReport:
         return program
 
 
-@dataclass(repr=False)
-class Report(display.Displayed):
+@dataclass
+class ReportData:
     graphs: list[GraphReport] = field(default_factory=list)
     graph_breaks: list[WhyNot] = field(default_factory=list)
     recompiles: list[WhyNot] = field(default_factory=list)
     shows_ptx: bool = False
-
-    def with_ptx(self) -> Report:
-        """The same report, showing each Triton kernel's PTX, registers, shared memory and access widths."""
-        kernels = [kernel for graph in self.graphs for kernel in graph.kernels]
-        if not any(kernel.unit.machine.target == "triton" for kernel in kernels):
-            raise ValueError('this report has no Triton kernel, and so no PTX; use options={"target": "triton"}')
-        return replace(self, shows_ptx=True)
-
-    def _text(self) -> str:
-        from gk_backend.inspector.text import report_text
-
-        return report_text(self)
-
-    def _html(self) -> str:
-        from gk_backend.inspector.html.page import report_html
-
-        return report_html(self)

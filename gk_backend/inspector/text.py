@@ -9,9 +9,9 @@ from typing import Any
 
 from tabulate import tabulate
 
-from gk_backend.inspector.profiling import Profile
 from gk_backend.inspector.quantities import clipped, in_bandwidth, in_bytes, in_number, in_seconds
-from gk_backend.inspector.report import GraphReport, KernelReport, Report
+from gk_backend.inspector.report import GraphReport, KernelReport, ReportData
+from gk_backend.inspector.timings import ProfileData
 from gk_backend.inspector.why_not import WhyNot
 
 MOST_ROWS = 20
@@ -20,7 +20,7 @@ MOST_SENTENCES = 8
 PAGE_WIDTH, LINE_WIDTH = 110, 64
 
 
-def report_text(report: Report) -> str:
+def report_text(report: ReportData) -> str:
     sections = [_graph(number, graph, report.shows_ptx) for number, graph in enumerate(report.graphs)]
     sections = sections or ["graphkernel compiled no graph."]
     sections += [_sentences("Graph breaks", report.graph_breaks, "report.graph_breaks")]
@@ -28,7 +28,7 @@ def report_text(report: Report) -> str:
     return "\n\n".join(filter(None, sections))
 
 
-def profile_text(profile: Profile) -> str:
+def profile_text(profile: ProfileData) -> str:
     rows = [
         (
             t.calls,

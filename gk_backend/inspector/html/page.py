@@ -15,8 +15,8 @@ from gk_backend.base.context import Decision
 from gk_backend.inspector import memory, quantities
 from gk_backend.inspector.html import code, lifetimes
 from gk_backend.inspector.html.drawing import Drawing
-from gk_backend.inspector.profiling import Profile
-from gk_backend.inspector.report import Cost, GraphReport, Report
+from gk_backend.inspector.report import Cost, GraphReport, ReportData
+from gk_backend.inspector.timings import ProfileData
 from gk_backend.program.steps import InferShapes, Launch
 from gk_backend.symbolic import sizes
 
@@ -26,7 +26,7 @@ HUES = (215, 150, 32, 280, 180, 330, 85, 250, 52, 200)
 _PASS_OF_STAGE = {"updates": "absorb_updates", "inline": "partition", "merge": "partition"}
 
 
-def report_html(report: Report) -> str:
+def report_html(report: ReportData) -> str:
     graphs = report.graphs
     seconds = Counter[str]()
     for graph in graphs:
@@ -45,7 +45,7 @@ def report_html(report: Report) -> str:
     )
 
 
-def profile_html(profile: Profile) -> str:
+def profile_html(profile: ProfileData) -> str:
     from gk_backend.inspector.html.profile_chart import profile_chart  # Matplotlib takes long to import
 
     return _templates().get_template("profile.html").render(profile=profile, chart=profile_chart(profile))

@@ -10,8 +10,8 @@ import matplotlib
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from gk_backend.inspector.profiling import Profile
 from gk_backend.inspector.quantities import clipped, in_seconds
+from gk_backend.inspector.timings import ProfileData
 
 MOST_BARS = 20
 #: Is replaced by `currentColor`.
@@ -30,7 +30,7 @@ _STYLE: dict[Any, Any] = {
 }
 
 
-def profile_chart(profile: Profile) -> Markup:
+def profile_chart(profile: ProfileData) -> Markup:
     text = io.StringIO()
     with matplotlib.rc_context(_STYLE):
         _figure(profile).savefig(text, format="svg", transparent=True)
@@ -40,7 +40,7 @@ def profile_chart(profile: Profile) -> Markup:
     return Markup(svg.replace(INK, "currentColor").replace("<svg", '<svg class="chart" role="img"', 1))
 
 
-def _figure(profile: Profile) -> Figure:
+def _figure(profile: ProfileData) -> Figure:
     timings = profile.timings[:MOST_BARS]
     rows = range(len(timings))
     figure = Figure(figsize=(9.6, 2.1 + 0.25 * len(timings)), layout="constrained")
