@@ -35,7 +35,7 @@ setup(
             "build",
             "expecttest",
             "hypothesis",
-            "import-linter",
+            "import-linter>=2.18",
             "ipykernel",
             "ipywidgets",
             "mypy",
