@@ -36,6 +36,12 @@ class Axis:
     def limits(self) -> tuple[Index, ...]:
         return () if self.start is None or self.stop is None else (self.start, self.stop)
 
+    @property
+    def longest(self) -> Size:
+        """The most steps of one loop over it: fewer than its extent, if its limits are a fixed distance apart."""
+        span = self.limits[1] + self.limits[0] * -1 if self.ragged else None
+        return self.extent if span is None or span.terms else span.constant
+
     @cached_property
     def axes(self) -> frozenset[Axis]:
         """Itself, and the axes that its limits depend on."""

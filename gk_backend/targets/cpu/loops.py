@@ -258,8 +258,7 @@ class LoopPrinter(Statements):
             return 0
         within = frozenset(a for t in tasks if t.sink in sums for a in t.loops[:-1] if a not in t.sink.axes)
         run = max(1, SUM_TERMS * width // max(1, self.kernel.hint(points(within))))
-        span = axis.limits[1] + axis.limits[0] * -1 if axis.ragged else None
-        length = span.constant if span is not None and not span.terms else axis.extent
+        length = axis.longest
         return 0 if isinstance(length, int) and length <= run else run
 
     @contextmanager
