@@ -35,7 +35,7 @@ def rehearsed(work: Workload, scale: float) -> list[GraphReport]:
     pairs = {pair for small, large in shapes for pair in zip(small.shape, large.shape, strict=True)}
     enlarged = dict(pairs)
     assert len(enlarged) == len(pairs), "one small size stands for two large ones"
-    plan, variant = driver.plan, TritonTarget.variant
+    plan, variant = driver.run_passes, TritonTarget.variant
 
     def plan_large(graph: LiteGraph, *rest: Any) -> Any:
         return plan(replace(graph, hints={symbol: enlarged.get(n, n) for symbol, n in graph.hints.items()}), *rest)
@@ -46,7 +46,7 @@ def rehearsed(work: Workload, scale: float) -> list[GraphReport]:
     check = referee(fn, args, work.train, torch.float32)
     contender = Contender(fn, args, work.train, "graphkernel", dynamic=True, target="triton")
     with (
-        patch.object(driver, "plan", plan_large),
+        patch.object(driver, "run_passes", plan_large),
         patch.object(TritonTarget, "variant", large_variant),
         gk_backend.record() as report,
     ):

@@ -23,7 +23,7 @@ class Machine:
     sorted_per_second: float = 0  # entries of an index that are grouped by row
 
     @property
-    def has_atomics(self) -> bool:
+    def is_gpu(self) -> bool:
         return self.target == "triton"
 
 

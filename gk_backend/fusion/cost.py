@@ -29,7 +29,7 @@ def traffic(graph: LiteGraph, space: Space, stored: Iterable[Node]) -> int:
 def seconds(graph: LiteGraph, machine: Machine, space: Space, stored: Iterable[Node], operations: float) -> float:
     owners = max(1, graph.hint(sizes.product(axis.extent for axis in space.owner)))
     moved = traffic(graph, space, stored) * (STRIDED if _is_strided(graph, space) else 1)
-    if machine.has_atomics:
+    if machine.is_gpu:
         largest = max(
             graph.hint(node.inputs[0].numel if kind(node) == "reduce" else sizes.product(domain(node)))
             for node in space.positions

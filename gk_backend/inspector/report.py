@@ -17,7 +17,7 @@ from gk_backend.ir.graph import LiteGraph
 from gk_backend.pipeline.compiled import is_native_plan
 from gk_backend.pipeline.trace import Trace, source_of
 from gk_backend.program.assemble import assemble
-from gk_backend.program.memory import plan_memory
+from gk_backend.program.memory import free_values
 from gk_backend.program.pack import pack
 from gk_backend.program.steps import Program, Unit
 
@@ -102,7 +102,7 @@ class GraphReport:
         context = Context(replace(self.program.options, opt_level=0))
         graph = self._trace.source(context)
         program = assemble(graph, list(graph.ordered_nodes()), context)
-        return Cost.of(plan_memory(program, context))
+        return Cost.of(free_values(program, context))
 
     @cached_property
     def after(self) -> Cost:
@@ -128,7 +128,7 @@ class GraphReport:
         """The Program as it would be without `tensor_inplace`."""
         program = self._partitioned
         context = Context(program.options)
-        return plan_memory(pack(program, context) if program.options.runs("pack") else program, context)
+        return free_values(pack(program, context) if program.options.runs("pack") else program, context)
 
     @property
     def _partitioned(self) -> Program:

@@ -44,6 +44,21 @@ def interpret(graph: LiteGraph, inputs: Sequence[Any], known: Mapping[sympy.Symb
     return outputs
 
 
+class Interpreted:
+    """Computes a subgraph's one output on PyTorch's ops, as a new contiguous tensor."""
+
+    def __init__(self, graph: LiteGraph, symbols: list[sympy.Symbol]) -> None:
+        self.graph, self.symbols, self.__name__ = graph, symbols, graph.name
+
+    def __call__(self, operands: list[torch.Tensor], values: list[int]) -> torch.Tensor:
+        (result,) = interpret(self.graph, operands, dict(zip(self.symbols, values, strict=True)))
+        borrowed = any(result.untyped_storage() is operand.untyped_storage() for operand in operands)
+        return result.clone(memory_format=torch.contiguous_format) if borrowed else result.contiguous()
+
+    def __repr__(self) -> str:
+        return self.__name__
+
+
 def _observe(values: Mapping[Node, Any], symbols: dict[sympy.Symbol, int]) -> None:
     pairs: list[tuple[sizes.Size, int]] = []
     for node, value in values.items():

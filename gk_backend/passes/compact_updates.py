@@ -55,7 +55,7 @@ def _uncast(node: Node) -> Node:
 
 def _pays(graph: LiteGraph, new: Node, node: Node, context: Context) -> bool:
     scatter = Scatter.of(node.inputs, node.attrs)
-    by_segments = context.machine(node.device).has_atomics and needs_segments(scatter, context.deterministic)
+    by_segments = context.machine(node.device).is_gpu and needs_segments(scatter, context.deterministic)
     if node.attrs["combiner"] == "replace" or (new is node and not by_segments):
         return False
     touched = graph.hint(scatter.edges) * (4 * graph.hint(scatter.width) + ELEMENTS_PER_SORTED_EDGE)

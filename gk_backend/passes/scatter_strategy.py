@@ -55,13 +55,13 @@ def choose(scatter: Scatter, hint: Callable[[Size], int], machine: Machine, dete
     if combiner == "replace":
         if scatter.attrs["unique"] or not scatter.meeting_axes:
             return Choice("store", "no two updates go to the same element")
-        if not machine.has_atomics:
+        if not machine.is_gpu:
             return Choice("serial", "indices may repeat, and the last update must win")
         source = unbroadcast(scatter.values)
         if not source.rank or all(source.shape[axis] == 1 for axis in scatter.meeting_axes):
             return Choice("store", "updates that meet write the same value")
         return Choice("elect", "indices may repeat, and the last update must win")
-    if machine.has_atomics:
+    if machine.is_gpu:
         return _on_gpu(scatter, hint, deterministic)
     return _on_cpu(scatter, hint, machine.workers, machine.cache_bytes)
 
@@ -69,16 +69,16 @@ def choose(scatter: Scatter, hint: Callable[[Size], int], machine: Machine, dete
 def on_trial(strategy: str | None, scatter: Scatter, hint: Callable[[Size], int], machine: Machine) -> Choice | None:
     """The strategy that the autotuner wants to time, if the scatter can take it."""
     combiner, meeting = scatter.attrs["combiner"], len(scatter.meeting_axes)
-    if strategy is None or combiner == "replace" or not meeting or (machine.has_atomics and combiner == "prod"):
+    if strategy is None or combiner == "replace" or not meeting or (machine.is_gpu and combiner == "prod"):
         return None
-    copies = GPU_COPIES if machine.has_atomics else machine.workers
+    copies = GPU_COPIES if machine.is_gpu else machine.workers
     fits = {
         "segmented": True,
-        UNSPLIT: machine.has_atomics,
+        UNSPLIT: machine.is_gpu,
         "partials": copies * hint(scatter.rows) <= hint(scatter.edges),
-        "serial": not machine.has_atomics,
-        "atomic": machine.has_atomics,
-        "runs": machine.has_atomics and meeting == 1,
+        "serial": not machine.is_gpu,
+        "atomic": machine.is_gpu,
+        "runs": machine.is_gpu and meeting == 1,
     }
     choice = Choice(strategy.removeprefix("unsplit "), "it is being timed", copies if strategy == "partials" else 1)
     return choice if fits[strategy] else None

@@ -39,7 +39,7 @@ def segment_atomic_add(graph: LiteGraph, context: Context) -> LiteGraph:
 def index_inputs(graph: LiteGraph, context: Context) -> list[int]:
     """The inputs that a GPU would treat otherwise if they were declared constant."""
     nodes = (node for node in graph.ordered_nodes() if node.op == "scatter" and node.attrs["combiner"] != "replace")
-    scatters = (Scatter.of(node.inputs, node.attrs) for node in nodes if context.machine(node.device).has_atomics)
+    scatters = (Scatter.of(node.inputs, node.attrs) for node in nodes if context.machine(node.device).is_gpu)
     return sorted({position for scatter in scatters for position in _index_inputs(graph, scatter)})
 
 
@@ -79,11 +79,11 @@ class _Rewrite:
         scatters, machine = [self.scatters[node] for node in nodes], self.context.machine(nodes[0].device)
         # One plan serves ops that wrap negative indices and ops that reject them, as the program fails anyway.
         strictest = min(scatters, key=lambda scatter: scatter.attrs["policy"] != "reject")
-        grouping, splits = self._grouping(graph, strictest) if machine.has_atomics else ("sort", False)
+        grouping, splits = self._grouping(graph, strictest) if machine.is_gpu else ("sort", False)
         strategies = {self.choices[node].strategy for node in nodes}
         choice: Choice | None = Choice("segmented", "another scatter plans the same index")
         if "segmented" not in strategies:
-            is_open = machine.has_atomics and self.context.strategy is None and "partials" not in strategies
+            is_open = machine.is_gpu and self.context.strategy is None and "partials" not in strategies
             can_gain = is_open and strictest.meeting_axes and not strictest.has_index_per_element
             choice = worth_a_plan(scatters, grouping, splits, graph.hint, machine) if can_gain else None
         if choice is None:
@@ -159,7 +159,7 @@ class _Rewrite:
             private = b.store(identity, private=True)
         axis = max(scatter.meeting_axes, key=lambda axis: b.hint(scatter.values.shape[axis]))
         length = scatter.values.shape[axis]
-        if self.context.machine(node.device).has_atomics:
+        if self.context.machine(node.device).is_gpu:
             copy = b.bit_and(b.map("shift_right", b.iota(length), 7), copies - 1)
             indices = (b.along(copy, axis, scatter.values.rank), *scatter.indices)
             attrs = {**scatter.attrs, "axes": (None, *scatter.attrs["axes"])}

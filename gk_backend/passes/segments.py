@@ -23,8 +23,8 @@ from gk_backend.ir import dtypes
 from gk_backend.ir.composer import Composer
 from gk_backend.ir.folding import unbroadcast
 from gk_backend.ir.graph import LiteGraph, Node
+from gk_backend.ir.interpreter import Interpreted
 from gk_backend.passes.index_facts import ancestors
-from gk_backend.passes.library_calls import Interpreted
 from gk_backend.passes.scatter_form import Scatter, onto
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Size

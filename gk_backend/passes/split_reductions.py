@@ -119,7 +119,7 @@ def _pieces(
 
     real = [axis for axis, extent in enumerate(shape) if extent != 1]
     reduced, kept = [axis for axis in real if axis in axes], [axis for axis in real if axis not in axes]
-    wanted = 512 if machine.has_atomics else 64
+    wanted = 512 if machine.is_gpu else 64
     by_column = bool(kept) and real[-1] in kept and count(kept) > 4
     if not reduced or (not by_column and count(kept) >= wanted // 4):
         return None
@@ -130,7 +130,7 @@ def _pieces(
     chunk = min(max(1 << (count(run) // wanted).bit_length() >> 1, shortest), longest)
     if count(run) < (16 if by_column else 2) * chunk:
         return None
-    if by_column and whole_rows and machine.has_atomics:
+    if by_column and whole_rows and machine.is_gpu:
         while chunk > WHOLE_ROWS_CHUNK and count(run) < machine.workers * chunk:
             chunk //= 2
     return _Strips(b, shape, run, chunk)

@@ -19,6 +19,7 @@ from gk_backend.runtime.launcher import Launcher
 from gk_backend.targets.cpu.planner import NativePlanner
 from gk_backend.targets.registry import target_for
 from gk_backend.targets.unchanged import assert_unchanged
+from gk_backend.verification.launches import verified
 
 Run = Callable[[list[Any]], list[Any]]
 
@@ -72,7 +73,8 @@ class CompiledGraph:
         return named_range("graphkernel::plan") if is_native_plan(step, self.program) else nullcontext()
 
     def _callables(self) -> dict[str, Callable[..., Any]]:
-        callables = {runner.unit.kernel.name: runner.for_sizes for runner in self.runners}
+        verifies = self.program.options.verify
+        callables = {r.unit.kernel.name: partial(verified, r) if verifies else r.for_sizes for r in self.runners}
         kept_plan = partial(plans.kept_plan, assert_unchanged)
         return {**callables, "plan": plans.keeping(self._planner()), "kept_plan": kept_plan}
 

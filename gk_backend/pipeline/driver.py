@@ -22,7 +22,7 @@ from gk_backend.pipeline.as_traced import AsTraced
 from gk_backend.pipeline.compiled import CompiledGraph
 from gk_backend.pipeline.declared import ByDeclaredIndices
 from gk_backend.pipeline.inputs import Inputs
-from gk_backend.pipeline.passes import plan
+from gk_backend.pipeline.passes import run_passes
 from gk_backend.pipeline.replanning import by_sizes
 from gk_backend.pipeline.replay import AfterReplay, Replay
 from gk_backend.pipeline.tuning import Finish, tuned
@@ -159,7 +159,7 @@ def _compile(
     watch = trace.Trace(kind, keeps_text, failure, source=source if callable(source) else None)
     with progress.showing(f"planning the {kind} graph"), _collector_paused():
         graph = source(context) if callable(source) else source
-        program: Program = replace(plan(graph, context, watch.observe), guarded=kind != "backward")
+        program: Program = replace(run_passes(graph, context, watch.observe), guarded=kind != "backward")
         for unit in program.units:
             target_for(unit.machine)  # a missing compiler is a failure even if nothing is to be built
         if options.dump_dir is not None:

@@ -18,7 +18,7 @@ from gk_backend.passes.stores import settle_stores, store_results
 from gk_backend.passes.updates import absorb_updates
 from gk_backend.program.assemble import assemble
 from gk_backend.program.checker import check
-from gk_backend.program.memory import plan_memory
+from gk_backend.program.memory import free_values
 from gk_backend.program.pack import pack
 from gk_backend.program.set_infer_shape import set_infer_shape
 from gk_backend.program.steps import Program
@@ -34,13 +34,13 @@ GRAPH_PASSES = (
     store_results,
     settle_stores,
 )
-PROGRAM_PASSES = (tensor_inplace, pack, plan_memory, set_infer_shape)
+PROGRAM_PASSES = (tensor_inplace, pack, free_values, set_infer_shape)
 
 #: Called after each pass, with its name and its result.
 Observer = Callable[[str, "LiteGraph | Program"], None]
 
 
-def plan(graph: LiteGraph, context: Context, observe: Observer = lambda name, result: None) -> Program:
+def run_passes(graph: LiteGraph, context: Context, observe: Observer = lambda name, result: None) -> Program:
     observe("input", graph)
     for graph_pass in GRAPH_PASSES:
         # With segment_atomic_add disabled, no scatter is left for it.
@@ -54,7 +54,7 @@ def plan(graph: LiteGraph, context: Context, observe: Observer = lambda name, re
     for program_pass in PROGRAM_PASSES:
         if context.options.runs(program_pass.__name__):
             program = program_pass(program, context)
-            if self_checks() and program_pass.__name__ in ("tensor_inplace", "plan_memory"):
+            if self_checks() and program_pass.__name__ in ("tensor_inplace", "free_values"):
                 check(program)
             observe(program_pass.__name__, program)
     return program

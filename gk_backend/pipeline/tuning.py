@@ -14,7 +14,7 @@ from gk_backend.compat.aot import Boxed
 from gk_backend.ir.graph import LiteGraph
 from gk_backend.passes.scatter_strategy import UNSPLIT
 from gk_backend.pipeline.compiled import CompiledGraph
-from gk_backend.pipeline.passes import plan
+from gk_backend.pipeline.passes import run_passes
 from gk_backend.pipeline.trace import source_of
 from gk_backend.program.steps import Program
 from gk_backend.runtime import cache
@@ -46,7 +46,7 @@ def tuned(default: CompiledGraph, graph: LiteGraph, context: Context, finish: Fi
         )
     distinct = {_fingerprint(program): ("the default", default)}
     for name, trial in contexts.items():
-        other = replace(plan(graph, replace(trial, decisions=[])), guarded=program.guarded)
+        other = replace(run_passes(graph, replace(trial, decisions=[])), guarded=program.guarded)
         distinct.setdefault(_fingerprint(other), (name, CompiledGraph(other)))
     return (
         TunedGraph(dict(distinct.values()), cache.digest(*distinct), finish) if len(distinct) > 1 else finish(default)

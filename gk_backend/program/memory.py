@@ -11,7 +11,7 @@ from gk_backend.program.steps import Alloc, Call, Free, Program, Reuse, Step, Vi
 from gk_backend.symbolic import sizes
 
 
-def plan_memory(program: Program, context: Context) -> Program:
+def free_values(program: Program, context: Context) -> Program:
     last_use = {value.name: -1 for value in program.inputs}
     for number, step in enumerate(program.steps):
         defined = [step.value.name] if isinstance(step, (Alloc, Reuse, View, Call)) else []

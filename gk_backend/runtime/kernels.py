@@ -13,7 +13,6 @@ from gk_backend.ir.interpreter import interpret
 from gk_backend.kernel.values import Kernel
 from gk_backend.program.steps import Unit
 from gk_backend.runtime.target import Fit, Run, Source, Target, Variant
-from gk_backend.runtime.verify import Check
 from gk_backend.symbolic.index import points
 from gk_backend.symbolic.shape_function import function_of
 from gk_backend.symbolic.sizes import code
@@ -60,10 +59,7 @@ class KernelRunner:
             if key not in self.variants:
                 build([(self, key)])
             variant = self._by_group[group] = self.variants[key]
-        run = variant(sizes)
-        if self.options.verify:
-            return partial(Check(self.unit, self.target, sizes).launch, run, self.options.dump_dir)
-        return run
+        return variant(sizes)
 
 
 def _point_counter(kernel: Kernel) -> Callable[..., int]:

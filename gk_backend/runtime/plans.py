@@ -15,7 +15,7 @@ import torch
 from gk_backend.base.context import Declared
 from gk_backend.compat import tensors
 from gk_backend.ir import dtypes, interpreter
-from gk_backend.passes.library_calls import Interpreted
+from gk_backend.ir.interpreter import Interpreted
 from gk_backend.passes.segments import piece_length
 from gk_backend.symbolic import sizes
 

@@ -91,7 +91,7 @@ CASES = {
 def plans_under(state, fn):
     """Checks one call, and tells whether it went through the pipeline."""
     x = torch.eye(8).roll(1, 0) * 2
-    with state(), mock.patch.object(driver, "plan", wraps=driver.plan) as planned:
+    with state(), mock.patch.object(driver, "run_passes", wraps=driver.run_passes) as planned:
         assert_same(compile_strictly(fn)(x), fn(x))
     return planned.called
 

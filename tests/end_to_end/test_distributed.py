@@ -78,7 +78,7 @@ def ddp():
         model, eager = (nn.parallel.DistributedDataParallel(twin, bucket_cap_mb=1) for twin in twins())
         assert_trains_alike(compile_strictly(model, dynamic=True, fullgraph=False), eager)
 
-    with patch.object(driver, "plan", wraps=driver.plan) as plan:
+    with patch.object(driver, "run_passes", wraps=driver.run_passes) as plan:
         train()
         assert plan.call_count > 2
     with patch.object(Toolchain, "_build_unit", side_effect=AssertionError("the kernels are in the cache")):

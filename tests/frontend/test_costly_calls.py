@@ -34,9 +34,9 @@ def test_it_warns_once_and_again_in_a_process_that_finds_the_graph_in_the_cache(
     assert "stores every score" in message and "scaled_dot_product_attention" in message
     assert warned(two_layers) == []
     errors._warned.clear()
-    monkeypatch.setattr(driver, "plan", Mock(wraps=driver.plan))
+    monkeypatch.setattr(driver, "run_passes", Mock(wraps=driver.run_passes))
     assert warned(two_layers) == [message]
-    assert not driver.plan.called
+    assert not driver.run_passes.called
 
 
 def test_it_warns_from_inside_a_subgraph():

@@ -244,7 +244,7 @@ def a_graph_from_the_cache_replays():
     net = nn.Linear(16, 16).cuda()
     asked(lambda: step(replaying(net), list(net.parameters()), randn(8, 16)), 3)
     torch.compiler.reset()
-    with mock.patch.object(driver, "plan", None):
+    with mock.patch.object(driver, "run_passes", None):
         compiled = replaying(net)
         assert asked(lambda: step(compiled, list(net.parameters()), randn(8, 16)), 4) == Counter(replays=2)
 

@@ -24,8 +24,8 @@ from support import compile_strictly
 @pytest.fixture
 def planned(monkeypatch):
     """Counts the graphs that go through the pipeline."""
-    monkeypatch.setattr(driver, "plan", Mock(wraps=driver.plan))
-    return driver.plan
+    monkeypatch.setattr(driver, "run_passes", Mock(wraps=driver.run_passes))
+    return driver.run_passes
 
 
 def message_passing(x, source, destination):
@@ -50,7 +50,7 @@ from gk_backend.pipeline import driver
 
 torch.set_num_threads(int(sys.argv[2]))
 torch.compiler.config.cache_key_tag = sys.argv[3]
-driver.plan = None
+driver.run_passes = None
 test_warm_start.train_anew(dynamic=False)
 test_warm_start.train_anew(dynamic=True)
 compiled, x, want = pickle.loads(open(sys.argv[1], "rb").read())

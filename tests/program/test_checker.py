@@ -23,7 +23,7 @@ def planned(body, phase="partition", shape=(N, N)):
     x = b.parameter(shape, F32, "x")
     b.hints[N] = 64
     b.set_outputs([b.store(y, private=y.op != "extern") for y in body(b, x, library(b, x))])
-    passes.plan(b.get(), Context(Options(target="triton")), phases.__setitem__)
+    passes.run_passes(b.get(), Context(Options(target="triton")), phases.__setitem__)
     check(phases[phase])
     return phases[phase]
 
@@ -63,7 +63,7 @@ def scattering(values):
 
 @pytest.mark.parametrize("body", [lambda b, x, h: [b.add(h, x)], softmax, scattering(lambda x, h: x)])
 def test_safe_reuses_pass(body):
-    assert any(isinstance(step, Reuse) for step in planned(body, "plan_memory").steps)
+    assert any(isinstance(step, Reuse) for step in planned(body, "free_values").steps)
 
 
 def test_the_callers_tensor_is_not_ours():

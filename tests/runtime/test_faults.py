@@ -44,7 +44,7 @@ def work(monkeypatch, target):
         function = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args, **kwargs: done.update([label]) or function(*args, **kwargs))
 
-    count(driver, "plan", "planned")
+    count(driver, "run_passes", "planned")
     if target == "auto":
         count(toolchain.Toolchain, "_build_unit", "built")
     else:

@@ -153,7 +153,7 @@ def test_a_graph_from_the_cache_still_tells_the_indices_apart(sorts):
     compile_strictly(layer, target="triton")(x, declared)
     torch.compiler.reset()
     compiled = compile_strictly(layer, target="triton")
-    with mock.patch.object(driver, "plan", wraps=driver.plan) as planned:
+    with mock.patch.object(driver, "run_passes", wraps=driver.run_passes) as planned:
         assert torch.equal(compiled(x, declared), layer(x, declared))
         assert (planned.call_count, sorts.call_count) == (0, 2)
         assert torch.equal(compiled(x, plain), layer(x, plain))
@@ -164,7 +164,7 @@ def test_a_failure_to_plan_for_other_indices_keeps_the_first_program(monkeypatch
     monkeypatch.setattr("gk_backend.base.errors._warned", set())
     compiled, x = torch.compile(layer, backend="graphkernel", options={"target": "triton"}), whole(50, 16)
     compiled(x, constant_index(torch.randint(50, (2, 300))))
-    monkeypatch.setattr(driver, "plan", mock.Mock(side_effect=KeyError("planted")))
+    monkeypatch.setattr(driver, "run_passes", mock.Mock(side_effect=KeyError("planted")))
     with pytest.warns(GraphKernelWarning, match="other indices.*planted"):
         for edges in torch.randint(50, (2, 2, 300)):
             assert torch.equal(compiled(x, edges), layer(x, edges))

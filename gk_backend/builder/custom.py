@@ -1,31 +1,19 @@
-"""The `custom` op: a library call to a kernel that the user wrote. `targets.custom` runs it."""
+"""The `custom` op: a library call to a kernel that the user wrote. `custom_call.py` runs it."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
-import torch
-
-from gk_backend.ir import parts
+from gk_backend.builder import parts
+from gk_backend.builder.custom_call import CustomCall, CustomKernel
+from gk_backend.builder.parts import Parts
 from gk_backend.ir.composer import Composer
 from gk_backend.ir.graph import Operand
 from gk_backend.ir.ops import require
-from gk_backend.ir.parts import Parts
 from gk_backend.symbolic import sizes
 
 #: The keys of `attrs`, for each kind of source.
 SETTINGS = {"triton": ("sizes", "grid", "constants", "num_warps"), "cpp": ("sizes", "flags")}
-
-
-@dataclass(frozen=True, eq=False)
-class CustomKernel:
-    name: str
-    kind: str
-    source: str
-    dtypes: tuple[torch.dtype, ...]  # of the inputs, then the results
-    inplace_input: int | None
-    settings: dict[str, Any]
 
 
 def custom(
@@ -59,11 +47,12 @@ def custom(
     operands = [b.store(parts.pack(b, x), private=i == inplace_input) for i, x in enumerate(inputs)]
     types = list(map(parts.stored_type, shapes, dtypes))
     launch = attrs.get("sizes", (sizes.product(shapes[0]),)), attrs.get("grid", 1)
+    kernel = CustomKernel(name, kind, source, (*(x.dtype for x in inputs), *dtypes), inplace_input, attrs)
     call = b.node(
         "extern",
         operands,
         name,
-        target=CustomKernel(name, kind, source, (*(x.dtype for x in inputs), *dtypes), inplace_input, attrs),
+        target=CustomCall(kernel),
         args=(list(map(Operand, range(len(operands)))), types, *launch),
         kwargs={"device": b.device},
         reason="it carries its own kernel",

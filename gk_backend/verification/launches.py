@@ -6,14 +6,16 @@ import copy
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from gk_backend.base.errors import VerificationError, warn_once
 from gk_backend.program.steps import Unit
-from gk_backend.runtime.intervals import Range, ranges
+from gk_backend.runtime.kernels import KernelRunner
 from gk_backend.runtime.target import Run, Target
+from gk_backend.verification.intervals import Range, ranges
 
 _SCRIPT = '''"""Builds {source}, which you may edit, and runs it on the inputs for which it was wrong."""
 
@@ -21,20 +23,26 @@ from pathlib import Path
 
 import torch
 
-from gk_backend.runtime.verify import Check
+from gk_backend.verification.launches import Verification
 from gk_backend.targets.registry import target_for
 
 here = Path(__file__).parent
 unit, sizes, tensors = torch.load(here / "launch.pt", weights_only=False)
-check = Check(unit, target_for(unit.machine), sizes)
+check = Verification(unit, target_for(unit.machine), sizes)
 if complaint := check.complaint(check.built_from((here / "{source}").read_text()), tensors):
     raise SystemExit(complaint)
 print("The kernel agrees with its reference.")
 '''
 
 
+def verified(runner: KernelRunner, *sizes: int) -> Run:
+    """`runner.for_sizes`, with every launch checked."""
+    verification = Verification(runner.unit, runner.target, sizes)
+    return partial(verification.launch, runner.for_sizes(*sizes), runner.options.dump_dir)
+
+
 @dataclass(frozen=True)
-class Check:
+class Verification:
     unit: Unit
     target: Target
     sizes: tuple[int, ...]

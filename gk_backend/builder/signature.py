@@ -12,11 +12,11 @@ from typing import Any
 import sympy
 
 from gk_backend.base.errors import GraphError
+from gk_backend.builder.parsing import parse_size
 from gk_backend.ir.graph import LiteGraph
 from gk_backend.ir.ops import require
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.binding import solve
-from gk_backend.symbolic.parsing import parse_size
 from gk_backend.symbolic.shape_function import ShapeFunction
 from gk_backend.symbolic.sizes import Size
 

@@ -10,12 +10,12 @@ import sympy
 import torch
 
 from gk_backend.base.errors import GraphError
+from gk_backend.builder.parsing import parse_size
+from gk_backend.builder.parts import PUBLIC_DTYPES, held
 from gk_backend.ir import dtypes
 from gk_backend.ir.graph import Node
 from gk_backend.ir.ops import Equate, require
-from gk_backend.ir.parts import PUBLIC_DTYPES, held
 from gk_backend.symbolic import sizes
-from gk_backend.symbolic.parsing import parse_size
 from gk_backend.symbolic.sizes import Shape, Size
 
 

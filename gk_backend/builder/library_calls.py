@@ -7,33 +7,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-import sympy
-import torch
-
 from gk_backend.base.options import Options
 from gk_backend.ir.composer import Composer
 from gk_backend.ir.graph import LiteGraph, Node, Operand
-from gk_backend.ir.interpreter import interpret
+from gk_backend.ir.interpreter import Interpreted
 from gk_backend.ir.ops import kind
 from gk_backend.symbolic import sizes
 
 _VIEW_OPS = ("reshape", "broadcast_to", "transpose", "strided_slice")
 _NO_KERNELS = "opt_level is 0"
-
-
-class Interpreted:
-    """Computes a subgraph's one output on PyTorch's ops, as a new contiguous tensor."""
-
-    def __init__(self, graph: LiteGraph, symbols: list[sympy.Symbol]) -> None:
-        self.graph, self.symbols, self.__name__ = graph, symbols, graph.name
-
-    def __call__(self, operands: list[torch.Tensor], values: list[int]) -> torch.Tensor:
-        (result,) = interpret(self.graph, operands, dict(zip(self.symbols, values, strict=True)))
-        borrowed = any(result.untyped_storage() is operand.untyped_storage() for operand in operands)
-        return result.clone(memory_format=torch.contiguous_format) if borrowed else result.contiguous()
-
-    def __repr__(self) -> str:
-        return self.__name__
 
 
 def forbidden_ops_as_calls(graph: LiteGraph, options: Options) -> LiteGraph:

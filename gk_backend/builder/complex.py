@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
+from gk_backend.builder.parts import Parts, partwise
 from gk_backend.ir.composer import Composer
 from gk_backend.ir.graph import Node
-from gk_backend.ir.parts import Parts, partwise
 
 
 def product(b: Composer, x: Parts, y: Parts, times: Callable[[Node, Node], Node] | None = None) -> Parts:

@@ -11,13 +11,14 @@ from typing import Any, TypeVar
 
 import torch
 
-from gk_backend.ir import complex as complex_ops
-from gk_backend.ir import dtypes, parts
+from gk_backend.builder import complex as complex_ops
+from gk_backend.builder import parts
+from gk_backend.builder.custom import custom
+from gk_backend.builder.parts import COMPLEX, UNSIGNED, Parts, partwise
+from gk_backend.ir import dtypes
 from gk_backend.ir.composer import Composer, axis_of
-from gk_backend.ir.custom import custom
 from gk_backend.ir.graph import Node, Operand
 from gk_backend.ir.ops import require
-from gk_backend.ir.parts import COMPLEX, UNSIGNED, Parts, partwise
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Shape, Size
 

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from gk_backend.base.errors import CompileError, GraphError
 from gk_backend.base.options import self_checks
-from gk_backend.ir.custom import CustomKernel
 from gk_backend.runtime import cache
 from gk_backend.targets.cpu.toolchain import find_toolchain
 
 #: (tensors, sizes, programs)
-Launch = Callable[[Sequence[torch.Tensor], Sequence[int], int], None]
+Run = Callable[[Sequence[torch.Tensor], Sequence[int], int], None]
 
 _POINTERS = {
     **{getattr(torch, f"int{bits}"): f"*i{bits}" for bits in (8, 16, 32, 64)},
@@ -29,12 +28,22 @@ _POINTERS = {
 }
 
 
+@dataclass(frozen=True, eq=False)
+class CustomKernel:
+    name: str
+    kind: str
+    source: str
+    dtypes: tuple[torch.dtype, ...]  # of the inputs, then the results
+    inplace_input: int | None
+    settings: dict[str, Any]
+
+
 class CustomCall:
     """The target of the op's library call. It builds its kernel when first called, and pickles without it."""
 
     def __init__(self, kernel: CustomKernel) -> None:
         self.kernel, self.__name__ = kernel, kernel.name
-        self._launch: Launch | None = None
+        self._run: Run | None = None
 
     def __call__(
         self,
@@ -45,12 +54,12 @@ class CustomCall:
         device: torch.device,
     ) -> list[torch.Tensor]:
         kernel, inputs = self.kernel, [tensor.contiguous() for tensor in inputs]
-        if self._launch is None:
-            self._launch = _cpp(kernel, device) if kernel.kind == "cpp" else _triton(kernel, device, len(sizes))
+        if self._run is None:
+            self._run = _cpp(kernel, device) if kernel.kind == "cpp" else _triton(kernel, device, len(sizes))
         results = [] if kernel.inplace_input is None else [inputs[kernel.inplace_input]]
         results += [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in types[len(results) :]]
         if programs > 0:
-            self._launch([*inputs, *results], sizes, programs)
+            self._run([*inputs, *results], sizes, programs)
         return results
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -60,7 +69,7 @@ class CustomCall:
         return self.__name__
 
 
-def _cpp(kernel: CustomKernel, device: torch.device) -> Launch:
+def _cpp(kernel: CustomKernel, device: torch.device) -> Run:
     if device.type != "cpu":
         raise GraphError(f"the custom kernel {kernel.name} is C++, which cannot run on {device}")
     toolchain, flags = find_toolchain(), kernel.settings.get("flags", ())
@@ -80,7 +89,7 @@ def _cpp(kernel: CustomKernel, device: torch.device) -> Launch:
     return launch
 
 
-def _triton(kernel: CustomKernel, device: torch.device, size_count: int) -> Launch:
+def _triton(kernel: CustomKernel, device: torch.device, size_count: int) -> Run:
     types = [*(_POINTERS[dtype] for dtype in kernel.dtypes), *["i64"] * size_count]
     constants = dict(kernel.settings.get("constants", {}))
     try:

@@ -14,8 +14,8 @@ from torch import nn
 import gk_backend
 from gk_backend.base.errors import VerificationError
 from gk_backend.base.machine import machine_for
-from gk_backend.runtime import verify
 from gk_backend.targets.registry import target_for
+from gk_backend.verification.launches import Verification
 from support import check, compile_strictly, launches
 
 pytestmark = pytest.mark.filterwarnings("error::gk_backend.GraphKernelWarning")
@@ -34,13 +34,13 @@ def spoil(monkeypatch):
     """Applies a function to the last buffer of every kernel, once the kernel has run."""
 
     def install(change):
-        launch = verify.Check.launch
+        launch = Verification.launch
 
         def spoilt(check, run, *rest):
             (slot, *_) = check.unit.parts[-1].outputs
             launch(check, lambda *tensors: (run(*tensors), change(tensors[slot])), *rest)
 
-        monkeypatch.setattr(verify.Check, "launch", spoilt)
+        monkeypatch.setattr(Verification, "launch", spoilt)
 
     return install
 

@@ -1,7 +1,7 @@
 """GraphBuilder: the public way to write a LiteGraph.
 
 Each call is one node, under the op and the name that the user wrote. Its type comes from trying out its
-definition in primitives, which `passes.expand` emits for good when the graph is compiled.
+definition in primitives, which `expand.py` emits for good when the graph is compiled.
 """
 
 from __future__ import annotations
@@ -18,15 +18,15 @@ import sympy
 import torch
 
 from gk_backend.base.errors import GraphError
-from gk_backend.ir.arguments import Reader
+from gk_backend.builder.arguments import Reader
+from gk_backend.builder.definitions import DEFINITIONS, define
+from gk_backend.builder.parsing import parse_size
+from gk_backend.builder.parts import Parts, natural_dtype
 from gk_backend.ir.composer import Composer
-from gk_backend.ir.definitions import DEFINITIONS, define
 from gk_backend.ir.emitter import Names
 from gk_backend.ir.graph import CONSTANTS, LiteGraph, Node, Origin
 from gk_backend.ir.ops import require
-from gk_backend.ir.parts import Parts, natural_dtype
 from gk_backend.symbolic import sizes
-from gk_backend.symbolic.parsing import parse_size
 from gk_backend.symbolic.sizes import Size
 
 Dimension: TypeAlias = "int | str | sympy.Expr"

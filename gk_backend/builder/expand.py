@@ -13,9 +13,9 @@ from typing import Any
 import sympy
 import torch
 
-from gk_backend.ir import parts
+from gk_backend.builder import parts
+from gk_backend.builder.definitions import as_tensor, define
 from gk_backend.ir.composer import Composer
-from gk_backend.ir.definitions import as_tensor, define
 from gk_backend.ir.graph import LiteGraph, Node, Origin
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Size

@@ -11,18 +11,15 @@ import torch
 
 from gk_backend.base.context import Context
 from gk_backend.base.options import Options
+from gk_backend.builder.expand import expand, own_outputs
+from gk_backend.builder.library_calls import copies_as_calls, forbidden_ops_as_calls
+from gk_backend.builder.parsing import parse_size
+from gk_backend.builder.parts import as_declared, as_stored
+from gk_backend.builder.signature import Signature
 from gk_backend.compat.aot import Boxed
-from gk_backend.ir.composer import Composer
-from gk_backend.ir.custom import CustomKernel
-from gk_backend.ir.graph import CPU, LiteGraph, Node
-from gk_backend.ir.parts import as_declared, as_stored
-from gk_backend.ir.signature import Signature
-from gk_backend.passes.expand import expand, own_outputs
-from gk_backend.passes.library_calls import copies_as_calls, forbidden_ops_as_calls
+from gk_backend.ir.graph import CPU, LiteGraph
 from gk_backend.pipeline.driver import compile_program
 from gk_backend.pipeline.replanning import by_sizes
-from gk_backend.symbolic.parsing import parse_size
-from gk_backend.targets.custom import CustomCall
 
 
 def compile_graph(graph: LiteGraph, options: Mapping[str, Any] | None = None) -> GraphFunction:
@@ -102,7 +99,7 @@ class GraphFunction:
 
     def _compile(self, device: torch.device, symbols: Sequence[int]) -> Boxed:
         hints = dict(zip(self._signature.symbols, symbols, strict=True))
-        graph = Composer().rebuild(expand(self.graph, device, hints, self._signature.equalities), _with_custom_calls)
+        graph = expand(self.graph, device, hints, self._signature.equalities)
         return by_sizes(graph, self._planned(graph), self._planned)
 
     def _planned(self, expanded: LiteGraph) -> Boxed:
@@ -111,12 +108,6 @@ class GraphFunction:
             return graph if context.options.opt_level else copies_as_calls(graph)
 
         return compile_program(source, "inference", Context(self.options))
-
-
-def _with_custom_calls(b: Composer, node: Node, inputs: list[Node]) -> Node | None:
-    if not isinstance(node.attrs.get("target"), CustomKernel):
-        return None
-    return b.node(node.op, inputs, node.name, **{**node.attrs, "target": CustomCall(node.attrs["target"])})
 
 
 def _overlaps_another(tensors: Sequence[torch.Tensor], position: int) -> bool:

@@ -1,0 +1,1 @@
+"""The `verify` option: each launch is held against the interpreter."""
