@@ -8,7 +8,7 @@ TORCH ?= torch==2.14.1 torchvision==0.29.1
 PINS := transformers==5.27.1 torch-geometric==2.8.1 ruff==0.17.8 mypy==2.5.0
 GRAPHS ?= 200
 
-.PHONY: demo test test-all pytest lint bench audit ptx card-pack rehearse fuzz opinfo notebooks test-oldest test-newest test-versions
+.PHONY: demo test test-all pytest expected lint bench audit ptx card-pack rehearse fuzz opinfo notebooks test-oldest test-newest test-versions
 
 demo: $(READY)
 	$(BIN)/python benchmarks/demo.py
@@ -21,6 +21,10 @@ test-all: lint
 # A worker's idle threads must not spin on the other worker's core.
 pytest: $(READY)
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --durations=10 $(ARGS)
+
+# Rewrites the text that tests compare with, such as the IR before and after each pass.
+expected: $(READY)
+	$(BIN)/pytest --rewrite $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

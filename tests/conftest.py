@@ -7,6 +7,8 @@ import re
 import pytest
 import torch
 
+from expected import Expected
+
 # Runs the IR verifier after every pass, and compiles every interpreted Triton kernel for sm_90.
 os.environ["GK_CHECK"] = "1"
 
@@ -19,12 +21,17 @@ pytest.register_assert_rewrite("support", "derivatives", "prelude_kernels")
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
+    parser.addoption("--rewrite", action="store_true", help="run only the tests of expected text, and rewrite it")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--slow"):
-        config.hook.pytest_deselected(items=list(filter(is_slow, items)))
-        items[:] = [item for item in items if not is_slow(item)]
+    def is_wanted(item):
+        if config.getoption("--rewrite"):
+            return "expected" in item.fixturenames
+        return config.getoption("--slow") or not is_slow(item)
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 def is_slow(item):
@@ -59,6 +66,11 @@ def clean_compiler(request):
     # Tests share built kernels, but not compiled graphs: some of them patch the passes.
     with torch.compiler.config.patch(cache_key_tag=request.node.nodeid):
         yield
+
+
+@pytest.fixture
+def expected(request):
+    return Expected.of(request.path, request.config.getoption("--rewrite"))
 
 
 @pytest.fixture
