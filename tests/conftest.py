@@ -16,7 +16,7 @@ os.environ["GK_CHECK"] = "1"
 if not hasattr(torch.jit, "script"):
     torch.jit.script = lambda plain: plain
 
-pytest.register_assert_rewrite("support", "derivatives", "prelude_kernels")
+pytest.register_assert_rewrite("support", "prelude_kernels", "pretrained")
 
 
 def pytest_addoption(parser):
@@ -71,6 +71,18 @@ def clean_compiler(request):
 @pytest.fixture
 def expected(request):
     return Expected.of(request.path, request.config.getoption("--rewrite"))
+
+
+@pytest.fixture
+def nothing_warned_yet(monkeypatch):
+    """Each of our warnings is given once in a process."""
+    monkeypatch.setattr("gk_backend.base.errors._warned", set())
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("GK_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
 
 
 @pytest.fixture

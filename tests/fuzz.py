@@ -30,7 +30,7 @@ from gk_backend.base import context
 from gk_backend.passes import scatter_strategy, segments, split_reductions
 from gk_backend.targets.cpu import loops
 from gk_backend.targets.cpu.toolchain import find_toolchain
-from support import assert_same, compile_strictly, copy_arguments
+from support import assert_same, compile_strictly, copy_arguments, deterministic
 
 EXTENTS = [1, 2, 2, 3, 3, 4, 4, 5, 6, 8, 12, 16, 17, 32, 40]
 DTYPES = [torch.float32] * 6 + [torch.float64, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.int8]
@@ -254,16 +254,6 @@ def plans_as_if_large(on=True):
                 )
             )
         yield
-
-
-@contextlib.contextmanager
-def deterministic(on=True):
-    before = torch.are_deterministic_algorithms_enabled()
-    torch.use_deterministic_algorithms(on)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(before)
 
 
 # Each maker returns an expression, whether its operands must be exact, and whether its result then is.

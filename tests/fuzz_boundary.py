@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import fuzz
 from gk_backend import backend
 from gk_backend.frontend.expanders.dropout import DROPOUT_MASK
-from support import compile_strictly, copy_arguments
+from support import compile_strictly, copy_arguments, deterministic
 
 BREAK = "torch._dynamo.graph_break()"
 
@@ -169,7 +169,7 @@ class Program(fuzz.Program):
         compiled, compared = compile_strictly(self.function(), target=target, dynamic=self.dynamic, fullgraph=False), 0
         budget = torch._functorch.config.patch(activation_memory_budget=self.budget)
         cutting = patch.object(backend, "compiled_in_pieces", wraps=backend.compiled_in_pieces)
-        with fuzz.plans_as_if_large(self.eager_to_plan), fuzz.deterministic(self.deterministic), budget, cutting as cut:
+        with fuzz.plans_as_if_large(self.eager_to_plan), deterministic(self.deterministic), budget, cutting as cut:
             for inputs in calls:
                 if (want := self.expected(inputs)) is not None:
                     try:

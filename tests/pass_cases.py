@@ -8,7 +8,7 @@ from itertools import pairwise
 import pytest
 import torch
 
-import gk_backend
+from support import explain_strictly
 
 CPU, H100 = "a CPU", "an H100"
 #: On CPU tensors, "triton" plans for an H100. A case that hangs on its tensors' device is therefore for the CPU alone.
@@ -66,8 +66,8 @@ class Case:
         # A Program's text only names its kernels, so partition also shows what each holds, which later passes change.
         shows_kernels = self.pass_name == "partition"
         disabled = ["tensor_inplace", "pack"] if shows_kernels else []
-        options = {"strict": True, "target": TARGETS[machine], "disable_passes": disabled}
-        report = gk_backend.explain(self.fn, *self.args, dynamic=self.dynamic, options=options)
+        options = {"target": TARGETS[machine], "disable_passes": disabled}
+        report = explain_strictly(self.fn, *self.args, dynamic=self.dynamic, **options)
         (graph,) = (graph for graph in report.graphs if graph.kind == self.kind)
         previous = {later: earlier for earlier, later in pairwise(graph.texts)}[self.pass_name]
         kernels = [part.graph.dump() for unit in graph.program.units for part in unit.parts if shows_kernels]

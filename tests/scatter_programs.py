@@ -8,10 +8,6 @@ def strategies_of(report):
     return {decision.verdict for decision in decisions if decision.stage == "segment_atomic_add"}
 
 
-def whole(*shape):
-    return torch.randint(-9, 10, shape).float()
-
-
 def aggregate(base, x, src, dst):
     messages, index = x[src] * 2, dst[:, None].expand(-1, x.shape[1])
     extremes = [base.scatter_reduce(0, index, messages, mode, include_self=mode == "amin") for mode in ("amax", "amin")]
@@ -20,6 +16,11 @@ def aggregate(base, x, src, dst):
         base.long().index_add(0, dst, messages.long().nan_to_num()),
         *extremes,
     )
+
+
+def message_passing(x, source, destination):
+    total = torch.zeros_like(x).index_add(0, destination, x[source] * 2)
+    return total.relu()
 
 
 def layer(x, edges):

@@ -3,10 +3,8 @@
 A function must stand at the top of its module. Its result is returned, and its exception is raised here.
 """
 
-import os
 import pickle
 import shutil
-import subprocess
 import sys
 import tempfile
 import traceback
@@ -16,7 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from processes import SECONDS, exit_codes
+from processes import exit_codes, run, with_our_imports
 
 TOOLS = Path(__file__).resolve().parent.parent / "tools"
 HOLLOW = (TOOLS / "hollow", sys.executable)
@@ -51,10 +49,7 @@ def output_of(*command, status=0):
     _require_tools()
     if command[0] == HOLLOW[0] and not (torch.version.cuda or "").startswith("13."):
         pytest.skip("needs a build of torch for CUDA 13")
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=6 * SECONDS, check=False)
-    assert done.returncode == status, done.stdout + done.stderr
-    return done.stdout
+    return run(*command, status=status, env=with_our_imports())
 
 
 def _require_tools():

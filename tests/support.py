@@ -1,12 +1,19 @@
 """Holds a compiled program against eager PyTorch, which is the specification."""
 
+import contextlib
 import copy
 import math
+import warnings
+from unittest import mock
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import gk_backend
+from gk_backend.pipeline import driver
+
+both_kinds_of_size = pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 
 
 def check(
@@ -28,10 +35,19 @@ def check(
     return report
 
 
+def check_generated(fn, *args, but=(), **settings):
+    """`check`, with nothing left to PyTorch but the overloads in `but`."""
+    assert library_ops(check(fn, *args, **settings)) <= set(but)
+
+
 def compile_strictly(fn, *, target="auto", dynamic=False, fullgraph=True, options=None):
     """`torch.compile`, with a failure to compile raised instead of hidden by a fallback."""
     options = {"strict": True, "target": target, **(options or {})}
     return torch.compile(fn, backend="graphkernel", dynamic=dynamic, fullgraph=fullgraph, options=options)
+
+
+def explain_strictly(fn, *args, dynamic=None, **options):
+    return gk_backend.explain(fn, *args, dynamic=dynamic, options={"strict": True, **options})
 
 
 def assert_same(got, want, *, exact=False, rtol=None, atol=None):
@@ -40,6 +56,11 @@ def assert_same(got, want, *, exact=False, rtol=None, atol=None):
     got, want = _strided_tensors(got), _strided_tensors(want)
     assert list(map(_strides, got)) == list(map(_strides, want)), "strides differ"
     assert _sharing(got) == _sharing(want), "storage is shared differently"
+
+
+def whole(*shape, dtype=torch.float32, largest=9):
+    """Small whole numbers, so that a sum is the same in any order."""
+    return torch.randint(-largest, largest + 1, shape).to(dtype)
 
 
 def rounded_sqrt(x):
@@ -55,6 +76,29 @@ def library_ops(report):
 def launches(report):
     """Generated launches in one call of every recorded graph."""
     return sum(graph.launches for graph in report.graphs)
+
+
+@contextlib.contextmanager
+def deterministic(on=True):
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(on)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before)
+
+
+@contextlib.contextmanager
+def our_warnings():
+    """Gives a function that lists the messages of graphkernel's warnings in the block so far."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield lambda: [str(each.message) for each in caught if each.category is gk_backend.GraphKernelWarning]
+
+
+def counting_plans():
+    """A block that gives a mock, with one call for each graph that goes through the passes instead of the cache."""
+    return mock.patch.object(driver, "run_passes", wraps=driver.run_passes)
 
 
 def copy_arguments(args):

@@ -11,11 +11,10 @@ import torch.nn.functional as F
 from torch.fx.experimental import _config as shape_config
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fuzz import deterministic
 from gk_backend.pipeline import driver
 from processes import exit_codes
 from stand_ins import under_hollow
-from support import assert_same, compile_strictly
+from support import assert_same, compile_strictly, deterministic
 
 
 @contextmanager

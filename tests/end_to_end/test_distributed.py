@@ -13,10 +13,9 @@ from torch import nn
 
 import gk_backend
 from gk_backend.gradients import stages
-from gk_backend.pipeline import driver
 from gk_backend.targets.cpu.toolchain import Toolchain
 from processes import exit_codes
-from support import compile_strictly, launches
+from support import compile_strictly, counting_plans, launches
 
 pytestmark = pytest.mark.skipif(not dist.is_available() or not dist.is_gloo_available(), reason="needs gloo")
 WIDTH = 520  # a layer fills a bucket of DDP
@@ -78,7 +77,7 @@ def ddp():
         model, eager = (nn.parallel.DistributedDataParallel(twin, bucket_cap_mb=1) for twin in twins())
         assert_trains_alike(compile_strictly(model, dynamic=True, fullgraph=False), eager)
 
-    with patch.object(driver, "run_passes", wraps=driver.run_passes) as plan:
+    with counting_plans() as plan:
         train()
         assert plan.call_count > 2
     with patch.object(Toolchain, "_build_unit", side_effect=AssertionError("the kernels are in the cache")):

@@ -1,11 +1,11 @@
 """Other people's models, with their kernels executed from PTX, against eager."""
 
 import pytest
-import test_pretrained
 import torch
 from torch_geometric.nn import GAT, GraphSAGE
 
 import derivatives
+import pretrained
 from stand_ins import from_ptx
 from support import check
 
@@ -20,10 +20,10 @@ def counted(function, *arguments):
     return len(launches)
 
 
-@pytest.mark.parametrize("test", [test_pretrained.test_inference, test_pretrained.test_training_step])
-def test_pretrained_encoder(test):
+@pytest.mark.parametrize("compare", [pretrained.check_inference, pretrained.check_training_step])
+def test_pretrained_encoder(compare):
     layers = 6
-    assert from_ptx(counted, test, test_pretrained.ENCODER, "triton") > 3 * layers
+    assert from_ptx(counted, compare, pretrained.ENCODER, "triton") > 3 * layers
 
 
 def training_step(model, settings):

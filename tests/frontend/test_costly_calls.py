@@ -1,42 +1,34 @@
 """`flex_attention` runs unfused, and the user is told so."""
 
-import warnings
-from unittest.mock import Mock
-
 import pytest
 import torch
 from torch.nn.attention.flex_attention import flex_attention
 
 from gk_backend.base import errors
-from gk_backend.pipeline import driver
-from support import compile_strictly
+from support import compile_strictly, counting_plans, our_warnings
 
-
-@pytest.fixture(autouse=True)
-def nothing_warned_yet(monkeypatch):
-    monkeypatch.setattr(errors, "_warned", set())
+pytestmark = pytest.mark.usefixtures("nothing_warned_yet")
 
 
 def warned(fn, **settings):
     torch.compiler.reset()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with our_warnings() as messages:
         compile_strictly(fn, **settings)(*torch.randn(3, 1, 2, 8, 16))
-    return [str(each.message) for each in caught if each.category is errors.GraphKernelWarning]
+    return messages()
 
 
 def two_layers(q, k, v):
     return flex_attention(flex_attention(q, k, v).tanh(), k, v)
 
 
-def test_it_warns_once_and_again_in_a_process_that_finds_the_graph_in_the_cache(monkeypatch):
+def test_it_warns_once_and_again_in_a_process_that_finds_the_graph_in_the_cache():
     (message,) = warned(two_layers)
     assert "stores every score" in message and "scaled_dot_product_attention" in message
     assert warned(two_layers) == []
     errors._warned.clear()
-    monkeypatch.setattr(driver, "run_passes", Mock(wraps=driver.run_passes))
-    assert warned(two_layers) == [message]
-    assert not driver.run_passes.called
+    with counting_plans() as planned:
+        assert warned(two_layers) == [message]
+    assert not planned.called
 
 
 def test_it_warns_from_inside_a_subgraph():

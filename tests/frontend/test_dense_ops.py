@@ -6,15 +6,11 @@ import torch.nn.functional as F
 
 from gk_backend.frontend.registry import Expansion, expander_for
 from gk_backend.ir.interpreter import interpret
-from support import assert_same, check, compile_strictly, library_ops
+from support import assert_same, check, check_generated, compile_strictly, library_ops
 
 aten = torch.ops.aten
 NAN, INF = float("nan"), float("inf")
 SPECIAL = torch.tensor([NAN, -INF, -7.5, -3.0, -1.0, -0.0, 0.0, 0.3, 1.0, 3.0, 1e30, INF])
-
-
-def generated(fn, *args, **settings):
-    assert library_ops(check(fn, *args, **settings)) == set()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -26,7 +22,7 @@ def test_arithmetic_rounds_where_eager_does(dtype):
         return torch.stack(scalars), torch.stack(divisions), torch.stack(others)
 
     x, y, z = (3 * torch.randn(3, 256)).to(dtype)
-    generated(fn, x, y, z, torch.tensor(0.7123, dtype=torch.float64), exact=True)
+    check_generated(fn, x, y, z, torch.tensor(0.7123, dtype=torch.float64), exact=True)
 
 
 def test_ops_that_eager_may_contract():
@@ -34,7 +30,7 @@ def test_ops_that_eager_may_contract():
         sums = x.add(y, alpha=0.3), x.sub(y, alpha=3), torch.rsub(x, y, alpha=0.3), x.addcmul(y, z, value=-0.3)
         return torch.stack([*sums, x.lerp(y, 0.1), x.lerp(y, 0.9), x.lerp(y, z)])
 
-    generated(fn, *torch.randn(3, 40), grad=True)
+    check_generated(fn, *torch.randn(3, 40), grad=True)
 
 
 def test_special_values():
@@ -44,7 +40,7 @@ def test_special_values():
         binary = x // y, x.maximum(y), x.fmin(y), x.clamp(max=y), x.xlogy(y), x.logaddexp(y), x.copysign(y)
         return torch.stack(unary + binary), torch.stack([x.isinf(), x.isnan(), x >= y, x != y, x.logical_xor(y)])
 
-    generated(fn, SPECIAL[:, None], SPECIAL.clone())
+    check_generated(fn, SPECIAL[:, None], SPECIAL.clone())
     check(lambda x: x.clamp(min=NAN), SPECIAL)
 
 
@@ -53,7 +49,7 @@ def test_zeros_keep_their_sign():
         zeros = x.relu(), x.clamp(0, 1), x // 3, x + 0, x - 0, 0 - x, x**3, x.sqrt(), x.triu()
         return torch.stack(zeros).signbit()
 
-    generated(fn, torch.tensor([[0.0, -0.0], [-0.0, 0.0]]), exact=True)
+    check_generated(fn, torch.tensor([[0.0, -0.0], [-0.0, 0.0]]), exact=True)
 
 
 def test_whole_powers_are_products_within_a_few_ulp():
@@ -61,7 +57,7 @@ def test_whole_powers_are_products_within_a_few_ulp():
         return torch.stack([x**n for n in (4, 7, 8, 12, 40, -3, -4, -7, -12)])
 
     x = torch.cat([torch.randn(200), torch.tensor([2e-6, 3e5, 4e9, 1e-10]), SPECIAL])
-    generated(fn, x, rtol=5e-7, atol=1e-44)
+    check_generated(fn, x, rtol=5e-7, atol=1e-44)
 
     b = Expansion()
     b.expected = [((4,), torch.float32)]
@@ -78,7 +74,7 @@ def test_integers_and_bools():
 
     byte = torch.tensor([0, 2, 3, 17, 128, 255], dtype=torch.uint8)
     a, b = torch.arange(-7, 8)[:, None], torch.tensor([-5, -2, 1, 3], dtype=torch.int32)
-    generated(fn, a, b, byte, byte % 2 == 0, exact=True)
+    check_generated(fn, a, b, byte, byte % 2 == 0, exact=True)
 
 
 def test_a_comparison_promotes_like_arithmetic():
@@ -86,7 +82,7 @@ def test_a_comparison_promotes_like_arithmetic():
         return count == 2**24 + 0.5, count == wide, half == 0.1, half == wide / 2**24 / 10, count > half
 
     count = torch.tensor([2**24, 2**24 + 1, 0])
-    generated(fn, count, torch.tensor([0.1, 1, 0]).half(), torch.tensor(2.0**24, dtype=torch.float64), exact=True)
+    check_generated(fn, count, torch.tensor([0.1, 1, 0]).half(), torch.tensor(2.0**24, dtype=torch.float64), exact=True)
 
 
 def test_scalars_that_are_sizes_or_change_between_calls():
@@ -117,7 +113,7 @@ def test_activations_and_their_gradients(dtype):
 
     x = torch.cat([3 * torch.randn(27), torch.tensor([-30, -1, 0, 1, 30])]).to(dtype)
     rtol, atol = (1e-5, 1e-5) if dtype == torch.float32 else (2e-2, 2e-2)
-    generated(fn, [x.clone() for _ in activations], grad=True, rtol=rtol, atol=atol)
+    check_generated(fn, [x.clone() for _ in activations], grad=True, rtol=rtol, atol=atol)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -128,7 +124,7 @@ def test_creation(dynamic):
         fills = x.new_full((n, 2), -0.5), torch.ones_like(x, dtype=torch.bool), torch.full((2,), n), torch.eye(n, 3)
         return *ranges, *fills, x.triu(-1), x.clone().fill_(x[0, 0])
 
-    generated(fn, torch.randn(5, 4), dynamic=dynamic)
+    check_generated(fn, torch.randn(5, 4), dynamic=dynamic)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -138,7 +134,7 @@ def test_reductions_and_their_gradients(dynamic):
         norms = [torch.linalg.vector_norm(x, order, 2) for order in (1, 2, 3, INF)]
         return torch.stack([*rows, *norms]), x.mean((0, 2), keepdim=True), x.min(), *torch.var_mean(x, 0)
 
-    generated(fn, torch.randn(3, 4, 7), grad=True, dynamic=dynamic)
+    check_generated(fn, torch.randn(3, 4, 7), grad=True, dynamic=dynamic)
 
 
 def test_extremes_prefer_nan_and_then_the_first():
@@ -148,7 +144,7 @@ def test_extremes_prefer_nan_and_then_the_first():
     x = torch.randint(3, (5, 19)).float()
     x[1, 7] = x[1, 12] = NAN
     x[2] = -INF
-    generated(fn, x, exact=True)
+    check_generated(fn, x, exact=True)
 
 
 def test_reductions_of_nothing_and_of_scalars():
@@ -157,12 +153,12 @@ def test_reductions_of_nothing_and_of_scalars():
         nothing = empty.sum(1), empty.prod(1), empty.mean(1), empty.logsumexp(1), empty.log_softmax(1)
         return *truths, *nothing, scalar.sum(-1), scalar.argmax(0), scalar.softmax(0), scalar.log_softmax(-1)
 
-    generated(fn, torch.randn(3, 0), torch.tensor(-1.5))
+    check_generated(fn, torch.randn(3, 0), torch.tensor(-1.5))
 
 
 def test_variance_survives_a_large_mean_and_halves_sum_in_float32():
     x, ones = 1e4 + torch.randn(3, 64), torch.ones(1000, dtype=torch.bfloat16)
-    generated(lambda x, ones: (x.var(1), ones.sum(), ones.mean()), x, ones, rtol=1e-3)
+    check_generated(lambda x, ones: (x.var(1), ones.sum(), ones.mean()), x, ones, rtol=1e-3)
 
 
 def test_softmaxes_of_masked_rows():
@@ -171,7 +167,7 @@ def test_softmaxes_of_masked_rows():
 
     x = 50 * torch.randn(4, 9)
     x[1], x[2, :4] = -INF, -INF
-    generated(fn, x)
+    check_generated(fn, x)
 
 
 NORMS = {
@@ -190,7 +186,7 @@ def test_norms_and_their_gradients(name):
     for tensor in norm.state_dict().values():
         tensor.copy_(torch.rand(tensor.shape) + 0.5)
     x = torch.randn(4, 6, 3, 5) + 2
-    generated(norm, x, grad=True, dynamic=name in ("layer", "group", "batch"), rtol=1e-4, atol=1e-4)
+    check_generated(norm, x, grad=True, dynamic=name in ("layer", "group", "batch"), rtol=1e-4, atol=1e-4)
 
 
 def test_the_rms_norm_that_cuda_tensors_trace_to():
@@ -220,7 +216,7 @@ def test_cross_entropy(dynamic):
         )
 
     x, classes = torch.randn(6, 5, 3, requires_grad=True), torch.arange(18).view(6, 3) % 5
-    generated(fn, x, classes, torch.rand(5), grad=True, dynamic=dynamic)
+    check_generated(fn, x, classes, torch.rand(5), grad=True, dynamic=dynamic)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -252,7 +248,7 @@ def test_elementwise_losses():
     def fn(x, y):
         return [torch.stack([loss(x, y, reduction=how) for loss in losses]) for how in ("none", "mean")]
 
-    generated(fn, (2 * torch.randn(5, 7)).requires_grad_(), torch.rand(5, 7), grad=True)
+    check_generated(fn, (2 * torch.randn(5, 7)).requires_grad_(), torch.rand(5, 7), grad=True)
 
 
 @pytest.mark.parametrize(
@@ -282,7 +278,7 @@ def test_foreach_ops_of_an_optimizer_step():
         torch._foreach_addcdiv_(params, means, scales, [-0.1, -0.2])
         return torch._foreach_norm(grads), torch._foreach_pow(0.9, grads), torch._foreach_maximum(means, grads)
 
-    generated(fn, *([torch.rand(3, 4), torch.rand(5)] for _ in range(4)))
+    check_generated(fn, *([torch.rand(3, 4), torch.rand(5)] for _ in range(4)))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -298,10 +294,10 @@ def test_pooling(dynamic):
 
     x = torch.randint(4, (2, 3, 7, 8)).float()
     x[0, 0], x[1, 1, 2, 2:4] = -INF, NAN
-    generated(fn, x, dynamic=dynamic)
+    check_generated(fn, x, dynamic=dynamic)
 
 
 def test_a_statistic_that_both_a_row_and_the_whole_need(target):
-    generated(
+    check_generated(
         lambda x, y: F.cross_entropy(x, y, reduction="sum"), torch.randn(2, 3), torch.tensor([0, 2]), target=target
     )

@@ -1,24 +1,17 @@
 """Views, joins and gathers move values exactly as eager does, and leave nothing to the library."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-from support import assert_same, check, compile_strictly, library_ops
+from support import assert_same, both_kinds_of_size, check, check_generated, compile_strictly, library_ops, whole
 
 pytestmark = pytest.mark.slow("triton-static")
 
 aten = torch.ops.aten
-both_kinds_of_size = pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
-
-
-def whole(*shape, dtype=torch.float32):
-    """Small whole numbers, so that a sum is the same in any order."""
-    return torch.randint(-9, 10, shape).to(dtype)
-
-
-def check_generated(fn, *args, **settings):
-    assert not library_ops(check(fn, *args, exact=True, **settings))
+check_moved = partial(check_generated, exact=True)
 
 
 def computed(*views):
@@ -40,7 +33,7 @@ def test_views(target, dynamic):
             *x.split([1, x.shape[2] - 1], 2),
         )
 
-    check_generated(fn, whole(3, 4, 6), target=target, dynamic=dynamic, grad=True)
+    check_moved(fn, whole(3, 4, 6), target=target, dynamic=dynamic, grad=True)
 
 
 def test_views_with_many_results_and_copying_forms(target):
@@ -56,7 +49,7 @@ def test_views_with_many_results_and_copying_forms(target):
             scalar.t().flip(0).unsqueeze(-1),
         )
 
-    check_generated(fn, whole(7, 2), whole(), target=target)
+    check_moved(fn, whole(7, 2), whole(), target=target)
 
 
 def test_symbolic_positions_of_either_sign(target):
@@ -87,7 +80,7 @@ def test_repeat_and_roll(target, dynamic):
     def fn(x):
         return x.repeat(2, 1, 3), x.roll(1, 0), x.roll((-2, 13), (0, 1)), x.roll(3)
 
-    check_generated(fn, whole(3, 5), target=target, dynamic=dynamic, grad=True)
+    check_moved(fn, whole(3, 5), target=target, dynamic=dynamic, grad=True)
 
 
 @both_kinds_of_size
@@ -101,7 +94,7 @@ def test_joins_and_pads(target, dynamic):
         )
 
     x = whole(4, 5).requires_grad_()
-    check_generated(fn, x, whole(4, 2, dtype=torch.int32), torch.empty(0), target=target, dynamic=dynamic, grad=True)
+    check_moved(fn, x, whole(4, 2, dtype=torch.int32), torch.empty(0), target=target, dynamic=dynamic, grad=True)
 
 
 def test_pads_that_repeat_the_input(target):
@@ -112,7 +105,7 @@ def test_pads_that_repeat_the_input(target):
             F.pad(x, (1, 2, 2, 0), "circular"),
         )
 
-    check_generated(fn, whole(2, 4, 5), target=target)
+    check_moved(fn, whole(2, 4, 5), target=target)
 
 
 def test_a_join_keeps_its_length_when_only_some_parts_are_known_to_be_empty(target):
@@ -121,7 +114,7 @@ def test_a_join_keeps_its_length_when_only_some_parts_are_known_to_be_empty(targ
         orders = (tail, empty), (empty, tail), (tail, empty, tail), (tail * empty, empty)
         return [join(parts).sum(-1) + 1 for parts in orders for join in (torch.cat, torch.stack)]
 
-    check_generated(fn, whole(5, 4), whole(5, 0), target=target, dynamic=True)
+    check_moved(fn, whole(5, 4), whole(5, 0), target=target, dynamic=True)
 
 
 def test_a_long_cat_is_a_library_call():
@@ -139,7 +132,7 @@ def test_updates_of_a_part(target, dynamic):
         y.diagonal(-1).zero_()
         return y
 
-    check_generated(fn, whole(6, 8), whole(8), target=target, dynamic=dynamic, grad=True)
+    check_moved(fn, whole(6, 8), whole(8), target=target, dynamic=dynamic, grad=True)
 
 
 @both_kinds_of_size
@@ -148,7 +141,7 @@ def test_subscripts(target, dynamic):
         return x[i], x[:, j], x[:, i, j], x[i, :, j], x[..., j[:1]], x[i, j, j]
 
     i, j = torch.tensor([[-3], [2]]), torch.tensor([0, -1, 2, 2, 1, -2], dtype=torch.int32)
-    check_generated(fn, whole(3, 4, 5), i, j, target=target, dynamic=dynamic, grad=True)
+    check_moved(fn, whole(3, 4, 5), i, j, target=target, dynamic=dynamic, grad=True)
 
 
 @both_kinds_of_size
@@ -162,7 +155,7 @@ def test_gathers(target, dynamic):
         )
 
     rows, cells = torch.randint(4, (7,)), torch.randint(4, (6, 3))
-    check_generated(fn, whole(4, 5), rows, cells, target=target, dynamic=dynamic, grad=True)
+    check_moved(fn, whole(4, 5), rows, cells, target=target, dynamic=dynamic, grad=True)
 
 
 def test_gathers_of_scalars_and_of_nothing(target):
@@ -178,14 +171,14 @@ def test_gathers_of_scalars_and_of_nothing(target):
             F.embedding(zero, x),
         )
 
-    check_generated(fn, whole(3, 4), whole(), torch.tensor(0), torch.empty(0, dtype=torch.int64), target=target)
+    check_moved(fn, whole(3, 4), whole(), torch.tensor(0), torch.empty(0, dtype=torch.int64), target=target)
 
 
 def test_masked_index_ignores_what_its_mask_excludes(target):
     def fn(x, i):
         return aten._unsafe_masked_index(x, (i >= 0) & (i < 4), [i], -1.0)
 
-    check_generated(fn, whole(4), torch.tensor([-9, 0, 3, 4, 100]), target=target)
+    check_moved(fn, whole(4), torch.tensor([-9, 0, 3, 4, 100]), target=target)
 
 
 @pytest.mark.parametrize(
@@ -210,7 +203,7 @@ def test_rearranged_images(target, dynamic):
         shuffled = F.pixel_shuffle(x, 2), F.pixel_unshuffle(x, 3), F.channel_shuffle(x, 2), x.rot90(3, (2, 3))
         return *shuffled, F.unfold(x, (2, 3), dilation=(2, 1), padding=(1, 2), stride=(1, 2))
 
-    check_generated(fn, whole(2, 8, 6, 9), target=target, dynamic=dynamic)
+    check_moved(fn, whole(2, 8, 6, 9), target=target, dynamic=dynamic)
 
 
 @both_kinds_of_size
@@ -218,7 +211,7 @@ def test_blocks_and_diagonals(target, dynamic):
     def fn(x, y):
         return torch.block_diag(x, y, x[0, 0]), x.diag_embed(-1, 0, 2), torch._chunk_cat([x, y], 0, 2)
 
-    check_generated(fn, whole(3, 4), whole(5), target=target, dynamic=dynamic)
+    check_moved(fn, whole(3, 4), whole(5), target=target, dynamic=dynamic)
 
 
 def test_cropping_more_than_a_mask_selected_raises():

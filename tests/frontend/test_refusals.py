@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from support import assert_same, check, compile_strictly, launches, library_ops
+from support import assert_same, check, check_generated, compile_strictly, deterministic, launches
 
 X = torch.randn(4, 6)
 REFUSED = {
@@ -41,7 +41,7 @@ def test_eager_s_own_error_is_raised(name, dynamic):
     ],
 )
 def test_a_source_that_fitted_at_first_is_checked_in_every_call(program, fitting, wrong):
-    assert not library_ops(check(program, X, torch.ones(fitting), dynamic=True))
+    check_generated(program, X, torch.ones(fitting), dynamic=True)
     compiled = compile_strictly(program, dynamic=True)
     compiled(X, torch.ones(fitting))
     with pytest.raises(RuntimeError, match="size"):
@@ -63,7 +63,7 @@ def test_mixes_that_eager_takes_stay_fused_and_draw_nothing():
         return F.layer_norm(x, (6,), weight), count // (count + 1), torch.relu(count) * x
 
     state = torch.get_rng_state()
-    assert not library_ops(check(program, X.bfloat16(), torch.ones(6), torch.arange(6)))
+    check_generated(program, X.bfloat16(), torch.ones(6), torch.arange(6))
     assert torch.equal(torch.get_rng_state(), state)
 
 
@@ -145,8 +145,5 @@ def test_empty_is_filled_in_deterministic_mode():
     def program(x):
         return torch.empty_like(x), x.new_empty(3, dtype=torch.int16), torch.empty(2, dtype=torch.bool)
 
-    torch.use_deterministic_algorithms(True)
-    try:
+    with deterministic():
         check(program, X)
-    finally:
-        torch.use_deterministic_algorithms(False)

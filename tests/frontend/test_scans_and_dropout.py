@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import gk_backend
 from gk_backend.ir.primitives import PRIMITIVES
-from support import check, compile_strictly, launches, library_ops
+from support import check, check_generated, compile_strictly, launches, library_ops
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -65,4 +65,4 @@ def test_running_extremes_prefer_nan_and_then_the_last(target, dynamic):
 
     x = torch.randint(-40, 3, (3, 5000)).float()
     x[0, 4500], x[0, 4700], x[1, :3] = math.nan, math.nan, -math.inf
-    assert not library_ops(check(fn, x, torch.randn(3, 5000).sign(), target=target, dynamic=dynamic, exact=True))
+    check_generated(fn, x, torch.randn(3, 5000).sign(), target=target, dynamic=dynamic, exact=True)

@@ -1,25 +1,20 @@
 """Scatters, segment reductions and embedding bags against eager, with their gradients."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-from support import check, compile_strictly, library_ops
+import support
+from support import both_kinds_of_size, check, compile_strictly, library_ops
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(in beta|deprecated)")
 
 NAN, INF = float("nan"), float("inf")
 REDUCTIONS = ("sum", "mean", "prod", "amax", "amin")
-both_kinds_of_size = pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
-
-
-def whole(*shape, dtype=torch.float32):
-    """Small whole numbers, which tie often and sum alike in any order."""
-    return torch.randint(-3, 4, shape).to(dtype)
-
-
-def check_generated(fn, *args, **settings):
-    assert library_ops(check(fn, *args, **settings)) <= {"aten.sort.stable"}
+whole = partial(support.whole, largest=3)  # so that they often tie
+check_generated = partial(support.check_generated, but=["aten.sort.stable"])
 
 
 def every_reduction(base, dst, values):

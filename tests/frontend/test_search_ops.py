@@ -5,14 +5,9 @@ import torch
 import torch.nn.functional as F
 
 import gk_backend
-from support import check, compile_strictly, library_ops
+from support import both_kinds_of_size, check_generated, compile_strictly
 
 NAN, INF = float("nan"), float("inf")
-both_kinds_of_size = pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
-
-
-def generated(fn, *args, **settings):
-    assert library_ops(check(fn, *args, **settings)) == set()
 
 
 def test_a_search_takes_eagers_steps_through_ties_nan_and_disorder(target):
@@ -22,7 +17,7 @@ def test_a_search_takes_eagers_steps_through_ties_nan_and_disorder(target):
 
     x = torch.tensor([[NAN, -INF, 0, 1, 1.5], [2, 3, 7, INF, -0.0]])
     table, rows = torch.tensor([-INF, 0, 1, 1, 1, 3, INF, NAN]), torch.randint(5, (2, 6))
-    generated(fn, x, table, rows, target=target, exact=True)
+    check_generated(fn, x, table, rows, target=target, exact=True)
 
 
 @both_kinds_of_size
@@ -32,7 +27,7 @@ def test_masks_and_membership(target, dynamic):
         return *found, torch.isin(x, among), torch.isin(x, among, invert=True), x.masked_scatter(x[0] > 1, source)
 
     x = torch.randint(5, (3, 7)).float()
-    generated(fn, x, torch.tensor([4, 1]), torch.randn(5, 6), target=target, dynamic=dynamic, exact=True)
+    check_generated(fn, x, torch.tensor([4, 1]), torch.randn(5, 6), target=target, dynamic=dynamic, exact=True)
 
 
 @pytest.mark.parametrize(
@@ -76,4 +71,4 @@ def test_products_and_distances(target, dynamic):
         distances = torch.cdist(x, y), torch.cdist(x[None], y, 1.5), F.pdist(x), F.pairwise_distance(x, y[0], 1)
         return *products, *distances, x.dist(y[0]), x.renorm(2, 0, 2.0)
 
-    generated(fn, torch.randn(7, 5), torch.randn(4, 5), target=target, dynamic=dynamic)
+    check_generated(fn, torch.randn(7, 5), torch.randn(4, 5), target=target, dynamic=dynamic)

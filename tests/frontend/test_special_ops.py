@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import special
 
-from support import check, compile_strictly, library_ops
+from support import check, check_generated, compile_strictly, library_ops
 
 NAN, INF = float("nan"), float("inf")
 EDGES = torch.tensor([NAN, -INF, -1e30, -100, -3, -2.5, -1, -0.0, 0.0, 1e-30, 0.5, 1, 2, 100, 1e30, INF])
@@ -28,7 +28,7 @@ def each_of(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_edges_of_the_domain(family, target):
     x = EDGES[EDGES.clamp(max=0) != EDGES.floor()] if (family, target) == ("gamma", "triton") else EDGES
-    assert library_ops(check(each_of(family), x, target=target, rtol=1e-5, atol=1e-37)) == set()
+    check_generated(each_of(family), x, target=target, rtol=1e-5, atol=1e-37)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -53,7 +53,7 @@ def test_ops_on_the_parts_of_a_float(dtype, target):
         return *x.frexp(), x.frexp().mantissa[1:].signbit(), x.angle(), x.ldexp(y)
 
     x = torch.cat([EDGES.to(dtype), torch.tensor([torch.finfo(dtype).tiny / 8, 0.75], dtype=dtype)])
-    assert library_ops(check(fn, x, torch.arange(-3, 15).to(dtype), target=target, exact=True)) == set()
+    check_generated(fn, x, torch.arange(-3, 15).to(dtype), target=target, exact=True)
 
 
 def test_oscillating_bessel_functions(target):

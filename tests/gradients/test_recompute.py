@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from gk_backend.base.options import Options
 from gk_backend.gradients.split import partition
-from support import check
+from support import both_kinds_of_size, check
 
 NODES, EDGES, WIDTH = 30, 400, 24
 aten = torch.ops.aten
@@ -52,7 +52,7 @@ def ids(high=NODES, count=EDGES):
     return torch.randint(high, (count,))
 
 
-@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@both_kinds_of_size
 @pytest.mark.parametrize(
     ("layer", "settings"),
     [

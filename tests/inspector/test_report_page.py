@@ -18,7 +18,8 @@ from gk_backend.inspector.report import GraphReport
 from gk_backend.ir.graph import LiteGraph
 from gk_backend.pipeline.trace import Trace
 from gk_backend.program.steps import Program
-from support import compile_strictly
+from scatter_programs import message_passing
+from support import compile_strictly, explain_strictly
 
 OFFLINE = "--disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
 
@@ -83,10 +84,6 @@ def show(browser, tmp_path):
     assert browser.get_log("browser") == []
 
 
-def explain(fn, *args, dynamic=None, **options):
-    return gk_backend.explain(fn, *args, options={"strict": True, **options}, dynamic=dynamic)
-
-
 def texts(page, selector):
     return [element.get_attribute("textContent") for element in page.find_elements(By.CSS_SELECTOR, selector)]
 
@@ -100,12 +97,8 @@ def two_kernels(x, weight):
     return hidden.softmax(1)
 
 
-def message_passing(x, source, destination):
-    return torch.zeros_like(x).index_add(0, destination, x[source] * 2).relu()
-
-
 def test_selecting_a_kernel_shows_its_source(show):
-    report = explain(two_kernels, torch.randn(8, 16), torch.randn(16, 32), dynamic=True)
+    report = explain_strictly(two_kernels, torch.randn(8, 16), torch.randn(16, 32), dynamic=True)
     page = show(report)
     assert not visible(page, "pre.source") and not visible(page, ".unstyled")
     for kernel in report.graphs[0].kernels:
@@ -123,7 +116,7 @@ def test_selecting_a_kernel_shows_its_source(show):
 
 
 def test_text_follows_the_theme(show):
-    page, brightness = show(explain(two_kernels, torch.randn(8, 16), torch.randn(16, 32))), {}
+    page, brightness = show(explain_strictly(two_kernels, torch.randn(8, 16), torch.randn(16, 32))), {}
     for theme in ("dark", "light"):
         page.execute_cdp_cmd(
             "Emulation.setEmulatedMedia", {"features": [{"name": "prefers-color-scheme", "value": theme}]}
@@ -134,7 +127,9 @@ def test_text_follows_the_theme(show):
 
 def test_ptx_and_resources_come_on_request(show):
     pytest.importorskip("triton")
-    report = explain(message_passing, torch.randn(4096, 64), *torch.randint(4096, (2, 50_000)), target="triton")
+    report = explain_strictly(
+        message_passing, torch.randn(4096, 64), *torch.randint(4096, (2, 50_000)), target="triton"
+    )
     assert not texts(show(report), ".ptx")
     page = show(report.with_ptx())
     (scatter,) = (kernel for kernel in report.graphs[0].kernels if "scatter" in kernel.name)
@@ -147,7 +142,7 @@ def test_ptx_and_resources_come_on_request(show):
 
 
 def test_a_cpp_kernel_has_no_ptx():
-    report = explain(torch.sin, torch.ones(3))
+    report = explain_strictly(torch.sin, torch.ones(3))
     for ask in (report.with_ptx, lambda: report.graphs[0].kernels[0].machine_code):
         with pytest.raises(ValueError, match='"target": "triton"'):
             ask()
@@ -164,7 +159,7 @@ def test_names_that_hold_html_show_as_text(show):
 
     b = gk_backend.GraphBuilder("<u>graph")
     b.set_outputs([b.exp(b.parameter([4], torch.float32, "<u>`x`"), name="<u>")])
-    report = explain(fn, {"</svg><u>&amp;": torch.ones(2, 4)})
+    report = explain_strictly(fn, {"</svg><u>&amp;": torch.ones(2, 4)})
     with gk_backend.record() as built:
         gk_backend.compile_graph(b.get(), {"strict": True})(torch.ones(4))
     report.graphs += built.graphs
@@ -180,7 +175,7 @@ def test_names_that_hold_html_show_as_text(show):
 def test_bert_is_folded_and_small(show, tmp_path, trains):
     model = BertModel(BertConfig(vocab_size=100)).train(trains)
     with torch.set_grad_enabled(trains):
-        page = show(explain(model, torch.zeros(2, 32, dtype=torch.int64)))
+        page = show(explain_strictly(model, torch.zeros(2, 32, dtype=torch.int64)))
     assert (tmp_path / "report.html").stat().st_size < 2_000_000
     assert len(texts(page, ".layer text")) == 1 + trains
     # As torch 2.11 traces the model, the mask is built inside the first layer, which is then drawn apart.
@@ -190,8 +185,8 @@ def test_bert_is_folded_and_small(show, tmp_path, trains):
 
 
 def test_reports_without_kernels_show_too(show, monkeypatch):
-    assert "No graph was compiled" in texts(show(explain(lambda: None)), "body")[0]
-    assert "Nothing was refused" in texts(show(explain(lambda x: x.t(), torch.ones(2, 3))), "body")[0]
+    assert "No graph was compiled" in texts(show(explain_strictly(lambda: None)), "body")[0]
+    assert "Nothing was refused" in texts(show(explain_strictly(lambda x: x.t(), torch.ones(2, 3))), "body")[0]
     monkeypatch.setattr("gk_backend.pipeline.driver.import_graph", lambda *_: {}["<planted>"])
     with pytest.warns(gk_backend.GraphKernelWarning):
         page = show(gk_backend.explain(torch.sin, torch.ones(3)))
@@ -200,7 +195,7 @@ def test_reports_without_kernels_show_too(show, monkeypatch):
 
 @pytest.mark.parametrize("missing", ["pygraphviz", "pygments"])
 def test_without_the_extra_a_report_is_text_and_says_what_to_install(monkeypatch, tmp_path, missing):
-    report = explain(two_kernels, torch.randn(8, 16), torch.randn(16, 32))
+    report = explain_strictly(two_kernels, torch.randn(8, 16), torch.randn(16, 32))
     for name in [name for name in sys.modules if name.startswith("gk_backend.inspector.html")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.delattr("gk_backend.inspector.html", raising=False)

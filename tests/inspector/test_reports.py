@@ -15,7 +15,7 @@ import gk_backend
 from gk_backend.pipeline import progress
 from gk_backend.pipeline.compiled import CompiledGraph
 from gk_backend.targets.cpu.toolchain import Toolchain
-from support import check, compile_strictly, library_ops
+from support import check, compile_strictly, deterministic, library_ops
 
 
 def layer(x, weight):
@@ -58,12 +58,9 @@ def test_a_plan_is_a_launch_on_the_cpu_and_a_sort_for_triton(target, set_threads
         return torch.zeros_like(x).index_add(0, destination, x[source])
 
     edges = torch.randint(20_000, (2, 400_000))
-    torch.use_deterministic_algorithms(True)
     set_threads(16)
-    try:
+    with deterministic():
         report = gk_backend.explain(gather_and_sum, torch.randn(20_000, 64), *edges, options={"target": target})
-    finally:
-        torch.use_deterministic_algorithms(False)
     (graph,) = report.graphs
     assert "plan(" in graph.program.dump()
     assert library_ops(report) == ({"aten.sort.stable"} if target == "triton" else set())

@@ -8,20 +8,12 @@ import gk_backend
 from field_cases import CASES
 from gk_backend.inspector import memory
 from gk_backend.inspector.flow import Op
-from support import compile_strictly
-
-
-def explain(fn, *args, dynamic=None, **options):
-    return gk_backend.explain(fn, *args, options={"strict": True, **options}, dynamic=dynamic)
+from scatter_programs import message_passing
+from support import compile_strictly, explain_strictly
 
 
 def of_kind(graph, kind):
     return [item for item in graph.why_not if item.kind == kind]
-
-
-def message_passing(x, source, destination):
-    total = torch.zeros_like(x).index_add(0, destination, x[source] * 2)
-    return total.relu()
 
 
 def edges():
@@ -33,14 +25,14 @@ def test_the_figures_before_and_after():
         y = x.sin().t()
         return y.cos() + y
 
-    (graph,) = explain(fn, torch.randn(10, 100)).graphs
+    (graph,) = explain_strictly(fn, torch.randn(10, 100)).graphs
     size = 4000
     assert graph.before == (3, (2 + 2 + 3) * size, 3 * size)  # the view keeps the sine alive
     assert graph.after == (1, 2 * size, size)
 
 
 def test_a_lookup_moves_only_the_rows_that_it_reads():
-    (graph,) = explain(nn.functional.embedding, torch.tensor([1, 2]), torch.randn(1000, 25)).graphs
+    (graph,) = explain_strictly(nn.functional.embedding, torch.tensor([1, 2]), torch.randn(1000, 25)).graphs
     assert graph.before.moved_bytes == graph.after.moved_bytes == 2 * 8 + 2 * 200
 
 
@@ -49,7 +41,7 @@ def test_a_boundary_names_both_kernels_the_users_lines_and_a_remedy():
         shares = x.softmax(1)
         return shares.softmax(0)
 
-    (graph,) = explain(fn, torch.randn(64, 64)).graphs
+    (graph,) = explain_strictly(fn, torch.randn(64, 64)).graphs
     (boundary,) = of_kind(graph, "boundary")
     assert all(f"`{kernel.name}`" in boundary.sentence for kernel in graph.kernels) and len(graph.kernels) == 2
     assert [line.split(": ")[1] for line in boundary.lines] == ["shares = x.softmax(1)", "return shares.softmax(0)"]
@@ -58,7 +50,7 @@ def test_a_boundary_names_both_kernels_the_users_lines_and_a_remedy():
 
 def test_a_scatter_says_why_it_is_not_fused_with_its_consumer():
     pytest.importorskip("triton")
-    (graph,) = explain(message_passing, *edges(), target="triton").graphs
+    (graph,) = explain_strictly(message_passing, *edges(), target="triton").graphs
     filling, finishing = of_kind(graph, "boundary")
     assert "must be filled" in filling.sentence and "after its last update" in finishing.sentence
 
@@ -72,7 +64,7 @@ def test_a_scatter_says_why_it_is_not_fused_with_its_consumer():
     ],
 )
 def test_an_option_that_prevents_fusion_is_named(options, kind, advice):
-    (graph,) = explain(lambda x: x.exp() / x.exp().sum(1, True), torch.randn(8, 8), **options).graphs
+    (graph,) = explain_strictly(lambda x: x.exp() / x.exp().sum(1, True), torch.randn(8, 8), **options).graphs
     assert of_kind(graph, kind) and all(advice in item.advice for item in of_kind(graph, kind))
 
 
@@ -81,7 +73,7 @@ def test_a_refused_reuse_is_in_the_users_terms():
         hidden = x @ weight
         return hidden, hidden.relu()
 
-    (graph,) = explain(fn, torch.randn(8, 8), torch.randn(8, 8)).graphs
+    (graph,) = explain_strictly(fn, torch.randn(8, 8), torch.randn(8, 8)).graphs
     (refusal,) = of_kind(graph, "reuse")
     assert refusal.sentence.startswith(
         "`relu` in `relu_0` does not write over the result of `mm` because that is returned"
@@ -93,7 +85,7 @@ def test_launches_of_one_kernel_keep_their_own_lines():
         first = (x @ weight).relu()
         return (first @ weight).relu()
 
-    (graph,) = explain(fn, torch.randn(8, 8), torch.randn(8, 8)).graphs
+    (graph,) = explain_strictly(fn, torch.randn(8, 8), torch.randn(8, 8)).graphs
     (kernel,) = graph.kernels
     assert kernel.launches == len(kernel.lines) == 2
     assert [item.count for item in graph.why_not] == [2]
@@ -110,7 +102,7 @@ def test_graph_breaks_are_listed_once_with_their_lines():
             y = y.sin()
         return y
 
-    report = explain(fn, torch.ones(3))
+    report = explain_strictly(fn, torch.ones(3))
     printing, branching = report.graph_breaks
     assert "`noisy`" in printing.sentence and printing.lines[0].endswith('print(end="")')
     assert "branches on a tensor's value" in branching.sentence and "torch.where" in branching.advice
@@ -128,7 +120,7 @@ def test_recompiles_are_listed_with_what_changed():
     resized, renamed = report.recompiles
     assert resized.sentence == "`scaled` was compiled again because axis 0 of `x` changed from 2 to 3."
     assert "name" in renamed.sentence and "dynamic=True" in str(report)
-    assert not explain(scaled, torch.ones(5, 5), "a").recompiles
+    assert not explain_strictly(scaled, torch.ones(5, 5), "a").recompiles
     with gk_backend.record() as later:
         compiled(torch.ones(4), "bb")
     assert not later.recompiles
@@ -140,7 +132,7 @@ def test_every_boundary_and_call_has_a_sentence_and_the_chart_has_the_peak(name,
     if CASES[name].raises:
         pytest.skip("the program is meant to fail")
     fn, (args, *_) = CASES[name].build()
-    report = explain(fn, *args, target=target, dynamic=target == "triton")
+    report = explain_strictly(fn, *args, target=target, dynamic=target == "triton")
     for graph in report.graphs:
         blocks, block_of = graph.flow.blocks, graph.flow.block_of
         assert sum(len(launch.unit.parts) for launch in graph.program.launches) == sum(

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from gk_backend.targets.triton import interpreted
 from gk_backend.targets.triton.buckets import Forms
 from gk_backend.targets.triton.target import TritonTarget
-from support import check, compile_strictly
+from support import both_kinds_of_size, check, compile_strictly
 
 
 def assert_accurate(compiled, fn, x, rtol=2e-5):
@@ -72,7 +72,7 @@ def test_a_variance_that_overflows_is_infinite(target):
     assert compile_strictly(torch.var, target=target)(torch.tensor([1e30, -1e30, 3.3e29])) == math.inf
 
 
-@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@both_kinds_of_size
 def test_a_looped_triton_sum_keeps_its_digits(dynamic, monkeypatch):
     def fn(x):
         return x.sum(1), x.logsumexp(1).exp(), F.layer_norm(x, x.shape[1:]).amax(1)

@@ -8,12 +8,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import gk_backend
-from fuzz import deterministic
 from gk_backend.passes import segment_atomic_add
 from gk_backend.passes.scatter_strategy import Choice
 from gk_backend.targets.cpu.planner import NativePlanner
-from scatter_programs import aggregate, strategies_of, whole
-from support import check, compile_strictly, launches
+from scatter_programs import aggregate, strategies_of
+from support import check, compile_strictly, deterministic, launches, whole
 
 STRATEGIES = [
     *(("auto", strategy) for strategy in ("serial", "partials", "segmented")),

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import gk_backend
-from support import check, compile_strictly, copy_arguments
+from support import both_kinds_of_size, check, compile_strictly, copy_arguments
 
 ROWS = 12_000
 IDS = torch.tensor([7, 3, 7, ROWS - 1, 7, 0, 3])
@@ -15,7 +15,7 @@ def verdicts(report):
 
 
 @pytest.mark.parametrize("width", [1, 16])
-@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@both_kinds_of_size
 def test_small_updates_are_summed_before_a_large_base(width, dynamic, target):
     def fn(energy, owner, share):
         return energy + torch.zeros_like(energy).index_add(0, owner, share)

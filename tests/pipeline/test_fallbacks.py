@@ -1,7 +1,6 @@
 """Whatever fails in the compiler, the program runs: with one warning or, under `strict`, not at all."""
 
 import shutil
-import warnings
 
 import pytest
 import torch
@@ -11,20 +10,15 @@ import gk_backend
 from gk_backend.base import errors
 from gk_backend.pipeline import driver, passes
 from gk_backend.runtime.kernels import KernelRunner
-from support import compile_strictly, launches, library_ops
+from support import compile_strictly, launches, library_ops, our_warnings
 
-
-@pytest.fixture(autouse=True)
-def nothing_warned_yet(monkeypatch):
-    monkeypatch.setattr(errors, "_warned", set())
+pytestmark = pytest.mark.usefixtures("nothing_warned_yet")
 
 
 @pytest.fixture
 def warned():
-    """Gives the messages of our warnings so far."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield lambda: [str(each.message) for each in caught if each.category is errors.GraphKernelWarning]
+    with our_warnings() as messages:
+        yield messages
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import torch
 
 import gk_backend
 from gk_backend.program.steps import InferShapes, Reuse
-from support import check, launches, library_ops
+from support import check, check_generated, launches, library_ops
 
 
 def normalised(x):
@@ -73,7 +73,7 @@ def test_without_segment_atomic_add_a_scatter_is_a_library_call():
         return torch.zeros_like(x).index_add(0, destination, x[source] * 2)
 
     args = torch.randn(10, 8), *torch.randint(10, (2, 50))
-    assert not library_ops(check(fn, *args))
+    check_generated(fn, *args)
     (graph,) = check(fn, *args, options={"disable_passes": ["segment_atomic_add"]}).graphs
     (call,) = graph.library_calls
     assert "index_add" in call.op and "disable_passes" in call.reason

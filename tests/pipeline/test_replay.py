@@ -20,7 +20,7 @@ import gk_backend
 from gk_backend.pipeline import capture, driver, replay
 from gk_backend.runtime import plans
 from gradient_programs import clip, function
-from scatter_programs import strategies_of
+from scatter_programs import layer, strategies_of
 from stand_in_driver import LaunchCallback, hollow_count
 from stand_in_driver import under_hollow as hollow_library
 from stand_ins import under_hollow
@@ -70,10 +70,6 @@ def step(fn, leaves, *args):
 
 def verdicts(report):
     return [(d.verdict, d.reason) for graph in report.graphs for d in graph.decisions if d.stage == "replay"]
-
-
-def layer(x, edges):
-    return torch.zeros_like(x).index_add(0, edges[1], x[edges[0]]).relu()
 
 
 @scenario("default", "reduce-overhead")

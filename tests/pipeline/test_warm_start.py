@@ -4,7 +4,6 @@ import logging
 import os
 import pickle
 import shutil
-import subprocess
 import sys
 from unittest.mock import Mock
 
@@ -13,19 +12,18 @@ import torch
 import torch.nn.functional as F
 
 import gk_backend
-from fuzz import deterministic
 from gk_backend.base.machine import H100
 from gk_backend.base.options import Options
-from gk_backend.pipeline import cache_key, driver
+from gk_backend.pipeline import cache_key
 from gk_backend.pipeline.compiled import CompiledGraph
-from support import compile_strictly
+from processes import run, with_our_imports
+from support import compile_strictly, counting_plans, deterministic
 
 
 @pytest.fixture
-def planned(monkeypatch):
-    """Counts the graphs that go through the pipeline."""
-    monkeypatch.setattr(driver, "run_passes", Mock(wraps=driver.run_passes))
-    return driver.run_passes
+def planned():
+    with counting_plans() as plans:
+        yield plans
 
 
 def message_passing(x, source, destination):
@@ -75,13 +73,7 @@ def test_a_second_process_skips_the_pipeline_and_rebuilds_missing_kernels(tmp_pa
         if not path.read_bytes().startswith(pickle.PROTO):
             path.unlink()
     kept = set(moved.iterdir())
-    done = subprocess.run(
-        [sys.executable, "-c", SECOND_PROCESS, *arguments],
-        env={**os.environ, "GK_CACHE_DIR": str(moved), "PYTHONPATH": os.pathsep.join(sys.path)},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
+    run(sys.executable, "-c", SECOND_PROCESS, *arguments, env=with_our_imports(GK_CACHE_DIR=str(moved)))
     assert set(moved.iterdir()) > kept
 
 

@@ -6,15 +6,15 @@ from pathlib import Path
 import pytest
 import torch
 
-import gk_backend
 from expected import Expected
 from pass_cases import AFTER
+from support import explain_strictly
 
 TESTS = Path(__file__).parents[1]
 
 
 def test_every_pass_has_a_case_that_it_changes():
-    (graph,) = gk_backend.explain(lambda x: x + 1, torch.ones(3), options={"strict": True}).graphs
+    (graph,) = explain_strictly(lambda x: x + 1, torch.ones(3)).graphs
     _, *passes = graph.texts
     changing = {path.parent.name for path in TESTS.glob("**/expected/*/*/*.txt") if AFTER in path.read_text()}
     assert passes and not set(passes) - changing, "add a case, as tests/passes/test_graph_passes.py does"

@@ -3,11 +3,12 @@
 import importlib.metadata
 import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from processes import run
 
 ROOT = Path(__file__).resolve().parents[2]
 OFFLINE = "--quiet", "--no-deps", "--no-index", "--no-build-isolation"
@@ -51,12 +52,6 @@ print([key for key in before | after if before.get(key) != after.get(key)])
 """
 
 
-def run(*command, cwd, env=None):
-    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout.strip()
-
-
 def package_files(root):
     files = (root / "gk_backend").rglob("*")
     return {file.relative_to(root) for file in files if file.is_file() and "__pycache__" not in file.parts}
@@ -97,9 +92,9 @@ def test_installed_backend_works_without_an_import(source, repository, tmp_path)
     assert distribution.entry_points.select(group="torch_dynamo_backends").names == {"graphkernel"}
 
     env = os.environ | {"PYTHONPATH": str(site), "GK_CACHE_DIR": str(tmp_path / "cache")}
-    used = run(sys.executable, "-c", COMPILE_WITHOUT_IMPORT, cwd=tmp_path, env=env)
+    used = run(sys.executable, "-c", COMPILE_WITHOUT_IMPORT, cwd=tmp_path, env=env).strip()
     assert Path(used).is_relative_to(site)
 
 
 def test_importing_changes_no_global_setting(tmp_path):
-    assert run(sys.executable, "-c", IMPORT_AND_LIST_CHANGED_SETTINGS, cwd=tmp_path) == "[]"
+    assert run(sys.executable, "-c", IMPORT_AND_LIST_CHANGED_SETTINGS, cwd=tmp_path) == "[]\n"

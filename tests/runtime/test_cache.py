@@ -16,11 +16,7 @@ from gk_backend.runtime import cache
 from gk_backend.targets.cpu import toolchain
 from gk_backend.targets.cpu.toolchain import Toolchain, find_toolchain
 
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("GK_CACHE_DIR", str(tmp_path / "cache"))
-    return tmp_path / "cache"
+pytestmark = pytest.mark.usefixtures("empty_cache")
 
 
 @pytest.fixture
@@ -45,12 +41,12 @@ def test_default_folder_is_private(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("problem", ["File exists", "other users"])
-def test_unfit_folder_warns_once_and_is_not_used(folder, problem):
+def test_unfit_folder_warns_once_and_is_not_used(empty_cache, problem):
     if problem == "other users":
         cache.store(["key"], b"planted")
-        folder.chmod(0o777)
+        empty_cache.chmod(0o777)
     else:
-        folder.write_text("a file is in the way")
+        empty_cache.write_text("a file is in the way")
     with pytest.warns(GraphKernelWarning, match=problem) as caught:
         assert [cache.lookup("key"), cache.store(["key"], b"first"), cache.store(["key"], b"second")] == [None] * 3
     assert len(caught) == 1
@@ -77,11 +73,11 @@ def test_on_windows_a_folder_in_the_users_own_is_used(windows, monkeypatch):
 
 
 @pytest.mark.parametrize("through_link", [False, True])
-def test_on_windows_any_other_folder_is_not(windows, folder, monkeypatch, through_link):
+def test_on_windows_any_other_folder_is_not(windows, empty_cache, monkeypatch, through_link):
     cache.store(["key"], b"planted")
-    (windows / "cache").rename(folder)
-    (windows / "link").symlink_to(folder)
-    monkeypatch.setenv("GK_CACHE_DIR", str(windows / "link" if through_link else folder))
+    (windows / "cache").rename(empty_cache)
+    (windows / "link").symlink_to(empty_cache)
+    monkeypatch.setenv("GK_CACHE_DIR", str(windows / "link" if through_link else empty_cache))
     with pytest.warns(GraphKernelWarning, match="outside your user folder"):
         assert [cache.read("key"), cache.store(["key"], b"content")] == [None, None]
 
@@ -97,35 +93,35 @@ def test_on_windows_a_file_in_use_need_not_be_replaced_by_its_equal(windows, mon
 
 @pytest.mark.parametrize("pattern", ["*-key", "*-content"])
 @pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-1], lambda data: b"\xff\0" + data[2:]])
-def test_damaged_entry_is_a_miss_until_stored_again(folder, pattern, damage):
+def test_damaged_entry_is_a_miss_until_stored_again(empty_cache, pattern, damage):
     cache.store(["key"], b"content")
-    (path,) = folder.glob(pattern)
+    (path,) = empty_cache.glob(pattern)
     path.write_bytes(damage(path.read_bytes()))
     assert cache.lookup("key") is None
     cache.store(["key"], b"content")
     assert cache.lookup("key").read_bytes() == b"content"
 
 
-def test_eviction_takes_the_least_recently_used_and_spares_other_files(folder, monkeypatch):
+def test_eviction_takes_the_least_recently_used_and_spares_other_files(empty_cache, monkeypatch):
     monkeypatch.setattr(cache, "MAX_BYTES", 250_000)
     cache.store(["used"], b"a" * 100_000)
     cache.store(["unused"], b"b" * 100_000)
-    (folder / "notes.txt").write_bytes(b"c" * 500_000)
-    for path in folder.iterdir():
+    (empty_cache / "notes.txt").write_bytes(b"c" * 500_000)
+    for path in empty_cache.iterdir():
         os.utime(path, (0, 0))
     cache.lookup("used")
     cache.store(["new"], b"d" * 100_000)
     assert [key for key in ("used", "unused", "new") if cache.lookup(key)] == ["used", "new"]
-    assert (folder / "notes.txt").exists()
+    assert (empty_cache / "notes.txt").exists()
 
 
-def test_small_entries_keep_to_the_bound_without_a_listing_for_each(folder, monkeypatch):
+def test_small_entries_keep_to_the_bound_without_a_listing_for_each(empty_cache, monkeypatch):
     monkeypatch.setattr(cache, "MAX_BYTES", 8_000_000)
     with mock.patch.object(cache, "_evict_oldest", side_effect=cache._evict_oldest) as listing:
         for entry in range(600):
             cache.store([str(entry)], entry.to_bytes(20_000, "big"))
     assert listing.call_count <= 600 // 5
-    assert 0.9 < sum(max(path.stat().st_size, 4096) for path in folder.iterdir()) / cache.MAX_BYTES <= 1
+    assert 0.9 < sum(max(path.stat().st_size, 4096) for path in empty_cache.iterdir()) / cache.MAX_BYTES <= 1
 
 
 def test_racing_writers_never_expose_part_of_a_file():
@@ -146,9 +142,9 @@ def test_each_source_is_built_once_whatever_it_comes_with(compiled):
     assert ["".join(compiled).count(returning(n)) for n in (1, 2, 3, 4)] == [1, 1, 1, 1]
 
 
-def test_truncated_library_is_rebuilt(folder, tmp_path, monkeypatch, compiled):
+def test_truncated_library_is_rebuilt(empty_cache, tmp_path, monkeypatch, compiled):
     find_toolchain().build([returning(1)])
-    copy = shutil.copytree(folder, tmp_path / "copy")  # the original is mapped into this process
+    copy = shutil.copytree(empty_cache, tmp_path / "copy")  # the original is mapped into this process
     monkeypatch.setenv("GK_CACHE_DIR", str(copy))
     os.truncate(next(copy.glob("*-content")), 1000)
     assert find_toolchain().build([returning(1)])[0].get1() == 1

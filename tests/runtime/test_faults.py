@@ -8,7 +8,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import warnings
 from collections import Counter
 from unittest.mock import Mock
 
@@ -16,23 +15,17 @@ import pytest
 import torch
 
 import gk_backend
-from gk_backend.base import errors
 from gk_backend.compat import partitioner, versions
 from gk_backend.pipeline import cache_key, driver
 from gk_backend.runtime import cache
 from gk_backend.targets import registry
 from gk_backend.targets.cpu import toolchain
 from processes import exit_codes
-from support import check, launches
+from support import check, launches, our_warnings
+
+pytestmark = pytest.mark.usefixtures("nothing_warned_yet", "empty_cache")
 
 COMPILER = shutil.which("g++") or shutil.which("clang++")
-
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(errors, "_warned", set())
-    monkeypatch.setenv("GK_CACHE_DIR", str(tmp_path / "cache"))
-    return tmp_path / "cache"
 
 
 @pytest.fixture
@@ -60,13 +53,12 @@ def warnings_of_a_run(target="auto", fn=program, grad=False):
     """Compile as a new process would, and compare with eager."""
     torch.compiler.reset()
     x = torch.randn(4, 4, requires_grad=grad)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with our_warnings() as messages:
         got, want = torch.compile(fn, backend="graphkernel", options={"target": target})(x), fn(x)
     torch.testing.assert_close(got, want)
     if grad:
         torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (got, want)))
-    return [str(each.message) for each in caught if each.category is errors.GraphKernelWarning]
+    return messages()
 
 
 def runs_silently(target="auto"):
@@ -84,9 +76,9 @@ def install_compiler(monkeypatch, path, before):
 
 
 @pytest.mark.parametrize("damage", ["truncated", "one bit", "missing"])
-def test_damaged_entries_are_made_again(folder, target, work, damage, capfd):
+def test_damaged_entries_are_made_again(empty_cache, target, work, damage, capfd):
     runs_silently(target)
-    for path in list(folder.glob("*-content")):
+    for path in list(empty_cache.glob("*-content")):
         data, middle = path.read_bytes(), path.stat().st_size // 2
         path.unlink()  # this process has mapped the libraries
         if damage != "missing":
@@ -114,39 +106,41 @@ def refuse_writes(monkeypatch, folder, number):
 
 
 @pytest.mark.parametrize("number", [errno.EROFS, errno.ENOSPC], ids=["read-only", "full"])
-def test_a_folder_that_takes_no_more_still_serves_and_costs_no_kernel(folder, target, work, monkeypatch, number, capfd):
+def test_a_folder_that_takes_no_more_still_serves_and_costs_no_kernel(
+    empty_cache, target, work, monkeypatch, number, capfd
+):
     runs_silently(target)
-    files, cold = set(folder.iterdir()), work.copy()
-    refuse_writes(monkeypatch, folder, number)
+    files, cold = set(empty_cache.iterdir()), work.copy()
+    refuse_writes(monkeypatch, empty_cache, number)
     runs_silently(target)
     assert work == cold
     (message,) = warnings_of_a_run(target, lambda x: (x.cos() @ x).exp())
     assert os.strerror(number) in message and "GK_CACHE_DIR" in message
-    assert set(folder.iterdir()) == files and not capfd.readouterr().err
+    assert set(empty_cache.iterdir()) == files and not capfd.readouterr().err
 
 
 @pytest.mark.parametrize(
     ("opened", "mode"), [("folder", 0o707), ("folder", 0o770), ("parent", 0o707), ("files", 0o664)]
 )
-def test_nothing_is_loaded_that_another_user_could_have_written(folder, target, work, opened, mode):
+def test_nothing_is_loaded_that_another_user_could_have_written(empty_cache, target, work, opened, mode):
     runs_silently(target)
     cold = work.copy()
-    for path in {"folder": [folder], "parent": [folder.parent], "files": list(folder.iterdir())}[opened]:
+    for path in {"folder": [empty_cache], "parent": [empty_cache.parent], "files": list(empty_cache.iterdir())}[opened]:
         path.chmod(mode)
     messages = warnings_of_a_run(target)
     assert work == cold + cold
     assert ["other users can write" in message for message in messages] == [True] * (opened != "files")
 
 
-def test_the_cache_is_bounded_and_the_only_one(folder, target, monkeypatch, tmp_path):
+def test_the_cache_is_bounded_and_the_only_one(empty_cache, target, monkeypatch, tmp_path):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
     runs_silently(target)
-    first = set(folder.iterdir())
+    first = set(empty_cache.iterdir())
     monkeypatch.setattr(cache, "MAX_BYTES", sum(path.stat().st_size for path in first))
     assert not warnings_of_a_run(target, lambda x: (x.cos() @ x).exp())
-    assert sum(path.stat().st_size for path in folder.iterdir()) <= cache.MAX_BYTES
-    assert first - set(folder.iterdir())
+    assert sum(path.stat().st_size for path in empty_cache.iterdir()) <= cache.MAX_BYTES
+    assert first - set(empty_cache.iterdir())
     assert not [path for name in ("inductor", "triton") for path in (tmp_path / name).rglob("*") if path.is_file()]
 
 
@@ -189,10 +183,10 @@ def test_what_another_machine_or_version_left_is_not_used(target, other, redone,
 
 
 @pytest.mark.slow("triton")
-def test_eight_processes_compile_one_graph_at_once(folder, target, work):
+def test_eight_processes_compile_one_graph_at_once(empty_cache, target, work):
     assert exit_codes(*[(runs_silently, target)] * 8) == [0] * 8
     runs_silently(target)
-    assert not work and not list(folder.glob("*-partial"))
+    assert not work and not list(empty_cache.glob("*-partial"))
 
 
 def dies_while_storing(target):
@@ -200,10 +194,10 @@ def dies_while_storing(target):
     runs_silently(target)
 
 
-def test_a_process_that_is_killed_leaves_nothing_in_the_way(folder, target, work, monkeypatch, tmp_path):
+def test_a_process_that_is_killed_leaves_nothing_in_the_way(empty_cache, target, work, monkeypatch, tmp_path):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     assert exit_codes((dies_while_storing, target)) == [-signal.SIGKILL]
-    assert list(folder.glob("*-partial"))
+    assert list(empty_cache.glob("*-partial"))
     if target == "auto":
         with monkeypatch.context() as patch:
             install_compiler(patch, tmp_path / "cxx", "kill -9 $PPID; exit")

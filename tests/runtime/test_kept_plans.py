@@ -11,10 +11,9 @@ import torch
 from gk_backend import constant_index
 from gk_backend.runtime import plans
 from gk_backend.targets import unchanged
-from scatter_programs import whole
 from stand_in_driver import hollow_count
 from stand_ins import from_ptx, under_hollow
-from support import compile_strictly
+from support import compile_strictly, whole
 
 
 def layer(x, edges):

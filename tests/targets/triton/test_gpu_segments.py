@@ -10,14 +10,14 @@ import torch
 pytest.importorskip("triton")
 
 import gk_backend
-from fuzz import deterministic, plans_as_if_large
+from fuzz import plans_as_if_large
 from gk_backend import constant_index
 from gk_backend.base.errors import GraphKernelWarning
 from gk_backend.pipeline import driver
 from gk_backend.runtime import plans
-from scatter_programs import aggregate, layer, strategies_of, whole
+from scatter_programs import aggregate, layer, strategies_of
 from stand_ins import from_ptx
-from support import assert_same, check, compile_strictly, launches, library_ops
+from support import assert_same, check, compile_strictly, deterministic, launches, library_ops, whole
 
 SORT = "aten.sort.stable"
 
