@@ -58,18 +58,18 @@ def a_scatter_waits_for_its_base(x, index, rows):
     return x.exp().index_add(0, index, rows)
 
 
-@cases.of("plan_memory", floats(8, 4), floats(4, 6), floats(6, 2))
+@cases.of("free_values", floats(8, 4), floats(4, 6), floats(6, 2))
 def each_value_is_freed_at_its_last_use(x, first, second):
     return (x @ first).relu() @ second
 
 
-@cases.of("plan_memory", floats(8, 4), floats(4, 6), floats(6, 2))
+@cases.of("free_values", floats(8, 4), floats(4, 6), floats(6, 2))
 def a_result_outlives_its_last_use(x, first, second):
     hidden = x @ first
     return hidden, hidden @ second
 
 
-@cases.of("plan_memory", changes=False)
+@cases.of("free_values", changes=False)
 def nothing_dies():
     return torch.arange(8) * 2
 
