@@ -10,8 +10,9 @@ import torch
 from torch import fx
 
 from gk_backend.base.options import Options
-from gk_backend.compat import ambient, aot, operators
+from gk_backend.compat import ambient, aot, operators, patches
 from gk_backend.compat.aot_node import AotNode, Calling
+from gk_backend.compat.patch_kinds import Misfit
 from gk_backend.frontend.costly_calls import warn_of_costly_calls
 from gk_backend.frontend.decompositions import decompositions
 from gk_backend.frontend.refusals import leave_refused_to_library
@@ -26,23 +27,51 @@ from gk_backend.pipeline.cache_key import cache_key
 from gk_backend.pipeline.cuts import must_be_cut, uses_streams
 from gk_backend.pipeline.driver import compile_fx
 from gk_backend.pipeline.inputs import Inputs
-from gk_backend.pipeline.pieces import compiled_in_pieces
+from gk_backend.pipeline.pieces import as_dynamo_gave_it, compiled_in_pieces
 from gk_backend.pipeline.tuning import Finish
 from gk_backend.runtime import cache
+
+#: Compiles a Dynamo graph that needs no cut.
+Trace = Callable[[fx.GraphModule, Sequence[Any], Options], Callable[..., Any]]
 
 
 def graphkernel(
     module: fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
     ambient.add_guard(module)
-    return _compiled(module, inputs, parse_options({**(options or {}), **({"mode": mode} if mode else {})}))
+    return compile_module(
+        module, inputs, parse_options({**(options or {}), **({"mode": mode} if mode else {})}), _cached
+    )
 
 
-def _compiled(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
+def compile_module(module: fx.GraphModule, inputs: Sequence[Any], options: Options, trace: Trace) -> Callable[..., Any]:
+    """Have `trace` compile a Dynamo graph, or each of its pieces."""
+    try:
+        patches.TRACING.require()
+    except Misfit as misfit:
+        return _without_kernels(module, misfit, options)
+    return _whole_or_cut(module, inputs, options, trace)
+
+
+def _whole_or_cut(module: fx.GraphModule, inputs: Sequence[Any], options: Options, trace: Trace) -> Callable[..., Any]:
     if must_be_cut(module):
         # Replays share their memory, so two of them must not run at once.
         options = options.without_replay() if uses_streams(module) else options
-        return compiled_in_pieces(module, inputs, partial(_compiled, options=options), options)
+        return compiled_in_pieces(module, inputs, partial(_whole_or_cut, options=options, trace=trace), options)
+    try:
+        return trace(module, inputs, options)
+    except Misfit as misfit:
+        return _without_kernels(module, misfit, options)
+
+
+def _without_kernels(module: fx.GraphModule, misfit: Misfit, options: Options) -> Callable[..., Any]:
+    if options.strict:
+        raise misfit
+    misfit.warn()
+    return as_dynamo_gave_it(module)
+
+
+def _cached(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
     warn_of_costly_calls(module)
     backend = Backend(module, inputs, options)
     key = backend.cache_key()
@@ -106,7 +135,8 @@ def parse_options(given: Mapping[str, Any] | None) -> Options:
     return options
 
 
-def plan_only(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> None:
-    """Take forward and backward through the pipeline for its listeners' sake, and build nothing."""
+def plan_only(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
+    """Take forward and backward through the pipeline for its listeners' sake, and build nothing. Runs in eager."""
     with progress.showing("tracing"):
         aot.trace(module, inputs, Backend(module, inputs, options, build=False), backward_now=True)
+    return module.forward

@@ -76,7 +76,7 @@ def expected(request):
 @pytest.fixture
 def nothing_warned_yet(monkeypatch):
     """Each of our warnings is given once in a process."""
-    monkeypatch.setattr("gk_backend.base.errors._warned", set())
+    monkeypatch.setattr("gk_backend.compat.warning._warned", set())
 
 
 @pytest.fixture

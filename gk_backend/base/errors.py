@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-import warnings
+from gk_backend.compat.warning import GraphKernelWarning, warn_once
+
+__all__ = ["CompileError", "GraphError", "GraphKernelWarning", "VerificationError", "warn_once"]
 
 
 class GraphError(ValueError):
@@ -15,17 +17,3 @@ class CompileError(RuntimeError):
 
 class VerificationError(RuntimeError):
     """With `verify`, a generated kernel gave a wrong result."""
-
-
-class GraphKernelWarning(UserWarning):
-    """The program runs correctly, but more slowly than it could."""
-
-
-_warned: set[str] = set()
-
-
-def warn_once(topic: str, message: str) -> None:
-    """Warn about a topic the first time that it comes up in this process."""
-    if topic not in _warned:
-        _warned.add(topic)
-        warnings.warn(f"graphkernel: {message}", GraphKernelWarning, stacklevel=2)

@@ -6,23 +6,21 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any, Protocol
-from unittest.mock import patch
 
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.eval_frame import innermost_fn
 from torch._dynamo.exc import RestartAnalysis
-from torch._functorch import config
-from torch._functorch._aot_autograd.runtime_wrappers import RuntimeWrapper
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 
-from gk_backend.compat import aot_cache, custom_functions, shared_inputs, single_hit
+from gk_backend.compat import custom_functions, operators, patches, shared_inputs, single_hit
 from gk_backend.compat.ambient import Ambient, Autocast
 from gk_backend.compat.aot_node import SUMMARY, AotNode, Calling, replay_views_from_their_bases
 from gk_backend.compat.as_written import as_written
 from gk_backend.compat.eager_strides import as_in_eager, note_reliance, relies_on_traced_strides
+from gk_backend.compat.patch_kinds import Misfit
 from gk_backend.compat.retrace import without_modes
 from gk_backend.compat.store import Store
 
@@ -59,11 +57,9 @@ def trace(
 
     `cache` is a store for the results, and the backend's part of their key.
     The backward graph waits for the first backward pass, unless `backward_now` or the cache needs it at once.
+    Raises `Misfit` if the graph cannot be traced rightly on this release of PyTorch.
     """
-    # Hashing a nested tensor for the key fails, and logs a traceback.
-    if aot_cache.calls_foreign_code(module) or any(getattr(value, "is_nested", False) for value in inputs):
-        cache = None
-    if shared_inputs.any_overlap(inputs):  # the key does not say how
+    if cache is not None and not _can_be_cached(module, inputs):
         cache = None
     custom_functions.mend(module)
     note_reliance(module)
@@ -71,13 +67,16 @@ def trace(
     may_restart = single_hit.may_restart(module)
     if cache is not None:  # neither shows in the graph
         cache = cache[0], f"{cache[1]} {may_restart} {relies_on_traced_strides(module)}"
-    with ExitStack() as settings, as_in_eager(module):
-        wrapped = settings.enter_context(_noting_wrapped())
+    with as_in_eager(module), ExitStack() as settings:
+        wrapped, adapted = settings.enter_context(_noting_wrapped()), lambda compiler: compiler
         if cache is not None:
+            from gk_backend.compat import aot_cache
+
             settings.enter_context(aot_cache.kept_in(*cache, keys.append))
-        if cache is not None or backward_now:
-            settings.enter_context(config.patch(force_non_lazy_backward_lowering=True))
-        compiled = _with_first_state_that_works(module, _compiler(backend, cache is not None, may_restart), inputs)
+            adapted = aot_cache.cacheable
+        if cache is not None or (backward_now and patches.EARLY_BACKWARD.is_available()):
+            settings.enter_context(patches.COMPILE_BACKWARD_NOW.set_to(True))
+        compiled = _with_first_state_that_works(module, _compiler(backend, adapted, may_restart), inputs)
     function, metadata = wrapped[-1]
     # Dynamo turns itself off around what a backend returns. Doing that twice would cost every call.
     run = innermost_fn(compiled)
@@ -88,7 +87,18 @@ def trace(
     return _for_plain_tensors(run, module, inputs, written)
 
 
-def _compiler(backend: Backend, is_cached: bool, writes_last: bool) -> Callable[..., Any]:
+def _can_be_cached(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
+    # The key has only the name of a library's op, not its formulas. A Triton kernel is a number of this process.
+    if operators.calls_foreign_code(module):
+        return False
+    if any(getattr(value, "is_nested", False) for value in inputs):  # hashing one fails, and logs a traceback
+        return False
+    if shared_inputs.any_overlap(inputs):  # the key does not say how
+        return False
+    return patches.GRAPH_CACHE.is_available() and patches.EARLY_BACKWARD.is_available()
+
+
+def _compiler(backend: Backend, adapted: Callable[[Any], Any], writes_last: bool) -> Callable[..., Any]:
     ambient = Ambient.now()  # AOTAutograd turns autocast off around a compiler
 
     def compile_boxed(graph: fx.GraphModule, _: Sequence[Any], kind: str) -> Boxed:
@@ -105,8 +115,7 @@ def _compiler(backend: Backend, is_cached: bool, writes_last: bool) -> Callable[
         return compiled
 
     def compiler(kind: str) -> Callable[..., Any]:
-        plain = partial(compile_boxed, kind=kind)
-        return aot_cache.cacheable(plain) if is_cached else plain
+        return adapted(partial(compile_boxed, kind=kind))
 
     return aot_autograd(
         fw_compiler=compiler("forward"),
@@ -122,7 +131,7 @@ def _with_first_state_that_works(module: fx.GraphModule, compiler: Callable[...,
     """Backward belongs outside autocast. Traced inside, it would narrow what forward kept in full precision."""
 
     def under(state: Autocast) -> Any:
-        with config.patch(backward_pass_autocast=[{"device_type": kind, "dtype": dtype} for kind, dtype in state]):
+        with patches.BACKWARD_AUTOCAST.set_to([{"device_type": kind, "dtype": dtype} for kind, dtype in state]):
             return compiler(module, inputs)
 
     *likelier, last = custom_functions.backward_autocasts(module)
@@ -140,14 +149,15 @@ def _with_first_state_that_works(module: fx.GraphModule, compiler: Callable[...,
 def _noting_wrapped() -> Iterator[list[tuple[Any, Any]]]:
     """Gives a list that comes to hold the function that AOTAutograd calls, with its metadata. Hits fill it too."""
     wrapped: list[tuple[Any, Any]] = []
-    wrap = RuntimeWrapper.post_compile
 
-    def note(wrapper: Any, function: Any, *args: Any, runtime_metadata: Any) -> Any:
+    def note(wrap: Any, wrapper: Any, function: Any, *args: Any, runtime_metadata: Any, **rest: Any) -> Any:
         wrapped.append((function, runtime_metadata))
-        return wrap(wrapper, function, *args, runtime_metadata=runtime_metadata)
+        return wrap(wrapper, function, *args, runtime_metadata=runtime_metadata, **rest)
 
-    with patch.object(RuntimeWrapper, "post_compile", note):
+    with patches.WRAP_COMPILED.replaced(note):
         yield wrapped
+    if not wrapped:
+        raise Misfit(patches.WRAP_COMPILED, "is not called")
 
 
 def _for_plain_tensors(

@@ -1,32 +1,30 @@
-"""Keep compiled graphs in AOTAutograd's cache, which takes only Inductor's kinds of compiler and of result."""
+"""Keep compiled graphs in AOTAutograd's cache, which takes only Inductor's kinds of compiler and of result.
+
+Import this module only if `patches.GRAPH_CACHE` is available.
+"""
 
 from __future__ import annotations
 
 import pickle
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from operator import attrgetter
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import fx
 from torch._dynamo.source import LocalSource
-from torch._functorch import config
-from torch._functorch._aot_autograd import autograd_cache
+from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
 from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
 from torch._guards import TracingContext
-from torch._inductor import codecache
 from torch._inductor.output_code import OutputCode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
-from gk_backend.compat.operators import graphs_in, is_foreign
-from gk_backend.compat.store import Store
-
-#: Entries under one key, which differ in their guards on sizes.
-MOST_ENTRIES = 8
+from gk_backend.compat import patches
+from gk_backend.compat.operators import calls_foreign_code
+from gk_backend.compat.store import MOST_ENTRIES, Store
 
 
 class _Entry(OutputCode):
@@ -40,12 +38,12 @@ class _Entry(OutputCode):
     def prepare_for_serialization(self) -> None:
         """Called on a copy."""
         if not self.reusable or _guards_a_float():
-            raise autograd_cache.BypassAOTAutogradCache("the graph depends on something that its key lacks")
+            raise BypassAOTAutogradCache("the graph depends on something that its key lacks")
         try:
             with _disable_current_modes():  # constants are real tensors
                 self.compiled, self.pickled = None, pickle.dumps(self.compiled)
         except Exception as error:
-            raise autograd_cache.BypassAOTAutogradCache(str(error)) from error
+            raise BypassAOTAutogradCache(str(error)) from error
 
     def post_compile(self, *_: Any, **__: Any) -> None:
         with _disable_current_modes():
@@ -53,11 +51,6 @@ class _Entry(OutputCode):
 
     def set_triton_bundle(self, triton_bundle: Any) -> None:
         pass
-
-
-def calls_foreign_code(module: fx.GraphModule) -> bool:
-    """The key has only the name of a library's op, not its formulas. A Triton kernel is a number of this process."""
-    return any(is_foreign(node.target) for graph in graphs_in(module) for node in graph.nodes)
 
 
 def _guards_a_float() -> bool:
@@ -80,19 +73,18 @@ def kept_in(store: Store, key: str, note_key: Callable[[str], None]) -> Iterator
 
     `note_key` is given the whole key, if an entry is found or added.
     """
-    tag, cache = torch.compiler.config.cache_key_tag + key, autograd_cache.AOTAutogradCache
-    with (
-        config.patch(bundled_autograd_cache=True),
-        torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
-        patch.object(autograd_cache, "autograd_cache_key", partial(_quick_key, autograd_cache.autograd_cache_key)),
-        patch.object(cache, "find_guarded_entry", staticmethod(partial(_find, store, note_key))),
-        patch.object(cache, "generate_guards_expression", staticmethod(_all_guards)),
-        patch.object(cache, "_write_to_local_cache", staticmethod(partial(_add, store, note_key))),
-    ):
+    with ExitStack() as undo:
+        undo.enter_context(patches.BUNDLE_ENTRIES.set_to(True))
+        undo.enter_context(patches.KEY_TAG.set_to(patches.KEY_TAG.get() + key))
+        undo.enter_context(patches.FIND_ENTRY.replaced(partial(_find, store, note_key)))
+        undo.enter_context(patches.ADD_ENTRY.replaced(partial(_add, store, note_key)))
+        undo.enter_context(patches.ENTRY_GUARDS.replaced(_all_guards))
+        if patches.QUICK_KEY.is_available():
+            undo.enter_context(patches.CACHE_KEY.replaced(_quick_key))
         yield
 
 
-def _all_guards(entry: Any) -> str | None:
+def _all_guards(_original: Any, _cache: Any, entry: Any) -> str | None:
     """PyTorch's own text loses guards: it brackets no `or`, and skips each that names a size that was fixed later."""
     fake_mode, inputs = TracingContext.get().fake_mode, entry.forward_symints
     if not (fake_mode and (shape_env := fake_mode.shape_env)):
@@ -108,7 +100,7 @@ def _entries(store: Store, key: str) -> list[bytes]:
     return pickle.loads(content) if content else []
 
 
-def _add(store: Store, note_key: Callable[[str], None], key: str, content: bytes) -> None:
+def _add(store: Store, note_key: Callable[[str], None], _original: Any, key: str, content: bytes) -> None:
     note_key(key)
     store.write(key, pickle.dumps([content, *_entries(store, key)][:MOST_ENTRIES]))
 
@@ -116,6 +108,8 @@ def _add(store: Store, note_key: Callable[[str], None], key: str, content: bytes
 def _find(
     store: Store,
     note_key: Callable[[str], None],
+    _original: Any,
+    _cache: Any,
     key: str,
     local: bool,
     remote: Any,
@@ -134,9 +128,9 @@ def _quick_key(full_key: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The full key imports Inductor's code generators and hashes the files of PyTorch and Triton, for over a second."""
     gpu = torch.cuda.get_device_name() if torch.cuda.is_initialized() else None
     with (
-        patch.object(codecache, "init_backend_registration", lambda: None),
-        patch.object(codecache, "torch_key", lambda: f"{torch.__version__} {torch.version.git_version}".encode()),
-        patch.object(codecache.CacheBase, "get_system", lambda: {"device": gpu}),
-        patch.dict(vars(codecache.config), _cache_config_serializer=None),
+        patches.REGISTER_GENERATORS.replaced(lambda _: None),
+        patches.HASH_TORCH.replaced(lambda _: f"{torch.__version__} {torch.version.git_version}".encode()),
+        patches.DESCRIBE_SYSTEM.replaced(lambda _: {"device": gpu}),
+        patches.DESCRIBE_CHOICES.replaced(lambda _, config: None),
     ):
         return full_key(*args, **kwargs)

@@ -4,27 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from itertools import zip_longest
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch._C import DispatchKey
-from torch._decomp.decompositions import _compute_scale, _compute_source_index, upsample_compute_output_size
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from gk_backend.compat import miniature
+from gk_backend.compat import miniature, patches
+from gk_backend.compat.patch_kinds import Kernel
 
 aten = torch.ops.aten
-_RESIZING = (
-    *(f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)),
-    *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
-)
-_TAKING_ANY_DTYPE = "hardshrink", "softshrink", "multi_margin_loss", "multilabel_margin_loss_forward"
 _COMPOSITE = DispatchKey.CompositeImplicitAutograd
 
 
@@ -32,27 +26,26 @@ _COMPOSITE = DispatchKey.CompositeImplicitAutograd
 def eager_composites() -> Iterator[None]:
     with ExitStack() as undo:
 
-        def override(op: Any, kernels: dict[DispatchKey, Any]) -> None:
-            undo.callback(op._dispatch_cache.clear)
-            undo.enter_context(patch.dict(op.py_kernels, kernels))
-            op._dispatch_cache.clear()
+        def wrap(kernel: Kernel, rule: Callable[..., Any], whole: Kernel) -> None:
+            for key in kernel.python_keys() & {_COMPOSITE, DispatchKey.Autograd}:
+                undo.enter_context(kernel.replaced(key, partial(rule, whole.get(), key)))
 
-        def wrap(op: Any, rule: Callable[..., Any], whole: Any) -> None:
-            keys = op.py_kernels.keys() & {_COMPOSITE, DispatchKey.Autograd}
-            override(op, {key: partial(rule, whole, key, op.py_kernels[key]) for key in keys})
-
-        one_hot = aten.one_hot.default
-        parts = one_hot.py_kernels.get(_COMPOSITE, partial(one_hot._op_dk, _COMPOSITE))
-        override(one_hot, {_COMPOSITE: partial(_one_hot, parts)})
-        for op in (getattr(aten, name).default for name in _TAKING_ANY_DTYPE):
-            wrap(op, _for_valid_dtypes, op)
-        for name in _RESIZING:
-            packet, backward = getattr(aten, name), getattr(aten, f"{name}_backward").default
-            wrap(packet.vec, _by_factors, packet.default)
-            wrap(packet.default, _by_size, packet.default)
+        undo.enter_context(patches.ONE_HOT.replaced(_COMPOSITE, _one_hot))
+        for kernel in patches.TAKING_ANY_DTYPE:
+            wrap(kernel, _for_valid_dtypes, kernel)
+        for by_factors, by_size, backward in patches.RESIZES:
+            wrap(by_factors, _by_factors, by_size)
+            wrap(by_size, _by_size, by_size)
             # Most of these take no symbolic sizes.
-            override(backward, {DispatchKey.Meta: lambda grad, _, size, *rest: grad.new_empty(size)})
+            undo.enter_context(
+                backward.replaced(DispatchKey.Meta, lambda _, grad, __, size, *rest: grad.new_empty(size))
+            )
         yield
+
+
+@cache
+def mended_ops() -> frozenset[Any]:
+    return frozenset(patch.get() for patch in patches.TRACING.patches if isinstance(patch, Kernel))
 
 
 def _for_valid_dtypes(op: Any, key: DispatchKey, parts: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -73,7 +66,7 @@ def _one_hot(parts: Callable[..., Any], x: torch.Tensor, num_classes: int = -1) 
 
 def _by_factors(op: Any, key: DispatchKey, parts: Callable[..., Any], x: torch.Tensor, size: Any, *rest: Any) -> Any:
     *corners, factors = rest
-    size = upsample_compute_output_size(x.size(), size, factors)
+    size = patches.RESIZED_SIZE.get()(x.size(), size, factors)
     found = _resized(op, lambda: parts(x, None if factors else size, *rest), x, size, corners, factors or ())
     return op(x, size, *corners, *(factors or ())) if found is None else found
 
@@ -102,10 +95,10 @@ def _blended(x: torch.Tensor, size: Sequence[Any], corners: bool, factors: Seque
         low, high, weight = axes[len(indices)]
         return blend([*indices, low]) * (1 - weight) + blend([*indices, high]) * weight
 
-    axes = []
+    axes, step_of, source_of = [], patches.RESIZE_STEP.get(), patches.RESIZE_SOURCE.get()
     for axis, (old, new, factor) in enumerate(zip_longest(x.shape[2:], size, factors)):
         steps = torch.arange(new, device=x.device).to(wide.dtype).view(-1, *[1] * (len(size) - 1 - axis))
-        at = _compute_source_index(_compute_scale(old, new, corners, factor), steps, corners).clamp(min=0)
+        at = source_of(step_of(old, new, corners, factor), steps, corners).clamp(min=0)
         low = at.long().clamp(max=old - 1)
         axes.append((low, (low + 1).clamp(max=old - 1), (at - low).clamp(0, 1)))
     return blend([]).to(x.dtype)

@@ -1,24 +1,18 @@
-"""PyTorch's own decompositions, and a way for ours to speak to the partitioner."""
+"""A way for our decompositions to speak to the partitioner."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 
-from torch._decomp import get_decompositions
-from torch.fx import traceback
 from torch.utils.checkpoint import CheckpointPolicy
 
-__all__ = ["get_decompositions", "recomputed_in_backward"]
+from gk_backend.compat.patches import NODE_NOTES, RECOMPUTE_HINTS
 
 
-@contextmanager
-def recomputed_in_backward() -> Iterator[None]:
+def recomputed_in_backward() -> AbstractContextManager[None]:
     """The ops traced in the block are never saved, unless the user's checkpointing has its own say."""
-    outer = traceback.current_meta
+    if not RECOMPUTE_HINTS.is_available():
+        return nullcontext()
     # A value is saved after all if a region with a greater number reads it. NaN is neither greater nor smaller.
-    traceback.current_meta = {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": float("nan"), **outer}
-    try:
-        yield
-    finally:
-        traceback.current_meta = outer
+    hint = {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": float("nan")}
+    return NODE_NOTES.set_to(hint | NODE_NOTES.get())

@@ -5,16 +5,14 @@ from __future__ import annotations
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import CodeType
 from typing import Any
-from unittest.mock import patch
 
-import torch
 from torch._C._dynamo import eval_frame
-from torch._dynamo import config, convert_frame, pgo
-from torch._dynamo.guards import DeletedGuardManagerWrapper
-from torch._dynamo.symbolic_convert import TensorifyState
+from torch._dynamo import convert_frame
+
+from gk_backend.compat import patches
 
 #: The reason that Dynamo gives for not using what a trial run compiled.
 VOIDED = "made by gk_backend.explain"
@@ -22,29 +20,54 @@ VOIDED = "made by gk_backend.explain"
 
 @contextmanager
 def trial_run(backend: Callable[..., Any]) -> Iterator[None]:
-    """In the block, all compiled functions use `backend`, and Dynamo neither uses nor keeps what it has learnt."""
+    """All compiled functions that this thread calls use `backend`. Dynamo neither uses nor keeps what it has learnt."""
+    if not patches.TRIAL_RUNS.is_available():
+        yield
+        return
     earlier = {entry.guard_manager for _, entries in _caches() for entry in entries}
     used = max((len(entries) for _, entries in _caches()), default=0)
+    compiled: set[CodeType] = set()
+    afresh: list[tuple[Any, Any]] = [
+        (patches.RECOMPILE_LIMIT, patches.RECOMPILE_LIMIT.get() + used),
+        *((setting, False) for setting in patches.SHARE_SIZES),
+        (patches.SIZES_SEEN, defaultdict(patches.SIZES_OF_A_FUNCTION.get())),
+        (patches.FIXED_FLOATS, set()),
+        (patches.COMPILE_COUNTS, Counter()),
+    ]
+    wrapped, as_callback = patches.WRAP_BACKEND.get(), patches.BACKEND_AS_CALLBACK.get()
+
+    def choose_backend(_: Any, callback: Any) -> Any:
+        return callback if callback in (False, None) else as_callback(wrapped(backend))
+
+    def compile_frame(original: Any, converter: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
+        """Dynamo holds its lock here, so no other thread's compilation sees these values."""
+        compiled.add(frame.f_code)
+        with ExitStack() as undo:
+            for patch, value in afresh:
+                undo.enter_context(patch.set_to(value))
+            return original(converter, frame, *args, **kwargs)
+
     try:
-        with (
-            torch.compiler.set_stance("default", force_backend=backend),
-            config.patch(
-                recompile_limit=config.recompile_limit + used,
-                automatic_dynamic_local_pgo=False,
-                automatic_dynamic_remote_pgo=False,
-            ),
-            patch.object(pgo, "_CODE_STATE", defaultdict(pgo.CodeState)),  # the sizes seen so far
-            patch.object(TensorifyState, "force_specializations", set()),
-            patch.object(convert_frame, "FRAME_COMPILE_COUNTER", Counter()),
-        ):
+        with patches.CHOOSE_BACKEND.replaced(choose_backend), patches.COMPILE_FRAME.replaced(compile_frame):
             yield
     finally:
-        for code, entries in _caches():
+        for code, entries in (each for each in _caches() if each[0] in compiled):
             added = [entry for entry in entries if entry.guard_manager not in earlier]
             if len(added) == len(entries):
                 eval_frame.reset_code(code)
             else:
                 _void(added)
+
+
+@contextmanager
+def eager_run() -> Iterator[None]:
+    """All compiled functions that this thread calls run as they were written."""
+    if not patches.TRIAL_RUNS.is_available():
+        yield
+        return
+    # With `fullgraph`, a call in which no compiled frame ran is an error.
+    with patches.CHOOSE_BACKEND.replaced(lambda *_: None), patches.COUNT_FRAMES.replaced(lambda *_: 1):
+        yield
 
 
 def _caches() -> list[tuple[CodeType, list[Any]]]:
@@ -55,7 +78,7 @@ def _caches() -> list[tuple[CodeType, list[Any]]]:
 def _void(entries: list[Any]) -> None:
     """Single entries cannot be removed. Tied to an object that no frame holds, they use up no `recompile_limit`."""
     for entry in entries:
-        void = DeletedGuardManagerWrapper(VOIDED)
+        void = patches.FAILING_GUARD.get()(VOIDED)
         void.id_matched_objs = {"<explain>": weakref.ref(trial_run)}
         guards = entry.guard_manager
         if invalidate := getattr(eval_frame, "_invalidate_cache_entry", None):  # torch 2.16

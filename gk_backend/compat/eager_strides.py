@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import fx
 from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._pytree import tree_leaves
 
-from gk_backend.compat import miniature, operators, program_code
-from gk_backend.compat.composites import eager_composites
+from gk_backend.compat import miniature, operators, patches, program_code
+from gk_backend.compat.composites import eager_composites, mended_ops
 from gk_backend.compat.miniature import axes_outward, typical
+from gk_backend.compat.patch_kinds import swapped
 
 aten = torch.ops.aten
 #: Besides pointwise ops, those whose fake results may be laid out wrongly. `tests/opinfo.py --strides` finds them.
@@ -34,8 +34,6 @@ _DOUBTED = (
 _CONTIGUOUS = aten.normal.Tensor_Tensor, aten.glu_backward.default
 _CONTROL_FLOW = {f"higher_order.{name}" for name in ("cond", "switch", "while_loop", "scan", "associative_scan")}
 _RELIES = "relies_on_traced_strides"
-_fake_dispatch: Any = FakeTensorMode.dispatch
-_functional_dispatch: Any = FunctionalTensorMode.__torch_dispatch__
 #: What a fake op is made of stays as it is, since its result goes into a cache that all tracing shares.
 _is_inside = ContextVar("is inside a fake op", default=False)
 
@@ -58,20 +56,29 @@ def relies_on_traced_strides(module: fx.GraphModule | None) -> bool:
 @contextmanager
 def as_in_eager(module: fx.GraphModule | None = None) -> Iterator[None]:
     """For each trace of a Dynamo graph."""
+    patches.TRACING.require()
     with (
-        patch.object(FakeTensorMode, "dispatch", _fake_dispatch if relies_on_traced_strides(module) else _fake),
-        patch.object(FunctionalTensorMode, "__torch_dispatch__", _functional),
+        nullcontext() if relies_on_traced_strides(module) else patches.FAKE_OP.replaced(_fake),
+        patches.FUNCTIONAL_OP.replaced(_functional),
         eager_composites(),
     ):
         yield
 
 
-def _fake(mode: Any, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> Any:
+def _fake(
+    dispatch: Callable[..., Any],
+    mode: Any,
+    op: Any,
+    types: Any,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+) -> Any:
     if _is_inside.get() or not isinstance(op, OpOverload):
-        return _fake_dispatch(mode, op, types, args, kwargs)
+        return dispatch(mode, op, types, args, kwargs)
     outside = _is_inside.set(True)
     try:
-        results = _fake_dispatch(mode, op, types, args, kwargs)
+        with swapped(mode, "cache_enabled", False) if op in mended_ops() else nullcontext():
+            results = dispatch(mode, op, types, args, kwargs)
         if op in _CONTIGUOUS and type(results) is FakeTensor:
             return _with_order(mode, results, reversed(range(results.ndim)))
         return _corrected(mode, results, op, args, kwargs or {}) if _is_doubted(op) else results
@@ -116,14 +123,19 @@ def _with_order(mode: Any, fake: FakeTensor, outward: Iterable[int]) -> Any:
     if list(map(typical, strides)) == list(map(typical, fake.stride())):
         return fake
     options = {"dtype": fake.dtype, "device": fake.device}
-    return _fake_dispatch(mode, aten.empty_strided.default, (), (fake.shape, strides), options)
+    return mode.dispatch(aten.empty_strided.default, (), (fake.shape, strides), options)
 
 
 def _functional(
-    mode: Any, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    dispatch: Callable[..., Any],
+    mode: Any,
+    op: Any,
+    types: Any,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
 ) -> Any:
     """A written tensor keeps its layout, but the value that stands for it has that of the op's out-of-place form."""
-    results = _functional_dispatch(mode, op, types, args, kwargs)
+    results = dispatch(mode, op, types, args, kwargs)
     written = operators.written_arguments(op)
     if not written or results is NotImplemented or torch.Tag.inplace_view in op.tags:
         return results

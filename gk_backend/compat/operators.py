@@ -74,6 +74,10 @@ def is_foreign(target: Any) -> bool:
     return isinstance(target, (OpOverload, OpOverloadPacket)) and str(target).split(".")[0] not in _KNOWN_NAMESPACES
 
 
+def calls_foreign_code(module: fx.GraphModule) -> bool:
+    return any(is_foreign(node.target) for graph in graphs_in(module) for node in graph.nodes)
+
+
 def takes_a_token(node: fx.Node) -> bool:
     """Whether a call has an effect, and so a first argument that only orders it after the last such call."""
     return operator_name(node.target) == "higher_order.with_effects"

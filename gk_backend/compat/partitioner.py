@@ -6,7 +6,6 @@ import operator
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import fx
@@ -16,7 +15,8 @@ from torch._functorch.partitioners import default_partition, min_cut_remateriali
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
-from gk_backend.compat import operators, symbols
+from gk_backend.compat import operators, patches, symbols
+from gk_backend.compat.patch_kinds import Misfit
 
 __all__ = [
     "amending",
@@ -80,16 +80,20 @@ def forbid_recomputing(node: fx.Node) -> None:
 
 def min_cut(module: fx.GraphModule, inputs: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     """Takes a graph after `merge_duplicates`. The partitioner's own merging would drop policies and import Inductor."""
-    with config.patch(cse=False):
+    with patches.MERGE_DUPLICATES.set_to(False):
         return min_cut_rematerialization_partition(module, inputs, **kwargs)
 
 
 @contextmanager
 def amending(amend: Callable[[fx.Graph, list[fx.Node]], list[fx.Node]]) -> Iterator[None]:
     """`amend` takes the values that a partitioner has chosen to save, and gives those that are saved."""
-    extract = partitioners._extract_fwd_bwd_modules
+    was_called = False
 
-    def amended(module: fx.GraphModule, values: list[fx.Node], saved_sym_nodes: list[fx.Node], **settings: Any) -> Any:
+    def amended(
+        extract: Any, module: fx.GraphModule, values: list[fx.Node], saved_sym_nodes: list[fx.Node], **settings: Any
+    ) -> Any:
+        nonlocal was_called
+        was_called = True
         objects = settings.get("saved_opaque_nodes") or []
         saved = [node for node in amend(module.graph, [*values, *saved_sym_nodes, *objects]) if node not in objects]
         # The caller goes on to count them.
@@ -97,8 +101,10 @@ def amending(amend: Callable[[fx.Graph, list[fx.Node]], list[fx.Node]]) -> Itera
         values[:] = [node for node in saved if not partitioners.is_sym_node(node)]
         return extract(module, values, saved_sym_nodes, **settings)
 
-    with patch.object(partitioners, "_extract_fwd_bwd_modules", amended):
+    with patches.SPLIT_JOINT.replaced(amended):
         yield
+    if not was_called:
+        raise Misfit(patches.SPLIT_JOINT, "is not called")
 
 
 def traced_call(graph: fx.Graph, target: Any, *args: Any, like: fx.Node, **kwargs: Any) -> fx.Node:

@@ -7,6 +7,9 @@ from __future__ import annotations
 
 from typing import Protocol
 
+#: Graphs under one key, which differ in their guards on sizes.
+MOST_ENTRIES = 8
+
 
 class Store(Protocol):
     def read(self, key: str) -> bytes | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import fx
@@ -18,6 +17,7 @@ from torch.utils._pytree import tree_map_only
 from gk_backend.compat import traced
 from gk_backend.compat.eager_strides import as_in_eager
 from gk_backend.compat.operators import graphs_in
+from gk_backend.compat.patch_kinds import swapped
 
 
 def stream_number(node: fx.Node) -> int | None:
@@ -51,7 +51,7 @@ def as_fake(value: Any) -> Any:
 def run_on_fakes(module: fx.GraphModule, operands: Sequence[Any]) -> Sequence[Any]:
     """A checkpoint around the program must not count what this saves."""
     mode, unhooked = _fake_mode(), _disable_saved_tensors_hooks_during_tracing()
-    lenient = patch.object(mode, "allow_non_fake_inputs", True)
+    lenient = swapped(mode, "allow_non_fake_inputs", True)
     with mode, lenient, enable_python_dispatcher(), unhooked, as_in_eager(module):
         results = PropagateUnbackedSymInts(module).run(*operands)
     mode.shape_env.pending_fresh_unbacked_symbols.clear()  # or the next trace would have to account for them

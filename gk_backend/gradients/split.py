@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from gk_backend.base.options import Options
-from gk_backend.compat import operators, partitioner, symbols
+from gk_backend.compat import operators, partitioner, patches, symbols
 from gk_backend.gradients.dropout import seed_dropouts
 from gk_backend.gradients.extras import read_extras, stop_reading_extras
 from gk_backend.gradients.joint import Joint, ancestors, is_tensor, is_view, maker, outputs_of, reads_a_size, tensors
@@ -37,6 +37,7 @@ def partition(
     module: fx.GraphModule, inputs: Any, options: Options, **settings: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     """AOTAutograd's `partition_fn`."""
+    patches.TRAINING.require()
     graph, count = module.graph, settings["num_fwd_outputs"]
     partitioner.rename_size_inputs(graph)
     seed_dropouts(graph, options, ancestors(outputs_of(graph)[:count]))

@@ -16,7 +16,7 @@ from torch import fx
 
 from gk_backend.compat import retrace
 from gk_backend.compat.aot import Boxed
-from gk_backend.compat.aot_cache import MOST_ENTRIES
+from gk_backend.compat.store import MOST_ENTRIES
 from gk_backend.gradients.extract import extract
 from gk_backend.gradients.names import Names
 from gk_backend.gradients.tape import Source, Step, record

@@ -8,14 +8,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from gk_backend.backend import parse_options, plan_only
+from gk_backend.backend import compile_module, parse_options, plan_only
 from gk_backend.compat.dynamo import trial_run
 from gk_backend.compat.rollback import rolled_back
 from gk_backend.inspector.display import Report
 from gk_backend.inspector.recording import recording
 from gk_backend.inspector.snapshot import preserved, trial_arguments
-from gk_backend.pipeline.cuts import must_be_cut
-from gk_backend.pipeline.pieces import compiled_in_pieces
 
 
 def explain(
@@ -28,10 +26,7 @@ def explain(
     parsed, args = parse_options(options), trial_arguments(fn, args)
 
     def plan_then_run_eagerly(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        if must_be_cut(module):
-            return compiled_in_pieces(module, inputs, plan_then_run_eagerly, parsed)
-        plan_only(module, inputs, parsed)
-        return module.forward
+        return compile_module(module, inputs, parsed, plan_only)
 
     compiled = torch.compile(fn, backend=plan_then_run_eagerly, dynamic=dynamic)
     with recording(is_trial=True) as report, preserved(fn, args), trial_run(plan_then_run_eagerly), rolled_back():

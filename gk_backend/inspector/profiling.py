@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from gk_backend.backend import Backend, parse_options
+from gk_backend.backend import Backend, compile_module, parse_options
 from gk_backend.base.options import Options
 from gk_backend.compat import aot
-from gk_backend.compat.dynamo import trial_run
+from gk_backend.compat.dynamo import eager_run, trial_run
 from gk_backend.compat.profiler import without_dispatch_modes
 from gk_backend.compat.rollback import rolled_back
 from gk_backend.inspector import memory
@@ -26,8 +26,6 @@ from gk_backend.inspector.flow import call_of
 from gk_backend.inspector.snapshot import preserved, trial_arguments
 from gk_backend.inspector.timings import Timing
 from gk_backend.pipeline.compiled import CompiledGraph
-from gk_backend.pipeline.cuts import must_be_cut
-from gk_backend.pipeline.pieces import compiled_in_pieces
 from gk_backend.program.steps import Launch, Program
 
 WARM_UP_CALLS = 2
@@ -62,7 +60,7 @@ def profile(
 
 
 def _eagerly(fn: Callable[..., Any], args: Sequence[Any]) -> None:
-    with torch.compiler.set_stance("force_eager"):  # `fn` may be compiled already
+    with eager_run():  # `fn` may be compiled already
         fn(*args)
 
 
@@ -82,9 +80,10 @@ class _Stopwatch:
         return any(unit.machine.target == "triton" and unit.kernel.device.type == "cpu" for unit in units)
 
     def backend(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        if must_be_cut(module):
-            return compiled_in_pieces(module, inputs, self.backend, self._options)
-        return aot.trace(module, inputs, Backend(module, inputs, self._options, finish=self._timed))
+        return compile_module(module, inputs, self._options, self._traced)
+
+    def _traced(self, module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
+        return aot.trace(module, inputs, Backend(module, inputs, options, finish=self._timed))
 
     def _timed(self, graph: CompiledGraph) -> aot.Boxed:
         watched = graph.watched(partial(self._span, len(self._programs)))

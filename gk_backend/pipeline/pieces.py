@@ -49,6 +49,12 @@ def compiled_in_pieces(
     return _in_pieces(module, inputs, compiled)
 
 
+def as_dynamo_gave_it(module: fx.GraphModule) -> fx.GraphModule:
+    """The graph as Dynamo gave it, on the streams that the program chose."""
+    custom_functions.mend(module)
+    return _in_pieces(module) if cuts.uses_streams(module) else as_written(module)
+
+
 def _in_pieces(module: fx.GraphModule, inputs: Sequence[Any] = (), backend: Backend | None = None) -> fx.GraphModule:
     """With no backend, the pieces run as they were traced."""
     graph, parts = fx.Graph(), dict[str, Any]()

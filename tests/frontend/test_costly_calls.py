@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import flex_attention
 
-from gk_backend.base import errors
+from gk_backend.compat import warning
 from support import compile_strictly, counting_plans, our_warnings
 
 pytestmark = pytest.mark.usefixtures("nothing_warned_yet")
@@ -25,7 +25,7 @@ def test_it_warns_once_and_again_in_a_process_that_finds_the_graph_in_the_cache(
     (message,) = warned(two_layers)
     assert "stores every score" in message and "scaled_dot_product_attention" in message
     assert warned(two_layers) == []
-    errors._warned.clear()
+    warning._warned.clear()
     with counting_plans() as planned:
         assert warned(two_layers) == [message]
     assert not planned.called

@@ -161,7 +161,7 @@ def test_a_graph_from_the_cache_still_tells_the_indices_apart(sorts):
 
 
 def test_a_failure_to_plan_for_other_indices_keeps_the_first_program(monkeypatch):
-    monkeypatch.setattr("gk_backend.base.errors._warned", set())
+    monkeypatch.setattr("gk_backend.compat.warning._warned", set())
     compiled, x = torch.compile(layer, backend="graphkernel", options={"target": "triton"}), whole(50, 16)
     compiled(x, constant_index(torch.randint(50, (2, 300))))
     monkeypatch.setattr(driver, "run_passes", mock.Mock(side_effect=KeyError("planted")))
