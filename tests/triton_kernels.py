@@ -5,14 +5,15 @@ from dataclasses import replace
 import sympy
 import torch
 
+from forms import Forms
 from gk_backend.base.machine import H100
 from gk_backend.ir import dtypes
-from gk_backend.ir.primitives import PRIMITIVES
+from gk_backend.ir.primitives import PRIMITIVES, Combiner
 from gk_backend.kernel.dag import Dag
 from gk_backend.kernel.values import Access, Buffer, Check, Kernel, Nest, Reduction, Store
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import ZERO, Axis, Index, Loaded, flatten
-from gk_backend.targets.triton.buckets import Forms
+from gk_backend.targets.triton.printer import printed
 from gk_backend.targets.triton.target import TritonTarget
 
 ROWS, EDGES, WIDTH = map(sizes.symbol, ("rows", "edges", "width"))
@@ -45,7 +46,7 @@ class Sketch:
         return self.dag.value(name, torch.bool if boolean else args[-1].dtype, args)
 
     def reduce(self, combiner, value, *axes):
-        return self.dag.value("reduce", value.dtype, [value], Reduction(combiner, axes))
+        return self.dag.value("reduce", value.dtype, [value], Reduction(Combiner(combiner), axes))
 
     def checked(self, index, extent, label, wraps=False, guard=None):
         value = self.dag.value("checked", torch.int64, [index, guard], Check(label, extent, wraps))
@@ -68,10 +69,14 @@ class Sketch:
         return Kernel(self.name, *parts, torch.device(device), ("model.py:7: y = f(x)",))
 
 
-def source_of(kernel, actual=None, forms=None):
+def schedule_of(kernel, actual=None, forms=None):
     target = TritonTarget(H100)
-    target.forced = forms or Forms()
-    return target.generate(kernel, target.variant(kernel, actual or kernel.hints))
+    variant = target.variant(kernel, actual or kernel.hints)
+    return (forms or Forms()).applied(target.schedule(kernel, variant), variant)
+
+
+def source_of(kernel, actual=None, forms=None):
+    return printed(schedule_of(kernel, actual, forms))
 
 
 def built(kernel, actual=None, forms=None):
@@ -130,7 +135,7 @@ def scatter(rows, edges, width, combiner="sum", dtype=torch.float32, runs=False,
     x, index = s.load("x", [e, j], dtype=dtype), s.load("index", [e], dtype=torch.int64)
     guard = s.load("wanted", [e], dtype=torch.bool) if guarded else None
     row = s.checked(index, rows, "scatter_reduce", guard=guard)
-    how = {"combiner": combiner, "atomic": combiner != "replace", "runs": runs, "guard": guard}
+    how = {"combiner": Combiner(combiner), "atomic": combiner != "replace", "runs": runs, "guard": guard}
     return s.nest([e, j], s.store("y", [row, j], x, [rows, width], **how))
 
 

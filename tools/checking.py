@@ -13,6 +13,7 @@ import torch
 
 import gk_backend
 from contender import tensors
+from forms import Forms
 from gk_backend.inspector.display import Report
 from gk_backend.runtime.target import Source
 from gk_backend.targets.triton.target import TritonTarget
@@ -67,11 +68,11 @@ def run_check(case: Check, size: Size) -> dict[str, Any]:
     options: dict[str, Any] = {"strict": True, "target": "triton", "mode": case.mode}
     compiled = torch.compile(fn, backend="graphkernel", dynamic=case.dynamic, fullgraph=True, options=options)
     # Only a GPU has room for tensors that need 64-bit offsets.
-    wide = TritonTarget.forced.wide or ("64-bit" in case.needs and size.device == "cpu")
+    wide = "64-bit" in case.needs and size.device == "cpu"
     masks: list[torch.Tensor] = []
     with (
         gk_backend.record() as report,
-        patch.object(TritonTarget, "forced", replace(TritonTarget.forced, wide=wide)),
+        Forms(wide=wide).everywhere(),
         _watched(TritonTarget, "build") as builds,
         _watched(torch.cuda.CUDAGraph, "replay") as replays,
     ):
@@ -103,7 +104,7 @@ def generated_kinds(report: Report, sources: Sequence[Source]) -> set[str]:
         kinds.add("long segments")
     for source in sources:
         kinds |= {kind for kind, mark in MARKS.items() if mark in source.text.partition("@triton.jit")[2]}
-        kinds |= {dimension.role for tiling in source.launch.tilings for dimension in tiling.dimensions}
+        kinds |= {str(dimension.role) for tiling in source.launch.tilings for dimension in tiling.dimensions}
         kinds |= {"packed"} if len(source.launch.tilings) > 1 else set()
     return kinds
 

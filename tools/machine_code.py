@@ -18,7 +18,7 @@ from gk_backend.kernel.values import Access, Kernel, Nest, Value, loaded_in, rea
 from gk_backend.runtime.target import Source
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Axis, Divided
-from gk_backend.targets.triton.buckets import Forms, bucket_of
+from gk_backend.targets.triton.buckets import bucket_of
 from gk_backend.targets.triton.compiled import ALIGNMENT
 from gk_backend.targets.triton.tiling import Tiling
 
@@ -45,7 +45,7 @@ class MachineCode:
     def __init__(self, kernel: Kernel, source: Source, compiled: Any, largest: int) -> None:
         self.source, self.compiled, self.largest = source, compiled, largest
         self._widths = kernel.widths
-        self._as_printed = bucket_of(kernel, kernel.hints, Forms()).applied(kernel)
+        self._as_printed = bucket_of(kernel, kernel.hints).applied(kernel)
         self.kernel = replace(self._as_printed, hints=kernel.hints)
 
     @cached_property

@@ -41,7 +41,7 @@ def rehearsed(work: Workload, scale: float) -> list[GraphReport]:
         return plan(replace(graph, hints={symbol: enlarged.get(n, n) for symbol, n in graph.hints.items()}), *rest)
 
     def large_variant(target: TritonTarget, kernel: Kernel, sizes: tuple[int, ...]) -> Bucket:
-        return replace(variant(target, kernel, sizes), growth=0, forms=variant(target, kernel, kernel.hints).forms)
+        return replace(variant(target, kernel, sizes), growth=0, wide=variant(target, kernel, kernel.hints).wide)
 
     check = referee(fn, args, work.train, torch.float32)
     contender = Contender(fn, args, work.train, "graphkernel", dynamic=True, target="triton")

@@ -24,8 +24,7 @@ import _paths  # noqa: F401
 from checking import run_check
 from checkout import use_this_checkout
 from contender import Contender
-from gk_backend.targets.triton.buckets import Forms
-from gk_backend.targets.triton.target import TritonTarget
+from forms import Forms
 from kernel_checks import CHECKS
 from referee import referee
 from verdicts import run_all
@@ -72,8 +71,8 @@ def main() -> int:
     if unknown := wanted.difference(*(case.words for case in known)):
         parser.error(f"unknown: {', '.join(sorted(unknown))}")
     use_this_checkout()
-    TritonTarget.forced = Forms(wide=options.wide)
-    return run_all((case.title, case.run) for case in known if case.words & wanted)
+    with Forms(wide=options.wide).everywhere():
+        return run_all((case.title, case.run) for case in known if case.words & wanted)
 
 
 if __name__ == "__main__":

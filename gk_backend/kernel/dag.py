@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from gk_backend.ir import dtypes
+from gk_backend.ir.primitives import Combiner
 from gk_backend.kernel.values import Access, Nest, Reduction, Store, Value, indices_of, loaded_in
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import ZERO, Axis, Index, Loaded
@@ -75,7 +76,7 @@ class Dag:
         if op == "reduce" and not attr.axes:
             return (
                 self.value("add", dtype, [first, self.const(dtypes.converted(0, dtype), dtype)])
-                if attr.combiner == "sum"
+                if attr.combiner == Combiner.SUM
                 else first
             )
         return None
@@ -87,7 +88,7 @@ class Rewriter:
     def __init__(self, dag: Dag, axes: Mapping[Axis, Index], resize: Callable[[Size], Size] = sizes.size) -> None:
         self.dag, self.resize = dag, resize
         self._axes = dict(axes)
-        self._values: dict[Value, Value] = {}
+        self.copies: dict[Value, Value] = {}
         self.slots: Mapping[int, int] = {}
 
     def nest(self, nest: Nest) -> Nest:
@@ -95,14 +96,14 @@ class Rewriter:
 
     def stores(self, nest: Nest) -> list[Store]:
         for value in nest.values:
-            self._values[value] = self._value(value)
+            self.copies[value] = self.copy(value)
         return [
             replace(
                 store,
                 access=self._access(store.access),
-                value=self._values[store.value],
+                value=self.copies[store.value],
                 axes=self.axes(store.axes),
-                guard=store.guard and self._values[store.guard],
+                guard=store.guard and self.copies[store.guard],
             )
             for store in nest.stores
         ]
@@ -116,7 +117,7 @@ class Rewriter:
 
     def _leaf(self, atom: Axis | Loaded) -> Index:
         if isinstance(atom, Loaded):
-            return Index.of(Loaded(self._values[atom.value], None if atom.extent is None else self.resize(atom.extent)))
+            return Index.of(Loaded(self.copies[atom.value], None if atom.extent is None else self.resize(atom.extent)))
         if atom not in self._axes:
             start, stop = map(self.index, atom.limits) if atom.ragged else (None, None)
             self._axes[atom] = Index.of(self.dag.axis(self.resize(atom.extent), start, stop, atom.typical))
@@ -125,7 +126,8 @@ class Rewriter:
     def _access(self, access: Access) -> Access:
         return Access(self.slots.get(access.slot, access.slot), self.index(access.address))
 
-    def _value(self, value: Value) -> Value:
+    def copy(self, value: Value) -> Value:
+        """Its operands are among `copies` already."""
         attr = value.attr
         if value.op == "load":
             attr = self._access(attr)
@@ -137,7 +139,7 @@ class Rewriter:
             attr = replace(attr, extent=self.resize(attr.extent))
         elif value.op == "reduce":
             attr = Reduction(attr.combiner, self.axes(attr.axes))
-        return self.dag.value(value.op, value.dtype, [self._values[arg] for arg in value.args], attr)
+        return self.dag.value(value.op, value.dtype, [self.copies[arg] for arg in value.args], attr)
 
 
 def size_index(size: Size) -> Index:

@@ -28,7 +28,7 @@ from typing import Any
 import sympy
 import torch
 
-from gk_backend.ir.primitives import PRIMITIVES
+from gk_backend.ir.primitives import PRIMITIVES, Combiner
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Atom, Axis, Index, Loaded
 from gk_backend.symbolic.sizes import Size
@@ -59,7 +59,7 @@ class Reduction:
 
 @dataclass(frozen=True)
 class Scan:
-    combiner: str
+    combiner: Combiner
     address: Index  # of its result, which gives it its axes
 
 
@@ -78,7 +78,7 @@ class Value:
         return PRIMITIVES[self.op].cost if self.op in PRIMITIVES else int(self.op not in ("const", "after"))
 
     @property
-    def combiner(self) -> str:
+    def combiner(self) -> Combiner:
         return self.attr.combiner
 
     def __repr__(self) -> str:
@@ -89,16 +89,16 @@ class Value:
 class Store:
     """Writes a value at each point of the nest's owner axes and of its own, where the guard holds.
 
-    With a combiner it updates what is there: "sum", "prod", "max" or "min", or "replace", where the last
-    update along its own axes wins. Only an atomic store may meet another owner's address. `runs` says that
-    equal addresses probably follow each other, so that combining them first saves atomics.
+    With a combiner it updates what is there; with REPLACE, the last update along its own axes wins. Only an atomic
+    store may meet another owner's address. `runs` says that equal addresses probably follow each other, so that
+    combining them first saves atomics.
     """
 
     access: Access
     value: Value
     axes: tuple[Axis, ...] = ()
     guard: Value | None = None
-    combiner: str | None = None
+    combiner: Combiner | None = None
     atomic: bool = False
     runs: bool = False
 

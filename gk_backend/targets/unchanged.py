@@ -12,6 +12,9 @@ from gk_backend.compat.tensors import assert_on_device
 from gk_backend.runtime.target import Source, Variant
 from gk_backend.symbolic import sizes
 from gk_backend.targets.registry import target_for
+from gk_backend.targets.triton.entry_point import EntryPoint
+from gk_backend.targets.triton.schedule import Dimension, Role
+from gk_backend.targets.triton.tiling import Tiling
 
 BLOCK = 1024
 MESSAGE = "a constant index changed, but not its version: call constant_index again after such a write"
@@ -21,8 +24,8 @@ import triton.language as tl
 
 
 @triton.jit
-def unchanged(now, before, length):
-    at = tl.program_id(0).to(tl.int64) * {BLOCK} + tl.arange(0, {BLOCK})
+def unchanged(now, before, length, BLOCK: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     tl.device_assert(tl.load(now + at, at < length, 0) == tl.load(before + at, at < length, 0), "{MESSAGE}")
 """
 
@@ -37,12 +40,16 @@ def assert_unchanged(now: torch.Tensor, before: torch.Tensor) -> None:
 
 @cache
 def _built(device: torch.device, dtype: torch.dtype) -> Variant | CompileError:
-    from gk_backend.targets.triton.printer import Launch  # Triton may be missing where there is no GPU
-
-    class Flat(Launch):
-        warps, programs_code = 4, f"(length + {BLOCK - 1}) // {BLOCK}"
-
-    pointer = f"*i{8 * dtype.itemsize}"
-    types = ("now", pointer), ("before", pointer), ("length", "i64")
-    launch = Flat("unchanged", device, types, (sizes.symbol("length"),), (), (), (), ("input", "input"))
-    return target_for(machine_for(device, "triton")).build([Source(_SOURCE, launch)])[0]
+    pointer, length = f"*i{8 * dtype.itemsize}", sizes.symbol("length")
+    entry = EntryPoint(
+        name="unchanged",
+        device=device,
+        types=(("now", pointer), ("before", pointer), ("length", "i64")),
+        by_value=(False, False),
+        uses=("input", "input"),
+        sizes=(length,),
+        tilings=(Tiling((Dimension(0, Role.GRID, length, BLOCK),), (frozenset([0]),)),),
+        warps=4,
+        blocks=(("BLOCK", 0, 0),),
+    )
+    return target_for(machine_for(device, "triton")).build([Source(_SOURCE, entry)])[0]

@@ -6,9 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from forms import Forms
 from gk_backend.targets.triton import interpreted
-from gk_backend.targets.triton.buckets import Forms
-from gk_backend.targets.triton.target import TritonTarget
 from support import both_kinds_of_size, check, compile_strictly
 
 
@@ -78,12 +77,12 @@ def test_a_looped_triton_sum_keeps_its_digits(dynamic, monkeypatch):
         return x.sum(1), x.logsumexp(1).exp(), F.layer_norm(x, x.shape[1:]).amax(1)
 
     # The interpreter would take few steps, with larger blocks than a GPU's.
-    monkeypatch.setattr(TritonTarget, "forced", Forms(looped=True))
     monkeypatch.setattr(interpreted, "coarsened", lambda tiling, known: tiling)
     x = torch.full((2, 8 * 520), 0.1)
     x[:, :8] = torch.tensor([[2.0**21], [0.3]])
     x[1, 8:] -= 17
-    got = compile_strictly(fn, target="triton", dynamic=dynamic, options={"disable_passes": ["merge"]})(x)
+    with Forms(looped=True).everywhere():
+        got = compile_strictly(fn, target="triton", dynamic=dynamic, options={"disable_passes": ["merge"]})(x)
     want = fn(x.double())
     torch.testing.assert_close(
         (got[0], got[1][1], got[2]), (want[0], want[1][1], want[2]), rtol=1e-6, atol=0, check_dtype=False

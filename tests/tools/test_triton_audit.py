@@ -1,6 +1,7 @@
 """A sample of the workloads passes the audit, and each of its checks catches a planted fault."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,14 +11,15 @@ pytest.importorskip("triton")
 import gk_backend
 import triton_kernels as kernels
 from audit import portability, unfused
+from forms import Forms
 from gk_backend.compat import triton_compiler
 from gk_backend.runtime.target import Source
 from gk_backend.symbolic.index import Index
-from gk_backend.targets.triton.buckets import Forms
 from gk_backend.targets.triton.compiled import machine_code
+from gk_backend.targets.triton.printer import printed
 from machine_code import MachineCode
 from stand_ins import HOLLOW, TOOLS, output_of
-from triton_kernels import EDGES, ROWS, WIDTH, Sketch, source_of
+from triton_kernels import EDGES, ROWS, WIDTH, Sketch, schedule_of, source_of
 
 SCATTER = kernels.scatter(ROWS, EDGES, WIDTH).kernel(rows=10_000, edges=160_000, width=64)
 SOFTMAX = kernels.softmax(10_000, 128).kernel()
@@ -62,9 +64,9 @@ def test_sound_kernel_has_no_fault(kernel):
     assert faults(kernel) == ""
 
 
-def test_spill(monkeypatch):
-    monkeypatch.setattr("gk_backend.targets.triton.printer.Launch.warps", 1)
-    assert "spills" in faults(kernels.softmax(1000, 8192).kernel())
+def test_spill():
+    kernel = kernels.softmax(1000, 8192).kernel()
+    assert "spills" in faults(kernel, printed(replace(schedule_of(kernel), warps=1)))
 
 
 def test_kernel_that_spills_under_a_low_register_limit_is_compiled_again(monkeypatch):

@@ -21,7 +21,7 @@ from triton.compiler import CompiledKernel
 import stand_in_driver
 from gk_backend.base.errors import CompileError
 from gk_backend.runtime.target import Run, Source, Target, Variant
-from gk_backend.targets.triton.printer import Launch
+from gk_backend.targets.triton.entry_point import EntryPoint
 from ptx.both_orders import Arrival, execute
 from ptx.counters import Counters
 from ptx.errors import DeviceAssertion
@@ -101,7 +101,7 @@ class _OnDevice:
         self.data_ptr, self.item, self.get_device = tensor.data_ptr, tensor.item, lambda: 0
 
 
-def _prepare(variant: Variant, launch: Launch, sizes: tuple[int, ...]) -> Run:
+def _prepare(variant: Variant, entry: EntryPoint, sizes: tuple[int, ...]) -> Run:
     send = variant(sizes)
 
     def run(*tensors: torch.Tensor) -> None:
@@ -112,7 +112,7 @@ def _prepare(variant: Variant, launch: Launch, sizes: tuple[int, ...]) -> Run:
         finally:
             _arrivals.waiting = None
         for arrival in arrived:
-            _execute(arrival, launch, tensors)
+            _execute(arrival, entry, tensors)
 
     return run
 
@@ -126,11 +126,11 @@ def _arrived(pointer: Any, function: int, addresses: Any) -> None:
     _arrivals.waiting.append(Arrival(ptx, tuple(config.grid), config.block[0], config.shared_bytes, arguments))
 
 
-def _execute(arrival: Arrival, launch: Launch, tensors: Sequence[torch.Tensor]) -> None:
+def _execute(arrival: Arrival, entry: EntryPoint, tensors: Sequence[torch.Tensor]) -> None:
     for listener in launch_listeners:
         listener()
-    counters = Counters(launch.name, arrival.blocks, arrival.threads, arrival.shared_bytes)
-    buffers = [(use, t) for use, t, passed in zip(launch.uses, tensors, launch.by_value, strict=True) if not passed]
+    counters = Counters(entry.name, arrival.blocks, arrival.threads, arrival.shared_bytes)
+    buffers = [(use, t) for use, t, passed in zip(entry.uses, tensors, entry.by_value, strict=True) if not passed]
     try:
         execute(arrival, buffers, counters if counter_listeners else None)
     except DeviceAssertion as failure:

@@ -7,44 +7,40 @@ the same side of a barrier.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from itertools import product
 
 from gk_backend.kernel.values import Access, Buffer, Store
-from gk_backend.targets.triton.tiles import Code
 
 #: A load or a store.
 Touch = Access | Store
 
 
 class Barriers:
-    """Is told of each access of a nest just before it is printed."""
+    """Is told of the accesses and loops of a nest in their order, and answers where the warps must wait."""
 
-    def __init__(self, code: Code, buffers: Sequence[Buffer]) -> None:
-        self._code, self._buffers = code, buffers
+    def __init__(self, buffers: Sequence[Buffer]) -> None:
+        self._buffers = buffers
         self._all: list[Touch] = []
         self._unfinished: set[Touch] = set()  # those that some warp may not have reached
+        self._loops: list[tuple[set[Touch], int]] = []  # those two as each open loop found them
 
-    def before(self, touch: Touch) -> None:
-        if any(self._conflict(earlier, touch) for earlier in self._unfinished):
-            self._wait()
+    def waits_before(self, touch: Touch) -> bool:
+        waits = any(self._conflict(earlier, touch) for earlier in self._unfinished)
+        self._unfinished = {touch} if waits else self._unfinished | {touch}
         self._all.append(touch)
-        self._unfinished.add(touch)
+        return waits
 
-    @contextmanager
-    def loop(self) -> Iterator[None]:
-        """Around a loop's body. Only a scatter can come back to an element in a later step."""
-        outside, first = set(self._unfinished), len(self._all)
-        yield
+    def open_loop(self) -> None:
+        self._loops.append((self._unfinished, len(self._all)))
+
+    def close_loop(self) -> bool:
+        """Whether each step must end with a wait. Only a scatter can come back to an element in a later step."""
+        outside, first = self._loops.pop()
         pairs = product(self._unfinished - outside, self._all[first:])
-        if any(self._conflict(*pair) and any(map(_scatters, pair)) for pair in pairs):
-            self._wait()
-        self._unfinished |= outside  # the loop may take no step
-
-    def _wait(self) -> None:
-        self._code.line("tl.debug_barrier()  # other warps may still be using the memory that comes next")
-        self._unfinished.clear()
+        waits = any(self._conflict(*pair) and any(map(_scatters, pair)) for pair in pairs)
+        self._unfinished = outside if waits else outside | self._unfinished  # the loop may take no step
+        return waits
 
     def _conflict(self, one: Touch, other: Touch) -> bool:
         if isinstance(one, Store) and isinstance(other, Store):

@@ -38,18 +38,10 @@ class Width(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Forms:
-    """Forms that otherwise only large tensors get."""
-
-    wide: bool = False  # 64-bit index arithmetic
-    looped: bool = False  # no inner axis is held whole
-
-
-@dataclass(frozen=True)
 class Bucket:
     widths: tuple[Width, ...]
     growth: int  # -1, 0 or 1: all row counts share one class, so that they cause at most three variants
-    forms: Forms
+    wide: bool  # whether an offset may reach 2**31
     #: Lengths and strides of rows, each with a divisor that the widths do not show.
     multiples: tuple[tuple[Size, int], ...] = ()
 
@@ -78,18 +70,17 @@ class Bucket:
         return sum(max(0, sizes.evaluate(term, ceilings)) for term in sympy.Add.make_args(size))
 
 
-def bucket_of(kernel: Kernel, actual: tuple[int, ...], forced: Forms, fit: Fit = Fit.CLOSE) -> Bucket:
+def bucket_of(kernel: Kernel, actual: tuple[int, ...], fit: Fit = Fit.CLOSE) -> Bucket:
     growth, wide, holds, *classes = classifier_of(kernel)(*actual)
     widths = tuple(Width(symbol, *each) for symbol, each in zip(_widths(kernel), classes, strict=True))
-    forms = replace(forced, wide=forced.wide or wide)
     if fit is Fit.LOOSE:
-        return Bucket(tuple(map(_loosened, widths)), 0, forms)
+        return Bucket(tuple(map(_loosened, widths)), 0, wide)
     if fit is Fit.SHARED:
         widths = tuple(_shared(width, kernel.hint(width.symbol)) for width in widths)
     # All or none, and only those that held at the hints, and they take the place of the smallest class of rows.
     multiples = _hidden_multiples(kernel)
     growth = max(growth, 0) if multiples else growth
-    return Bucket(widths, growth, forms, multiples if holds and not growth else ())
+    return Bucket(widths, growth, wide, multiples if holds and not growth else ())
 
 
 def _loosened(width: Width) -> Width:

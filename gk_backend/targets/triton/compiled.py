@@ -13,7 +13,7 @@ from gk_backend.base.errors import CompileError
 from gk_backend.compat import triton_compiler
 from gk_backend.runtime import cache
 from gk_backend.runtime.target import Source, Variant
-from gk_backend.targets.triton.printer import Launch
+from gk_backend.targets.triton.entry_point import EntryPoint
 
 #: Bytes in the widest load.
 ALIGNMENT = 16
@@ -23,16 +23,16 @@ _DRIVER_START = threading.Lock()
 
 def machine_code(source: Source, gpu: Any = triton_compiler.SM_90, misaligned: Collection[int] = ()) -> Any:
     """Triton's compiled kernel, given which buffers are not aligned. The caller keeps the interpreter from running."""
-    launch: Launch = source.launch
-    pointers = [name for slot, (name, kind) in enumerate(launch.types) if kind[0] == "*" and slot not in misaligned]
-    divisors = dict(launch.divisors) | dict.fromkeys(pointers, ALIGNMENT)
+    entry: EntryPoint = source.launch
+    pointers = [entry.types[slot][0] for slot in entry.pointers if slot not in misaligned]
+    divisors = dict(entry.divisors) | dict.fromkeys(pointers, ALIGNMENT)
     try:
-        function = triton_compiler.define(source.text, launch.name)
+        function = triton_compiler.define(source.text, entry.name)
         return triton_compiler.compile_function(
-            function, dict(launch.types), launch.constants, divisors, launch.warps, gpu, cache
+            function, dict(entry.types), entry.constants, divisors, entry.warps, gpu, cache
         )
     except Exception as error:
-        raise CompileError(f"Triton could not compile {launch.name}: {error}") from error
+        raise CompileError(f"Triton could not compile {entry.name}: {error}") from error
 
 
 def gpu_of(device: torch.device | int) -> Any:
@@ -56,10 +56,10 @@ class CompiledVariant:
     def __init__(self, source: Source, aligned: Any) -> None:
         """`aligned` is the machine code for aligned buffers on the kernel's device."""
         self._source = source
-        self._launch: Launch = source.launch
+        self._entry: EntryPoint = source.launch
         self._compiled: list[Any] = []  # freeing one unloads it
         self._loaded: dict[tuple[int, tuple[int, ...]], triton_compiler.Launcher] = {}
-        with torch.cuda.device(self._launch.device):
+        with torch.cuda.device(self._entry.device):
             home = torch.cuda.current_device()
             self._load((home, ()), aligned)
         current_device, self._current_stream = triton_compiler.device_queries()
@@ -67,14 +67,14 @@ class CompiledVariant:
         launcher = self._loaded[home, ()]
         names |= {"launch": launcher.call, "launch_anywhere": self._launch_anywhere}
         names |= {f"fixed_{position}": value for position, value in enumerate(launcher.fixed)}
-        exec(_preparation(self._launch, launcher, home), names)
+        exec(_preparation(self._entry, launcher, home), names)
         self.for_sizes: Variant = names["for_sizes"]
 
     def _load(self, key: tuple[int, tuple[int, ...]], compiled: Any) -> None:
         try:
             self._loaded[key] = triton_compiler.load(compiled)
         except Exception as error:
-            raise CompileError(f"Triton could not load {self._launch.name}: {error}") from error
+            raise CompileError(f"Triton could not load {self._entry.name}: {error}") from error
         self._compiled.append(compiled)
 
     def _build(self, key: tuple[int, tuple[int, ...]]) -> triton_compiler.Launcher:
@@ -85,7 +85,7 @@ class CompiledVariant:
         return self._loaded[key]
 
     def _launch_anywhere(self, programs: int, tensors: Sequence[torch.Tensor], trailing: tuple[int, ...]) -> None:
-        by_value = self._launch.by_value
+        by_value = self._entry.by_value
         device, pairs = tensors[by_value.index(False)].get_device(), zip(tensors, by_value, strict=True)
         operands = [tensor.item() if passed else tensor.data_ptr() for tensor, passed in pairs]
         key = device, tuple(slot for slot, operand in enumerate(operands) if not by_value[slot] and operand % ALIGNMENT)
@@ -93,23 +93,22 @@ class CompiledVariant:
             (self._loaded.get(key) or self._build(key))(programs, self._current_stream(device), (*operands, *trailing))
 
 
-def _preparation(launch: Launch, launcher: triton_compiler.Launcher, home: int) -> str:
+def _preparation(entry: EntryPoint, launcher: triton_compiler.Launcher, home: int) -> str:
     """Straight-line Python for the usual launch: aligned buffers on the current device, where the kernel was loaded.
 
     Given addresses instead of tensors, Triton does not ask the driver about each.
     """
-    slots = range(len(launch.by_value))
-    on_device = [slot for slot in slots if not launch.by_value[slot]]
+    slots, on_device = range(len(entry.by_value)), entry.pointers
     tensors, operands = ("".join(f"{stem}_{slot}, " for slot in slots) for stem in ("tensor", "operand"))
     readings = ", ".join(f"tensor_{slot}.{'data_ptr' if slot in on_device else 'item'}()" for slot in slots)
     low_bits = " | ".join(f"operand_{slot}" for slot in on_device)
-    trailing = "".join(f"{value}, " for value in (*launch.sizes, *launch.constants.values()))
+    trailing = "".join(f"{value}, " for value in (*entry.sizes, *entry.constants.values()))
     fixed = "".join(f"fixed_{position}, " for position in range(len(launcher.fixed)))
     arguments = f"({operands}{trailing})" if launcher.takes_a_tuple else operands + trailing
     return f"""\
 def for_sizes(sizes):
-    [{", ".join(map(str, launch.sizes))}] = sizes
-    programs = {launch.programs_code}
+    [{", ".join(map(str, entry.sizes))}] = sizes
+    programs = {entry.programs_code}
 
     def run({tensors}):
         {operands}= {readings},

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from gk_backend.ir import dtypes
+from gk_backend.ir.primitives import Combiner
 from gk_backend.kernel.values import Value
 
 _INFIX = {
@@ -51,8 +52,13 @@ _FLOAT64 = _ANY_TYPE | {
 }
 _FLOAT32 = _FLOAT64 | {"div": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}
 
-_COMBINED = {"sum": "{} + {}", "prod": "{} * {}", "max": "gk.maximum({}, {})", "min": "gk.minimum({}, {})"}
-_REDUCERS = {"prod": "gk.multiply", "max": "gk.maximum", "min": "gk.minimum"}
+_COMBINED = {
+    Combiner.SUM: "{} + {}",
+    Combiner.PROD: "{} * {}",
+    Combiner.MAX: "gk.maximum({}, {})",
+    Combiner.MIN: "gk.minimum({}, {})",
+}
+_REDUCERS = {Combiner.PROD: "gk.multiply", Combiner.MAX: "gk.maximum", Combiner.MIN: "gk.minimum"}
 
 
 def type_name(dtype: torch.dtype) -> str:
@@ -115,30 +121,31 @@ def elementwise(value: Value, operands: Sequence[str]) -> str:
     return table[value.op].format(*operands) if value.op in table else f"libdevice.{value.op}({', '.join(operands)})"
 
 
-def combined(combiner: str, a: str, b: str) -> str:
+def combined(combiner: Combiner, a: str, b: str) -> str:
     return _COMBINED[combiner].format(a, b)
 
 
-def reduced(combiner: str, block: str, dim: int | None) -> str:
+def reduced(combiner: Combiner, block: str, dim: int | None) -> str:
     """Along one dimension, which stays; or, with None, to a scalar."""
-    if combiner == "sum":
+    if combiner == Combiner.SUM:
         return f"tl.sum({block})" if dim is None else f"tl.sum({block}, {dim}, keep_dims=True)"
     return f"tl.reduce({block}, {dim}, {_REDUCERS[combiner]}{'' if dim is None else ', keep_dims=True'})"
 
 
-def scanned(combiner: str, block: str, dim: int) -> str:
-    if combiner == "sum":
+def scanned(combiner: Combiner, block: str, dim: int) -> str:
+    if combiner == Combiner.SUM:
         return f"tl.cumsum({block}, {dim})"
     return f"tl.associative_scan({block}, {dim}, {_REDUCERS[combiner]})"
 
 
-def atomic(combiner: str, dtype: torch.dtype, pointer: str, value: str, mask: str, rank: int) -> str:
+def atomic(combiner: Combiner, dtype: torch.dtype, pointer: str, value: str, mask: str, rank: int) -> str:
     """`rank` is that of the pointers if they are contiguous along some dimension, and otherwise 0."""
-    if combiner == "sum" and dtype == torch.float32:
+    if combiner == Combiner.SUM and dtype == torch.float32:
         return f'tl.atomic_add({pointer}, {value}, {mask}, sem="relaxed")'
     # The others move one element a thread. Triton 3.6 still gives each thread a run of aligned neighbours, so that
     # a warp's request is strided, unless it is told of no alignment.
     unaligned = f"tl.multiple_of({pointer}, {[dtype.itemsize] * rank})" if rank else pointer
-    if combiner != "sum" and dtype in dtypes.FLOATS:
+    if combiner != Combiner.SUM and dtype in dtypes.FLOATS:
         return f"gk.atomic_float_{combiner}({pointer}, {unaligned}, {value}, {mask})"
-    return f'tl.atomic_{"add" if combiner == "sum" else combiner}({unaligned}, {value}, {mask}, sem="relaxed")'
+    verb = "add" if combiner == Combiner.SUM else combiner
+    return f'tl.atomic_{verb}({unaligned}, {value}, {mask}, sem="relaxed")'

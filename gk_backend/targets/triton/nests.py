@@ -1,36 +1,41 @@
-"""Print one nest: its values as tiles, its reductions as sweeps, and its stores."""
+"""Print one nest: its values as tiles, and its statements in their order."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from gk_backend.base.errors import CompileError
 from gk_backend.ir import dtypes
-from gk_backend.kernel.sweeps import Sweeps, Task
-from gk_backend.kernel.values import Access, Buffer, Nest, Reduction, Store, Value, loaded_in
+from gk_backend.ir.primitives import Combiner
+from gk_backend.kernel.values import Access, Buffer, Reduction, Store, Value
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Axis, Index
-from gk_backend.targets.triton import formulas, online
+from gk_backend.targets.triton import formulas
 from gk_backend.targets.triton.assertions import OUT_OF_RANGE, Assertions
-from gk_backend.targets.triton.barriers import Barriers
-from gk_backend.targets.triton.buckets import Bucket
+from gk_backend.targets.triton.online import Lanes
+from gk_backend.targets.triton.schedule import NestSchedule, Role
+from gk_backend.targets.triton.statements import (
+    Accumulate,
+    Carry,
+    Compute,
+    Finish,
+    Loop,
+    Start,
+    Statement,
+    Write,
+    spanned,
+)
 from gk_backend.targets.triton.tiles import Tile, Tiles, grouped, joined
-from gk_backend.targets.triton.tiling import Tiling, long_sums, run_axis, spanned
 
 
 class NestPrinter:
-    def __init__(self, nest: Nest, tiling: Tiling, tiles: Tiles, buffers: Sequence[Buffer], bucket: Bucket) -> None:
-        self.tiles, self.code, self.buffers = tiles, tiles.code, buffers
-        self.dimensions = dict(zip(tiles.order, tiling.dimensions, strict=True))
-        looped = [axis for axis, dimension in self.dimensions.items() if dimension.role == "loop"]
-        self.nest = online.with_online_sums(nest, looped, long_sums(nest, self.dimensions, bucket))
-        self.lost = dict.fromkeys(long_sums(self.nest, self.dimensions, bucket), "")  # the names of rounding errors
-        outermost = {parent for axis in looped if axis.ragged for parent in axis.axes}
-        self.sweeps = Sweeps(sorted(looped, key=lambda axis: axis not in outermost))
+    def __init__(self, schedule: NestSchedule, tiles: Tiles, buffers: Sequence[Buffer]) -> None:
+        self.schedule, self.tiles, self.code, self.buffers = schedule, tiles, tiles.code, buffers
         self.accumulators: dict[Value, Tile] = {}
-        self.barriers, self.assertions = Barriers(self.code, buffers), Assertions(tiles)
+        self.rounding_errors: dict[Value, str] = {}  # of compensated sums
+        self.assertions = Assertions(tiles)
 
     @property
     def known(self) -> dict[Value, Tile]:
@@ -40,57 +45,47 @@ class NestPrinter:
         """How many programs share each axis of the grid, outermost first."""
         return {
             axis: f"tl.cdiv({self.tiles.size(axis.extent)}, {self.tiles.blocks[axis]})"
-            for axis, dimension in self.dimensions.items()
-            if dimension.role == "grid"
+            for axis in self.schedule.axes_with(Role.GRID)
         }
 
     def print(self, program: str) -> None:
         """`program` counts from 0 within this nest."""
         counts = self.program_counts()
-        for axis, dimension in reversed(self.dimensions.items()):
-            if dimension.role == "whole":
+        for axis, dimension in reversed(self.schedule.axes.items()):
+            if dimension.role is Role.WHOLE:
                 self.tiles.place(axis, None, padded=axis.extent != dimension.block)
-            elif dimension.role == "grid" and axis is next(iter(counts)):
+            elif dimension.role is Role.GRID and axis is next(iter(counts)):
                 self.tiles.place(axis, f"{program} * {self.tiles.blocks[axis]}")
-            elif dimension.role == "grid":
+            elif dimension.role is Role.GRID:
                 self.tiles.place(axis, f"{program} % {counts[axis]} * {self.tiles.blocks[axis]}")
                 program = self.code.assign("program", f"{program} // {counts[axis]}")
-        for total in (value for value in self.nest.values if value.op == "running"):
-            rows = frozenset(axis for axis in total.axes if not axis.ragged)
-            identity = formulas.literal(dtypes.identity(total.combiner, total.dtype))
-            start = f"tl.full({self.tiles.shape(rows)}, {identity}, {formulas.type_name(total.dtype)})"
-            self.accumulators[total] = Tile(self.code.assign("carry", start), rows)
-        self._run(self.sweeps.stores(self.nest.stores, ()))
+        self._statements(self.schedule.statements(self.buffers))
         self.assertions.finish()
 
-    def _run(self, tasks: Sequence[Task]) -> None:
-        for phase in self.sweeps.phases(tasks, self.known):
-            for reduction in phase.started:
-                self._start(reduction)
-            for axis, body in phase.loops().items():
-                self._compute([*loaded_in(axis.limits), *self.sweeps.invariants(axis, body, self.known)])
-                with self.assertions.loop(), self.tiles.loop(axis), self.barriers.loop():
-                    self._run(body)
-            sinks = phase.here()
-            self._compute(operand for sink in sinks for operand in sink.operands)
-            for reduction in (sink for sink in sinks if isinstance(sink, Value)):
-                self._accumulate(reduction)
-            for store in (sink for sink in sinks if isinstance(sink, Store)):
-                self._store(store)
-            for reduction in phase.started:
-                lanes, is_online = self.accumulators.pop(reduction), reduction.combiner in online.STATES
-                self.known[reduction] = lanes if is_online else self._collapsed(reduction.attr, lanes)
+    def _statements(self, statements: Sequence[Statement]) -> None:
+        for statement in statements:
+            match statement:
+                case Compute(value, waits):
+                    self.known[value] = self._load(value, waits) if value.op == "load" else self._value(value)
+                case Carry(total):
+                    self._carry(total)
+                case Start(reduction, compensated):
+                    self._start(reduction, compensated)
+                case Accumulate(reduction, compensated):
+                    self._accumulate(reduction, compensated)
+                case Finish(reduction):
+                    lanes, is_online = self.accumulators.pop(reduction), isinstance(reduction.attr, Lanes)
+                    self.known[reduction] = lanes if is_online else self._collapsed(reduction.attr, lanes)
+                case Write(store, runs, waits):
+                    self._store(store, runs, waits)
+                case Loop(axis, body, waits):
+                    with self.assertions.loop(), self.tiles.loop(axis):
+                        self._statements(body)
+                        self._barrier(waits)
 
-    def _compute(self, wanted: Iterable[Value]) -> None:
-        missing: set[Value] = set()
-        pending = list(wanted)
-        while pending:
-            value = pending.pop()
-            if value not in self.known and value not in missing:
-                missing.add(value)
-                pending += value.operands
-        for value in sorted(missing, key=lambda value: value.number):
-            self.known[value] = self._value(value)
+    def _barrier(self, waits: bool) -> None:
+        if waits:
+            self.code.line("tl.debug_barrier()  # other warps may still be using the memory that comes next")
 
     def _value(self, value: Value) -> Tile:
         args = [self.known[arg] for arg in value.args]
@@ -105,8 +100,6 @@ class NestPrinter:
             case "negative":
                 position = self.tiles.index(value.attr)
                 return self._define(f"{position.text} < 0", position)
-            case "load":
-                return self._load(value)
             case "checked":
                 return self._checked(value, args[0])
             case "divisor":
@@ -118,9 +111,15 @@ class NestPrinter:
                 return self._collapsed(value.attr, self._padded_with_identity(value))
             case "about":
                 lanes = value.args[0].attr
-                moved = joined(f"gk.{value.attr}({args[0].text}, {args[1].text})", *args)
-                return self._collapsed(Reduction("sum", lanes.axes), moved)
+                moved = joined(f"gk.{value.attr}_about({args[0].text}, {args[1].text})", *args)
+                return self._collapsed(Reduction(Combiner.SUM, lanes.axes), moved)
         return self._define(formulas.elementwise(value, [arg.text for arg in args]), *args)
+
+    def _carry(self, total: Value) -> None:
+        rows = frozenset(axis for axis in total.axes if not axis.ragged)
+        identity = formulas.literal(dtypes.identity(total.combiner, total.dtype))
+        start = f"tl.full({self.tiles.shape(rows)}, {identity}, {formulas.type_name(total.dtype)})"
+        self.accumulators[total] = Tile(self.code.assign("carry", start), rows)
 
     def _running(self, total: Value, term: Tile) -> Tile:
         """Padded lanes come last, so they spoil only a carry that nothing reads."""
@@ -140,14 +139,14 @@ class NestPrinter:
         name = self.buffers[access.slot].name
         return self.tiles.spread(joined(name if offset.text == "0" else f"{name} + {offset.text}", offset), axes)
 
-    def _load(self, value: Value) -> Tile:
+    def _load(self, value: Value, waits: bool) -> Tile:
         buffer, guard = self.buffers[value.attr.slot], next(iter(value.args), None)
         mask = self.tiles.mask(self.tiles.conditions(value.axes, guard, value.attr.address))
         if buffer.on_host:
             text = buffer.name if mask is None else f"tl.where({mask.text}, {buffer.name}, 0)"
             return self._define(f"{text} != 0" if buffer.dtype == torch.bool else text, mask)
         pointer = self._pointer(value.attr, mask.axes if mask else frozenset())
-        self.barriers.before(value.attr)
+        self._barrier(waits)
         text = f"tl.load({pointer.text})" if mask is None else f"tl.load({pointer.text}, {mask.text}, 0)"
         stored = torch.int8 if buffer.dtype == torch.bool else buffer.dtype
         return self._define(formulas.cast(text, stored, value.dtype), pointer)
@@ -182,29 +181,30 @@ class NestPrinter:
         identity = formulas.beside_tensor(dtypes.identity(reduction.attr.combiner, reduction.dtype), reduction.dtype)
         return joined(f"tl.where({mask.text}, {operand.text}, {identity})", mask, operand)
 
-    def _start(self, reduction: Value) -> None:
+    def _start(self, reduction: Value, compensated: bool) -> None:
         """Each lane accumulates by itself, so that lanes meet only once, after the loop."""
-        axes, combiner = spanned(reduction, self.nest), reduction.combiner
+        axes = spanned(reduction, self.schedule.nest)
         shape, dtype = self.tiles.shape(axes), formulas.type_name(reduction.dtype)
-        state = online.STATES.get(combiner) or {combiner: dtypes.identity(combiner, reduction.dtype)}
-        names = [
-            self.code.assign(stem, f"tl.full({shape}, {formulas.literal(x)}, {dtype})") for stem, x in state.items()
-        ]
+        if isinstance(reduction.attr, Lanes):
+            start = reduction.attr.state.start
+        else:
+            start = ((str(reduction.combiner), dtypes.identity(reduction.combiner, reduction.dtype)),)
+        names = [self.code.assign(stem, f"tl.full({shape}, {formulas.literal(x)}, {dtype})") for stem, x in start]
         self.accumulators[reduction] = Tile(", ".join(names), axes)
-        if reduction in self.lost:
-            self.lost[reduction] = self.code.assign("lost", f"tl.zeros({shape}, {dtype})")
+        if compensated:
+            self.rounding_errors[reduction] = self.code.assign("lost", f"tl.zeros({shape}, {dtype})")
 
-    def _accumulate(self, reduction: Value) -> None:
-        state, combiner = self.accumulators[reduction].text, reduction.combiner
-        if combiner in online.STATES:
+    def _accumulate(self, reduction: Value, compensated: bool) -> None:
+        state = self.accumulators[reduction].text
+        if isinstance(reduction.attr, Lanes):
             live = self.tiles.mask(self.tiles.conditions(frozenset(reduction.attr.axes)))
             assert live, "a looped axis has a mask"
-            update = f"gk.{combiner}_step({state}, {self.known[reduction.args[0]].text}, {live.text})"
-        elif reduction in self.lost:
-            state = f"{state}, {self.lost[reduction]}"
+            update = f"gk.{reduction.attr.state.step}({state}, {self.known[reduction.args[0]].text}, {live.text})"
+        elif compensated:
+            state = f"{state}, {self.rounding_errors[reduction]}"
             update = f"gk.compensated_step({state}, {self._padded_with_identity(reduction).text})"
         else:
-            update = formulas.combined(combiner, state, self._padded_with_identity(reduction).text)
+            update = formulas.combined(reduction.combiner, state, self._padded_with_identity(reduction).text)
         self.code.line(f"{state} = {update}")
 
     def _collapsed(self, reduction: Reduction, tile: Tile) -> Tile:
@@ -212,24 +212,23 @@ class NestPrinter:
         text, kept = self.tiles.spread(tile, axes).text, tile.axes - axes
         dims: list[int | None] = [dim for dim, axis in enumerate(self.tiles.order) if axis in axes]
         for dim in reversed(dims) if kept else [None]:
-            text = formulas.reduced(reduction.combiner, text, dim)
+            text = formulas.reduced(Combiner(reduction.combiner), text, dim)
         return Tile(self.code.assign("v", text), kept)
 
-    def _store(self, store: Store) -> None:
-        buffer, axes = self.buffers[store.access.slot], spanned(store, self.nest)
+    def _store(self, store: Store, runs: Axis | None, waits: bool) -> None:
+        buffer, axes = self.buffers[store.access.slot], spanned(store, self.schedule.nest)
         value = self.known[store.value]
         conditions = self.tiles.conditions(axes, store.guard, store.access.address)
-        along = run_axis(store, self.tiles.order)
-        if along is not None:
-            value, ends = self._combined_runs(store, along, self.tiles.spread(value, axes), conditions)
+        if runs is not None:
+            value, ends = self._combined_runs(store, runs, self.tiles.spread(value, axes), conditions)
             conditions.append(ends)
         pointer, mask = self._pointer(store.access, axes), self.tiles.mask(conditions)
-        self.barriers.before(store)
-        if store.atomic and store.combiner in ("sum", "max", "min"):
+        self._barrier(waits)
+        if store.atomic and store.combiner in (Combiner.SUM, Combiner.MAX, Combiner.MIN):
             contiguous = any(store.access.address.stride(axis) == 1 for axis in axes)
             operands = pointer.text, value.text, mask.text if mask else "None"
             self.code.line(formulas.atomic(store.combiner, buffer.dtype, *operands, contiguous * len(self.tiles.order)))
-        elif store.combiner in (None, "replace"):
+        elif store.combiner in (None, Combiner.REPLACE):
             text = formulas.cast(value.text, store.value.dtype, buffer.dtype)
             self.code.line(f"tl.store({pointer.text}, {text}{f', {mask.text}' if mask else ''})")
         else:

@@ -8,60 +8,81 @@ Each lane centres its sum on a running maximum or mean of its own, and `about` m
 from __future__ import annotations
 
 import math
-from collections.abc import Container
-from typing import NamedTuple
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 
+from gk_backend.ir.centred_sums import CentredSum, Summand, centred_sum
+from gk_backend.ir.primitives import Combiner
 from gk_backend.kernel.dag import Dag, Rewriter
 from gk_backend.kernel.values import Nest, Reduction, Value
 from gk_backend.symbolic.index import Axis, Index
 
-#: For each combiner, what a lane starts with. `device.py` has `gk.COMBINER_step`.
-STATES = {"exponentials": {"top": -math.inf, "total": 0.0}, "squares": {"count": 0.0, "mean": 0.0, "total": 0.0}}
+
+@dataclass(frozen=True)
+class State:
+    """What each lane keeps."""
+
+    name: str
+    step: str  # the function of `device.py` that takes in one more element
+    start: tuple[tuple[str, float], ...]  # each part's name and first value
 
 
-class _Centred(NamedTuple):
-    combiner: str
-    finish: str  # the function of `device.py` that gives a lane's share of the sum
-    x: Value
-    centre: Value
+@dataclass(frozen=True)
+class Lanes:
+    """In place of a `Reduction`: the result is the state of every lane, which only an `about` reads."""
+
+    state: State
+    axes: tuple[Axis, ...]
 
 
-def with_online_sums(nest: Nest, looped: Container[Axis], long: Container[Value]) -> Nest:
-    """The nest on the same axes. A `long` sum is left alone, since a running centre drifts."""
-    found = {value: centred for value in nest.values if value not in long and (centred := _centred(value, looped))}
-    if not found or any(axis.ragged for axis in nest.inner):
-        return nest
-
-    class Online(Rewriter):
-        def _value(self, value: Value) -> Value:
-            if value not in found:
-                return super()._value(value)
-            combiner, finish, x, centre = found[value]
-            lanes = self.dag.value("reduce", value.dtype, [self._values[x]], Reduction(combiner, value.attr.axes))
-            return self.dag.value("about", value.dtype, [lanes, self._values[centre]], finish)
-
-    return Online(Dag(), {axis: Index.of(axis) for axis in nest.owner + nest.inner}).nest(nest)
+_SOFTMAX = State("online softmax", "exponentials_step", (("top", -math.inf), ("total", 0.0)))
+_WELFORD = State("online variance", "squares_step", (("count", 0.0), ("mean", 0.0), ("total", 0.0)))
+_STATES = {Summand.EXPONENTIALS: _SOFTMAX, Summand.OFFSETS: _WELFORD, Summand.SQUARES: _WELFORD}
 
 
-def _centred(total: Value, looped: Container[Axis]) -> _Centred | None:
-    if total.op != "reduce" or total.combiner != "sum" or total.dtype != torch.float32:
-        return None
-    match total.args[0]:
-        case Value(op="exp", args=(Value(op="sub", args=(x, centre)),)):
-            # 0 may stand in for an infinite maximum.
-            guarded = centre.op == "select" and centre.args[1].op == "const" and centre.args[1].attr == 0
-            combiner, statistic, wanted = "exponentials", centre.args[2] if guarded else centre, "max"
-        case Value(op="mul", args=(Value(op="sub", args=(x, Value(op="div") as centre)) as left, right)) if (
-            left is right
-        ):
-            combiner, statistic, wanted = "squares", centre.args[0], "sum"
-        case Value(op="sub", args=(x, Value(op="div") as centre)):
-            combiner, statistic, wanted = "squares", centre.args[0], "sum"
-        case _:
-            return None
-    axes = total.attr.axes
-    fits = statistic.attr == Reduction(wanted, axes) and statistic.args == (x,) and centre.axes.isdisjoint(axes)
-    finish = "offsets_about" if total.args[0].op == "sub" else f"{combiner}_about"
-    return _Centred(combiner, finish, x, centre) if fits and any(axis in looped for axis in axes) else None
+def candidates(nest: Nest, looped: Container[Axis]) -> dict[Value, CentredSum[Value]]:
+    """The sums that can be taken online."""
+    if any(axis.ragged for axis in nest.inner):
+        return {}
+    reductions = (value for value in nest.values if value.op == "reduce" and value.dtype == torch.float32)
+    swept = (total for total in reductions if any(axis in looped for axis in total.attr.axes))
+    return {total: centred for total in swept if (centred := centred_sum(total, _Values()))}
+
+
+def rewritten(nest: Nest, sums: Mapping[Value, CentredSum[Value]]) -> tuple[Nest, Mapping[Value, Value]]:
+    """The nest on the same axes with these sums taken online, and what became of each value."""
+    if not sums:
+        return nest, {value: value for value in nest.values}
+    rewriter = _Online(nest, sums)
+    return rewriter.nest(nest), rewriter.copies
+
+
+class _Online(Rewriter):
+    def __init__(self, nest: Nest, sums: Mapping[Value, CentredSum[Value]]) -> None:
+        super().__init__(Dag(), {axis: Index.of(axis) for axis in nest.owner + nest.inner})
+        self._sums = sums
+
+    def copy(self, value: Value) -> Value:
+        if (centred := self._sums.get(value)) is None:
+            return super().copy(value)
+        state = Lanes(_STATES[centred.summand], value.attr.axes)
+        lanes = self.dag.value("reduce", value.dtype, [self.copies[centred.x]], state)
+        return self.dag.value("about", value.dtype, [lanes, self.copies[centred.centre]], centred.summand)
+
+
+class _Values:
+    """The terms of a Kernel, as `centred_sum` reads them."""
+
+    def operands(self, term: Value, op: str) -> Sequence[Value]:
+        return term.args if term.op == op else ()
+
+    def is_zero(self, term: Value) -> bool:
+        return term.op == "const" and term.attr == 0
+
+    def reduced(self, term: Value, combiner: Combiner, like: Value) -> Value | None:
+        return term.args[0] if term.op == "reduce" and term.attr == Reduction(combiner, like.attr.axes) else None
+
+    def per_result(self, term: Value, total: Value) -> Value | None:
+        return term if term.axes.isdisjoint(total.attr.axes) else None

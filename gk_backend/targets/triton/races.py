@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 import torch
 
+from gk_backend.ir.primitives import Combiner
 from gk_backend.kernel.values import Kernel
 
 #: How a kernel uses a buffer: it only reads it, writes all of it, scatters into it, or updates it in another way.
@@ -35,7 +36,7 @@ def uses_of(kernel: Kernel) -> tuple[Use, ...]:
         combiners = {store.combiner for store in stores if store.access.slot == slot}
         if combiners == {None} and slot not in loaded:
             return "output"
-        return "replaced" if "replace" in combiners else "updated" if combiners else "input"
+        return "replaced" if Combiner.REPLACE in combiners else "updated" if combiners else "input"
 
     return tuple(map(use, range(len(kernel.buffers))))
 

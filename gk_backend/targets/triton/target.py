@@ -13,30 +13,33 @@ from gk_backend.base.options import self_checks
 from gk_backend.compat.triton_compiler import LANGUAGE_LOCK, SM_90
 from gk_backend.kernel.values import Kernel
 from gk_backend.runtime.target import Fit, Source, Variant
-from gk_backend.targets.triton.buckets import Bucket, Forms, bucket_of, classifier_of
+from gk_backend.targets.triton.buckets import Bucket, bucket_of, classifier_of
 from gk_backend.targets.triton.compiled import CompiledVariant, machine_code, ready_to_load
 from gk_backend.targets.triton.interpreted import InterpretedVariant
 from gk_backend.targets.triton.printer import printed
+from gk_backend.targets.triton.schedule import Schedule
+from gk_backend.targets.triton.scheduler import scheduled
 
 MOST_COMPILE_THREADS = 8
 
 
 class TritonTarget:
     suffix = ".py"
-    #: Tests replace this, to run on small tensors the forms that only large ones need.
-    forced = Forms()
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
 
     def variant(self, kernel: Kernel, sizes: tuple[int, ...], fit: Fit = Fit.CLOSE) -> Bucket:
-        return bucket_of(kernel, sizes, self.forced, fit)
+        return bucket_of(kernel, sizes, fit)
 
     def classifier(self, kernel: Kernel) -> Callable[..., Hashable]:
         return classifier_of(kernel)
 
+    def schedule(self, kernel: Kernel, variant: Bucket) -> Schedule:
+        return scheduled(kernel, variant, self.machine)
+
     def generate(self, kernel: Kernel, variant: Bucket) -> Source:
-        return printed(kernel, variant, self.machine)
+        return printed(self.schedule(kernel, variant))
 
     def build(self, sources: Sequence[Source]) -> list[Variant | CompileError]:
         with LANGUAGE_LOCK, ThreadPoolExecutor(min(MOST_COMPILE_THREADS, os.cpu_count() or 1)) as pool:

@@ -1,21 +1,19 @@
-"""Choose how much of each axis a program holds at a time.
-
-Every axis of a nest is one dimension of its tiles, and a value has size 1 along the axes that it does not depend on.
-"""
+"""Choose how much of each axis a program holds at a time."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
 from gk_backend.base.machine import SECTOR, Machine
-from gk_backend.kernel.values import SUM_TERMS, Kernel, Nest, Store, Value, limits_of, loaded_in
+from gk_backend.kernel.values import Kernel, Nest, Store, Value, limits_of, loaded_in
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Axis
 from gk_backend.symbolic.sizes import Hints, Size
 from gk_backend.targets.triton.buckets import LARGEST_BOUNDED, Bucket, power_of_two_above
+from gk_backend.targets.triton.schedule import Dimension, Role
+from gk_backend.targets.triton.statements import spanned
 
 #: Of a multiprocessor's 65,536 registers, those that the values of a persistent tile may fill.
 REGISTER_BUDGET = 40_960
@@ -23,29 +21,21 @@ REGISTER_BUDGET = 40_960
 SMALLEST_TILE, SEGMENT_TILE, PLAIN_TILE, LOOPED_TILE = 256, 512, 1024, 2048
 #: A contiguous axis gets at least this many lanes: a cache line of float32.
 COALESCED = 32
-#: Loops that a test forces take small steps, so that small tensors need several.
-FORCED_LOOP_BLOCK = 8
-#: The interpreter's time goes by steps, not elements, up to about this tile.
-INTERPRETED_STEPS, INTERPRETED_TILE = 8, 1 << 17
-
-
-@dataclass(frozen=True)
-class Dimension:
-    """An axis is divided among programs ("grid"), held at once ("whole") or walked block by block ("loop")."""
-
-    role: Literal["grid", "whole", "loop"]
-    length: Size  # of a ragged axis, the average
-    block: int
-
-    def steps(self, known: Hints) -> int:
-        return 1 if self.role == "whole" else -(-sizes.evaluate(self.length, known) // self.block)
 
 
 @dataclass(frozen=True)
 class Tiling:
+    """The dimensions of a nest, with what it takes to weigh other block sizes."""
+
     dimensions: tuple[Dimension, ...]
     shapes: tuple[frozenset[int], ...]  # the sets of dimensions that a value spans
     walks_segments: bool = False
+
+    @staticmethod
+    def of(nest: Nest, dimensions: Mapping[Axis, Dimension]) -> Tiling:
+        order = list(dimensions)
+        shapes = tuple(frozenset(map(order.index, shape)) for shape in _shapes(nest))
+        return Tiling(tuple(dimensions.values()), shapes, walks_segments=bool(loaded_in(limits_of(order))))
 
     def elements(self, spanning: int | None = None) -> int:
         """The size of the largest tile, or of the largest that spans a given dimension."""
@@ -53,7 +43,7 @@ class Tiling:
         return max((math.prod(self.dimensions[dim].block for dim in shape) for shape in shapes), default=1)
 
     def programs(self, known: Hints) -> int:
-        return math.prod(dimension.steps(known) for dimension in self.dimensions if dimension.role == "grid")
+        return math.prod(dimension.steps(known) for dimension in self.dimensions if dimension.role is Role.GRID)
 
     @property
     def warps(self) -> int:
@@ -62,7 +52,7 @@ class Tiling:
             return 1
         return min(16, max(1, min(4, self.elements() // 128), self.elements() // 256))
 
-    def having(self, dim: int, block: int, role: Literal["whole"] | None = None) -> Tiling:
+    def having(self, dim: int, block: int, role: Role | None = None) -> Tiling:
         changed = replace(self.dimensions[dim], block=block, role=role or self.dimensions[dim].role)
         return replace(self, dimensions=(*self.dimensions[:dim], changed, *self.dimensions[dim + 1 :]))
 
@@ -73,14 +63,10 @@ class Tiling:
 def tiled(nest: Nest, order: Sequence[Axis], kernel: Kernel, bucket: Bucket, machine: Machine) -> Tiling:
     """The tiling for a GPU, with a dimension for each axis of `order`, outermost first."""
     hints = dict(zip(kernel.sizes, kernel.hints, strict=True))
-    dimensions = tuple(Dimension("grid" if axis in nest.owner else "loop", _length(axis), 1) for axis in order)
-    shapes = tuple(frozenset(map(order.index, shape)) for shape in _shapes(nest))
-    tiling = Tiling(dimensions, shapes, walks_segments=bool(loaded_in(limits_of(order))))
+    roles = {axis: Role.GRID if axis in nest.owner else Role.LOOP for axis in order}
+    tiling = Tiling.of(nest, {axis: Dimension(axis.number, role, _length(axis), 1) for axis, role in roles.items()})
     inside_out = list(enumerate(order))[::-1]
-    useful = [power_of_two_above(kernel.hint(dimension.length)) for dimension in dimensions]
-    for dim, axis in inside_out:
-        if bucket.forms.looped and axis not in nest.owner:
-            useful[dim] = min(useful[dim], FORCED_LOOP_BLOCK)
+    useful = [power_of_two_above(kernel.hint(dimension.length)) for dimension in tiling.dimensions]
 
     lane_axes = _lane_axes(nest, order, kernel)
     for axis in lane_axes:
@@ -88,22 +74,22 @@ def tiled(nest: Nest, order: Sequence[Axis], kernel: Kernel, bucket: Bucket, mac
     for axis in (axis for axis in lane_axes if axis in nest.owner and nest.inner):
         tiling = _narrowed(tiling, order.index(axis), _sector_lanes(nest, axis, kernel), hints, machine)
 
-    room = 0 if bucket.forms.looped else min(LARGEST_BOUNDED, REGISTER_BUDGET // _live_words(nest))
+    room = min(LARGEST_BOUNDED, REGISTER_BUDGET // _live_words(nest))
     for dim, axis in inside_out:
         ceiling = None if axis.ragged or axis in nest.owner else bucket.ceiling(axis.extent)
         if ceiling is not None:
-            whole = tiling.having(dim, power_of_two_above(ceiling), "whole")
+            whole = tiling.having(dim, power_of_two_above(ceiling), Role.WHOLE)
             tiling = whole if whole.elements(dim) <= room else tiling
 
     def grow(tiling: Tiling, dim: int, tile: int, fewest_programs: int) -> Tiling:
-        while tiling.dimensions[dim].role != "whole" and tiling.dimensions[dim].block < useful[dim]:
+        while tiling.dimensions[dim].role is not Role.WHOLE and tiling.dimensions[dim].block < useful[dim]:
             larger = tiling.doubled(dim)
             if larger.elements(dim) > tile or larger.programs(hints) < min(fewest_programs, tiling.programs(hints)):
                 break
             tiling = larger
         return tiling
 
-    looped = any(dimension.role == "loop" for dimension in tiling.dimensions)
+    looped = any(dimension.role is Role.LOOP for dimension in tiling.dimensions)
     tile = SEGMENT_TILE if tiling.walks_segments else LOOPED_TILE if looped else PLAIN_TILE
     for dim, _ in inside_out:
         tiling = grow(tiling, dim, tile, 2 * machine.workers)
@@ -111,13 +97,13 @@ def tiled(nest: Nest, order: Sequence[Axis], kernel: Kernel, bucket: Bucket, mac
         tiling = grow(tiling, dim, SMALLEST_TILE, 0)
         block = tiling.dimensions[dim].block
         if axis in nest.owner and isinstance(axis.extent, int) and 0 < axis.extent <= block:
-            tiling = tiling.having(dim, block, "whole")
+            tiling = tiling.having(dim, block, Role.WHOLE)
     return tiling
 
 
 def _narrowed(tiling: Tiling, dim: int, fewest_lanes: int, known: Hints, machine: Machine) -> Tiling:
     """With narrower blocks of a grid axis, until every multiprocessor has a program or each has little to do."""
-    depth = math.prod(sizes.evaluate(each.length, known) for each in tiling.dimensions if each.role != "grid")
+    depth = math.prod(sizes.evaluate(each.length, known) for each in tiling.dimensions if each.role is not Role.GRID)
     while tiling.programs(known) < machine.workers:
         block = tiling.dimensions[dim].block // 2
         if block < fewest_lanes or block * depth < PLAIN_TILE:
@@ -144,44 +130,6 @@ def evened(tilings: Sequence[Tiling], kernel: Kernel) -> list[Tiling]:
         return tiling
 
     return list(map(grown, tilings)) if len(tilings) > 1 else list(tilings)
-
-
-def coarsened(tiling: Tiling, known: Hints) -> Tiling:
-    """The tiling for the interpreter: the same, unless that takes many steps."""
-    while True:
-        steps = [max(1, dimension.steps(known)) for dimension in tiling.dimensions]
-        growable = [dim for dim, count in enumerate(steps) if count > 1 and tiling.elements(dim) < INTERPRETED_TILE]
-        if math.prod(steps) <= INTERPRETED_STEPS or not growable:
-            return tiling
-        tiling = tiling.doubled(max(growable, key=steps.__getitem__))
-
-
-def divided(tiling: Tiling, known: Hints) -> Tiling:
-    """The tiling for the race check, which a lone program would always pass."""
-    for dim, dimension in enumerate(tiling.dimensions):
-        while dimension.role == "grid" and tiling.programs(known) == 1 and tiling.dimensions[dim].block > 1:
-            tiling = tiling.having(dim, tiling.dimensions[dim].block // 2)
-    return tiling
-
-
-def long_sums(nest: Nest, dimensions: Mapping[Axis, Dimension], bucket: Bucket) -> set[Value]:
-    """The sums of floats of which one lane may take too many terms. Eager adds up a segment one by one too."""
-
-    def most_steps(axis: Axis) -> float:
-        if dimensions[axis].role != "loop" or loaded_in(axis.limits):
-            return 1
-        span = axis.limits[1] + axis.limits[0] * -1 if axis.ragged else None
-        length = bucket.ceiling(span.constant if span is not None and not span.terms else axis.extent)
-        return math.inf if length is None else max(1, length / dimensions[axis].block)
-
-    sums = (v for v in nest.values if v.op == "reduce" and v.combiner == "sum" and v.dtype.is_floating_point)
-    return {total for total in sums if math.prod(map(most_steps, total.attr.axes)) > SUM_TERMS}
-
-
-def spanned(sink: Store | Value, nest: Nest) -> frozenset[Axis]:
-    """The axes of the tile that a store writes or a reduction combines."""
-    own = (*nest.owner, *sink.axes) if isinstance(sink, Store) else sink.attr.axes
-    return frozenset().union(*(axis.axes for axis in own), *(operand.axes for operand in sink.operands))
 
 
 def run_axis(store: Store, order: Sequence[Axis]) -> Axis | None:

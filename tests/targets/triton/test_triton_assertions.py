@@ -8,9 +8,8 @@ import torch.nn.functional as F
 
 pytest.importorskip("triton")
 
-from gk_backend.targets.triton.buckets import Forms
+from forms import Forms
 from gk_backend.targets.triton.compiled import machine_code
-from gk_backend.targets.triton.target import TritonTarget
 from stand_ins import from_ptx
 from support import check, compile_strictly
 from triton_kernels import Sketch, source_of
@@ -38,9 +37,9 @@ PROGRAMS = [
 ]
 
 
+@Forms(looped=True).everywhere()
 def messages():
     """An access outside the tensors would be a fault of the executor, and no RuntimeError."""
-    TritonTarget.forced = Forms(looped=True)
     found = []
     for fn, bad, _ in PROGRAMS:
         x, at = torch.randn(9, 12), torch.randint(9, (60,))

@@ -10,11 +10,10 @@ import torch
 pytest.importorskip("triton")
 
 import triton_kernels as kernels
+from forms import Forms
 from gk_backend.symbolic.index import ZERO
 from gk_backend.targets.triton.barriers import Barriers
-from gk_backend.targets.triton.buckets import Forms
 from gk_backend.targets.triton.compiled import machine_code
-from gk_backend.targets.triton.target import TritonTarget
 from stand_ins import from_ptx
 from support import check
 from triton_kernels import Sketch, run, source_of
@@ -87,12 +86,12 @@ def test_a_tile_that_triton_loads_twice_is_loaded_before_the_barrier():
     assert ptx.rindex("ld.global") < ptx.index("bar.sync")
 
 
-def test_a_reduction_across_rows_does_not_read_rows_that_are_already_overwritten(monkeypatch):
+def test_a_reduction_across_rows_does_not_read_rows_that_are_already_overwritten():
     def fn(h):
         h.sub_(h.amax(1, keepdim=True) + h.amax(2, keepdim=True))
 
-    monkeypatch.setattr(TritonTarget, "forced", LOOPED)
-    check(fn, torch.randn(300, 20, 20), target="triton")
+    with LOOPED.everywhere():
+        check(fn, torch.randn(300, 20, 20), target="triton")
 
 
 def turned_copy(x, large):
@@ -119,7 +118,7 @@ def turned_copy_in_a_loop(x, large):
 
 def failures(with_barriers):
     if not with_barriers:
-        Barriers._wait = lambda self: None
+        Barriers._conflict = lambda self, one, other: False
     compared = [partial(check, fn, target="triton", exact=True) for fn in (turned_copy, turned_intermediate)]
     found = []
     for program in (*compared, turned_copy_in_a_loop):

@@ -9,13 +9,13 @@ from torch.testing import assert_close
 pytest.importorskip("triton")
 
 import triton_kernels as kernels
+from forms import Forms
 from gk_backend.base.errors import CompileError
 from gk_backend.base.machine import H100
 from gk_backend.compat import triton_interpreter
 from gk_backend.compat.triton_interpreter import StrayAccessError
 from gk_backend.runtime.target import Source
 from gk_backend.symbolic.index import Index
-from gk_backend.targets.triton.buckets import Forms
 from gk_backend.targets.triton.target import TritonTarget
 from triton_kernels import EDGES, ROWS, WIDTH, Sketch, run, source_of
 

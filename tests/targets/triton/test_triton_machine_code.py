@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import triton_kernels as kernels
-from gk_backend.targets.triton.buckets import Forms
+from forms import Forms
 from gk_backend.targets.triton.compiled import machine_code
 from triton_kernels import EDGES, ROWS, WIDTH, Sketch, source_of
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 pytest.importorskip("triton")
 
-from gk_backend.targets.triton.buckets import Forms
+from forms import Forms
 from gk_backend.targets.triton.target import TritonTarget
 from support import check, compile_strictly
 
@@ -39,8 +39,9 @@ PROGRAMS = {
 
 
 @pytest.fixture
-def forced(monkeypatch):
-    monkeypatch.setattr(TritonTarget, "forced", Forms(wide=True, looped=True))
+def forced():
+    with Forms(wide=True, looped=True).everywhere():
+        yield
 
 
 @pytest.fixture
@@ -60,10 +61,10 @@ def test_looped_with_64_bit_indices(name, dynamic, forced):
 
 
 @pytest.mark.parametrize("forms", [Forms(), Forms(wide=True, looped=True)], ids=["natural", "forced"])
-def test_deterministic_attention_has_no_atomics(forms, deterministic, monkeypatch):
-    monkeypatch.setattr(TritonTarget, "forced", forms)
-    report = check(attention, *attention_inputs(), target="triton", grad=True, rtol=1e-4, atol=1e-4)
-    assert not any("atomic" in kernel.source for graph in report.graphs for kernel in graph.kernels)
+def test_deterministic_attention_has_no_atomics(forms, deterministic):
+    with forms.everywhere():
+        report = check(attention, *attention_inputs(), target="triton", grad=True, rtol=1e-4, atol=1e-4)
+        assert not any("atomic" in kernel.source for graph in report.graphs for kernel in graph.kernels)
 
 
 @pytest.mark.slow
