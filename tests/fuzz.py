@@ -28,7 +28,7 @@ from torch.utils._pytree import tree_leaves
 from gk_backend import constant_index
 from gk_backend.base import context
 from gk_backend.passes import scatter_strategy, segments, split_reductions
-from gk_backend.targets.cpu import loops
+from gk_backend.targets.cpu.scheduling import loops
 from gk_backend.targets.cpu.toolchain import find_toolchain
 from support import assert_same, compile_strictly, copy_arguments, deterministic
 

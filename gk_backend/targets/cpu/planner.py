@@ -11,7 +11,7 @@ import torch
 from gk_backend.base.errors import CompileError, warn_once
 from gk_backend.compat.tensors import empty_cpu
 from gk_backend.runtime.plans import Plan, plan_by_sorting, require_room
-from gk_backend.targets.cpu.expressions import STORAGE
+from gk_backend.targets.cpu.printing.expressions import STORAGE
 from gk_backend.targets.cpu.toolchain import find_toolchain
 
 _SOURCE = """#include "plan.h"

@@ -1,139 +1,293 @@
-"""Decide the loops of a nest on a CPU.
+"""How a kernel runs on a CPU, as plain records. `scheduling/` makes them, and `printing/` turns them into C++.
 
-Threads share out tasks. A task is one point of the outer axes and one block of the blocked axes; within it, the
-other axes are loops in memory order, and each innermost loop is vectorised.
+Threads share out tasks. A task is one point of a nest's outer axes and one block of its blocked axes, and it runs a
+list of steps, of which loops hold further steps. For a softmax over rows:
+
+    nest 0: a task for each i0 < 4096; equal shares
+      t0 = accumulator of v1 (max)
+      for i1 < 1000: 8 lanes
+        feed t0
+      t1 = accumulator of v5 (sum)
+      t2 = kept v3 (exp): table over i1, on the stack
+      for i1 < 1000: 8 lanes, 2 copies
+        ...
+
+The fields under "Choices" only affect speed and rounding: `dataclasses.replace` on them gives another correct kernel.
+The others say what is computed. For another order of loops, give `scheduling.nests.schedule_nest` another `Tiling`.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import TypeAlias
 
-from gk_backend.ir.primitives import PRIMITIVES
-from gk_backend.kernel.axes import memory_order, step_along
-from gk_backend.kernel.sweeps import Sweeps
-from gk_backend.kernel.values import Kernel, Nest, Value, loaded_in
+import torch
+
+from gk_backend.kernel.values import Access, Kernel, Nest, Store, Value
 from gk_backend.symbolic import sizes
-from gk_backend.symbolic.index import Axis
+from gk_backend.symbolic.index import Axis, Index
 from gk_backend.symbolic.sizes import Size
 
-#: Owner elements in one task; their accumulators should stay in the first-level cache.
-TASK_ELEMENTS = 4096
-#: Tasks that are enough to keep the threads evenly busy.
-ENOUGH_TASKS = 16
-#: Two cache lines of floats: the narrowest block of a contiguous axis.
-NARROWEST_BLOCK = 32
-#: Memory is read well in runs of this many elements, so they need no block of neighbours.
-LONG_RUN = 128
-#: A row this short is too little work for a task.
-SHORT_ROW = 8
-#: A tile is long, so that the other operands stream; all the tiles of a nest should fit the second-level cache.
-TILE_LENGTH = 2048
-#: From this cost on, a value is worth a trip through a table.
-COSTLY = 16
-#: ... and from this one, if many rows then share it.
-DIVISION = PRIMITIVES["div"].cost
+#: The length of a task's block, for each blocked axis.
+Blocks: TypeAlias = Mapping[Axis, int]
+
+
+class Role(Enum):
+    ACCUMULATOR = "accumulator of"  # a reduction, which starts at its identity
+    RUNNING = "running total of"  # a scan, which advances wherever its value is computed
+    STAGED = "staged"  # computed by a loop of its own
+    KEPT = "kept"  # written by the first sweep that computes it, for the later ones
+    TRANSPOSED = "transposed"  # a load, copied in squares so that it can be read along the last axis
+
+    @property
+    def accumulates(self) -> bool:
+        return self in (Role.ACCUMULATOR, Role.RUNNING)
 
 
 @dataclass(frozen=True)
-class Schedule:
-    outer: tuple[Axis, ...]
-    blocks: dict[Axis, int]
-    sweeps: Sweeps
-    #: Loads that run across the innermost loop, each with the axis along which it is contiguous.
-    transposed: dict[Value, Axis]
-    #: The axes over the members of a segment, whose lengths vary with the data.
-    members: tuple[Axis, ...]
+class Temporary:
+    """Declares a variable for a value or, with axes, a table of it for each of their points in a task."""
 
-    def counts(self) -> list[Size]:
+    name: str
+    role: Role
+    value: Value
+    axes: tuple[Axis, ...] = ()
+    width: int = 1  # a row is whole vectors of this many lanes, so a last step needs no mask
+    # Choices
+    padding: int = 0  # further vectors in each row
+    on_stack: bool = True  # or in the thread's scratch memory, as a table of a symbolic size must be
+    unroll: int = 1  # of the loops that treat all its elements alike, such as to reset them
+
+    def shape(self, blocks: Blocks) -> list[Size]:
+        shape = [span(axis, blocks) for axis in self.axes]
+        if shape:
+            shape[-1] = sizes.mul(sizes.add(sizes.ceil_div(shape[-1], self.width), self.padding), self.width)
+        return shape
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Computes values here, with whatever they need: outside the loops that follow, and before any store."""
+
+    values: tuple[Value, ...]
+
+
+@dataclass(frozen=True)
+class Feed:
+    """Combines this point's term into an accumulator, or computes this point of a staged table."""
+
+    temporary: str
+
+
+@dataclass(frozen=True)
+class Finish:
+    """From here on, a temporary's value is read from it."""
+
+    temporary: str
+
+
+@dataclass(frozen=True)
+class Write:
+    store: Store
+
+
+@dataclass(frozen=True)
+class Row:
+    """What an access touches for one value of the index that it loads."""
+
+    access: Access
+    axes: tuple[Axis, ...]  # those that run within it
+    # Choices
+    nbytes: int | None  # fetched at once; None leaves a long row to `FetchWithinRow`
+
+    def within(self) -> Index:
+        """The part of the address that moves within the row."""
+        return Index(tuple((axis, self.access.address.coefficient(axis)) for axis in self.axes))
+
+
+@dataclass(frozen=True)
+class FetchRows:
+    """Prefetches the rows that a later step of an axis will pick."""
+
+    axis: Axis
+    rows: tuple[Row, ...]
+    # Choices
+    distance: int  # in steps
+
+    def __post_init__(self) -> None:
+        if self.distance < 0:  # unlike the prefetch, the load of the index can fault
+            raise ValueError("rows are fetched ahead, so the distance cannot be negative")
+
+
+@dataclass(frozen=True)
+class FetchWithinRow:
+    """Prefetches the current position in a long row, whose start an earlier `FetchRows` has found."""
+
+    access: Access
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """Prefetches an address that depends on axes alone."""
+
+    access: Access
+
+
+Prefetch: TypeAlias = FetchRows | FetchWithinRow | Fetch
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Runs its body along an axis, or along the task's block of it. A step covers `lanes * copies` points."""
+
+    axis: Axis
+    body: tuple[Step, ...]
+    feeds: tuple[str, ...]  # the temporaries from outside that it fills
+    sums: tuple[str, ...]  # those of them that add up floats along this axis
+    most_lanes: int  # what its body and the padding of tables allow; 1 unless it is an innermost loop
+    # Choices
+    lanes: int = 1
+    copies: int = 1  # vectors that are worked on side by side, statement by statement
+    unroll: int = 1
+    run: int = 0  # the steps after which its sums are set aside, to bound their rounding error; 0 for never
+    prefetches: tuple[Prefetch, ...] = ()  # at the top of each whole step
+
+    def __post_init__(self) -> None:
+        if self.lanes < 1 or self.most_lanes % self.lanes:
+            raise ValueError(f"the lanes of this loop over {self.axis} must divide {self.most_lanes}")
+        if self.copies < 1 or (self.copies > 1 and self.lanes == 1):
+            raise ValueError("a loop has one copy of its body, or several if it has lanes")
+        if self.lanes > 1 and any(isinstance(prefetch, FetchRows) for prefetch in self.prefetches):
+            raise ValueError("a loop with lanes cannot prefetch the rows that an index picks")
+
+
+Step: TypeAlias = Temporary | Compute | Loop | Feed | Finish | Write | Prefetch
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """Threads take tasks on demand, because tasks differ in length."""
+
+    # Choices
+    most_tasks: int  # in one chunk
+    per_thread: int  # chunks get shorter until there are this many for each thread
+
+
+@dataclass(frozen=True)
+class Hubs:
+    """Segments so long that all threads must share them. They wait for a second pass over the tasks."""
+
+    axes: tuple[Axis, ...]  # over the members of a segment
+    # Choices
+    pieces: int  # of each hub, whatever the number of threads, so that its result does not depend on that
+    member_work: int  # the simple operations that one member is taken for
+
+
+@dataclass(frozen=True)
+class NestSchedule:
+    nest: Nest = field(repr=False)
+    outer: tuple[Axis, ...]
+    steps: tuple[Step, ...]  # of one task
+    # Choices
+    blocks: Blocks  # their lengths; which axes are blocked belongs to the Tiling
+    work: Size  # twice the simple operations of all tasks, roughly; decides at run time how many threads wake
+    chunks: Chunks | None  # None gives each thread an equal share
+    hubs: Hubs | None
+
+    def task_digits(self) -> list[Size]:
         """The digits of a task's number, outermost first."""
         return [axis.extent for axis in self.outer] + [sizes.ceil_div(a.extent, n) for a, n in self.blocks.items()]
 
 
-def schedule(nest: Nest, kernel: Kernel) -> Schedule:
-    order = memory_order(nest, kernel)
-    transposed = _transposed_loads(nest, kernel, order)
-    if transposed:
-        blocks = _tile(list(transposed.values()), order[-1], kernel)
-        looped = list(blocks)
-    elif not nest.inner and len(order) > 1 and (width := kernel.hint(order[-1].extent)) <= SHORT_ROW:
-        rows, columns = looped = order[-2:]
-        blocks = _blocked(rows, kernel.hint(rows.extent), TASK_ELEMENTS // SHORT_ROW, 0, False)
-        cost = sum(value.cost for value in nest.values if value.axes >= {rows, columns})
-        if cost >= COSTLY and width <= SHORT_ROW // 2 < kernel.hint(rows.extent):
-            order = [*order[:-2], columns, rows]  # full vectors are worth strided moves
-    else:
-        looped, blocks = _loops_of_a_task(nest, kernel, order)
-    outer = tuple(axis for axis in order if axis in nest.owner and axis not in looped)
-    loops = sorted((axis for axis in order if axis not in outer), key=lambda axis: not axis.ragged)
-    members = tuple(axis for axis in loops if loaded_in(axis.limits))
-    return Schedule(outer, blocks, Sweeps(loops, True, _staged(nest, kernel, loops)), transposed, members)
+@dataclass(frozen=True)
+class Schedule:
+    kernel: Kernel = field(repr=False)  # specialised
+    nests: tuple[NestSchedule, ...]
+
+    def dump(self) -> str:
+        lines = []
+        for number, nest in enumerate(self.nests):
+            lines += [f"nest {number}: {_tasks(nest)}", *_listed(nest.steps, self.kernel, nest.blocks, "  ")]
+        return "".join(f"{line}\n" for line in lines)
 
 
-def _tile(across: list[Axis], along: Axis, kernel: Kernel) -> dict[Axis, int]:
-    longest = max(NARROWEST_BLOCK, TILE_LENGTH >> (len(across) - 1).bit_length())
-    length = min(longest, 1 << (kernel.hint(along.extent) - 1).bit_length())
-    return {across[0]: max(NARROWEST_BLOCK, TILE_LENGTH // length), along: length}
+def span(axis: Axis, blocks: Blocks) -> Size:
+    """How much of an axis one task covers."""
+    return blocks.get(axis, axis.extent)
 
 
-def _loops_of_a_task(nest: Nest, kernel: Kernel, order: list[Axis]) -> tuple[list[Axis], dict[Axis, int]]:
-    """The owner axes that a task loops over, from the innermost until it is full, and the block of the last."""
-    bounding = {axis for ragged in nest.inner for axis in ragged.axes if axis is not ragged}
-    first_loop = next((i for i, axis in enumerate(order) if axis not in nest.owner), len(order) - 1)
-    inside = [axis for axis in order[first_loop:] if axis in nest.owner and axis not in bounding]
-    inside = [axis for axis in inside if _run_within(axis, order, nest, kernel) < LONG_RUN]
-    looped, room = [], TASK_ELEMENTS
-    for axis in reversed(inside):
-        looped.append(axis)
-        extent = max(1, kernel.hint(axis.extent))
-        if extent > room or axis is inside[0]:
-            others = kernel.hint(sizes.product(a.extent for a in nest.owner if a not in looped))
-            return looped, _blocked(axis, extent, room, others, bool(nest.inner))
-        room //= extent
-    return looped, {}
+def element_bytes(value: Value) -> int:
+    """In a lane or a table, where a bool is a mask of 32 bits."""
+    return max(4, value.dtype.itemsize)
 
 
-def _run_within(axis: Axis, order: list[Axis], nest: Nest, kernel: Kernel) -> int:
-    """The points of the inner axes that lie within one step of an owner axis, such as a channel's pixels."""
-    within = order[order.index(axis) + 1 :]
-    return kernel.hint(sizes.product(a.extent for a in within if a not in nest.owner and not a.ragged))
+def counts_in_int32(value: Value, axis: Axis) -> bool:
+    """Whether a value is a position along the axis as an int32, which needs no 64-bit lanes."""
+    narrowed = value.op == "cast" and value.dtype == torch.int32 and value.args[0].op == "index"
+    return narrowed and value.args[0].attr.stride(axis) == 1
 
 
-def _blocked(axis: Axis, extent: int, room: int, other_tasks: int, reduces: bool) -> dict[Axis, int]:
-    block = 1 << room.bit_length() - 1
-    if reduces and other_tasks < ENOUGH_TASKS:
-        narrowest = max(1, NARROWEST_BLOCK * room // TASK_ELEMENTS)
-        block = min(block, max(1 << (extent * other_tasks // ENOUGH_TASKS).bit_length(), narrowest))
-    return {} if isinstance(axis.extent, int) and axis.extent <= block else {axis: block}
+# The text of a schedule
 
 
-def _transposed_loads(nest: Nest, kernel: Kernel, order: list[Axis]) -> dict[Value, Axis]:
-    """In an elementwise nest, the loads to pass through a tile; all are contiguous along the same other axis."""
-    if nest.inner or len(order) < 2 or kernel.hint(order[-1].extent) < 16:
-        return {}
-    found: dict[Value, Axis] = {}
-    for value in nest.values:
-        if value.op == "load" and not value.operands and step_along(value.attr.address, order[-1], kernel) >= 16:
-            address = value.attr.address
-            across = next((a for a in order[:-1] if address.stride(a) == 1 and kernel.hint(a.extent) >= 16), None)
-            if across and address.stride(order[-1]) is not None and set(found.values()) <= {across}:
-                found[value] = across
-    return found
+def _tasks(nest: NestSchedule) -> str:
+    parts = [*map(_range, nest.outer), *(f"block of {n} in {_range(axis)}" for axis, n in nest.blocks.items())]
+    tasks = f"a task for each {' and '.join(parts)}" if parts else "one task"
+    sharing = f"chunks of up to {nest.chunks.most_tasks} on demand" if nest.chunks else "equal shares"
+    return f"{tasks}; {sharing}" + (f"; hubs in {nest.hubs.pieces} pieces" if nest.hubs else "")
 
 
-def _staged(nest: Nest, kernel: Kernel, loops: list[Axis]) -> frozenset[Value]:
-    """Values that a loop would compute over and over, or without lanes. They get a loop of their own, and a table."""
-    regular = frozenset(axis for axis in loops if not loaded_in(axis.limits))
-    costs: dict[Value, int] = {}
-    staged = set()
-    for value in nest.values:
-        along = value.axes & regular
-        same = [operand for operand in value.operands if operand.axes & regular == along]
-        costs[value] = 0 if value.op == "reduce" else value.cost + max(map(costs.__getitem__, same), default=0)
-        for operand in value.args:
-            own = operand.axes & regular
-            if own and own < along and operand.dtype.is_floating_point and not any(axis.ragged for axis in own):
-                around = [axis.extent for axis in loops[: max(map(loops.index, own))] if axis in along - own]
-                worth = costs[operand] >= (DIVISION if kernel.hint(sizes.product(around)) >= COSTLY else COSTLY)
-                if worth and kernel.hint(sizes.product(axis.extent for axis in own)) <= TASK_ELEMENTS:
-                    staged.add(operand)
-    return frozenset(staged)
+def _listed(steps: Iterable[Step], kernel: Kernel, blocks: Blocks, indent: str) -> Iterator[str]:
+    for step in steps:
+        if text := _described(step, kernel, blocks):
+            yield indent + text
+        if isinstance(step, Loop):
+            yield from _listed((*step.prefetches, *step.body), kernel, blocks, indent + "  ")
+
+
+def _described(step: Step, kernel: Kernel, blocks: Blocks) -> str | None:
+    def buffer(access: Access) -> str:
+        return kernel.buffers[access.slot].name
+
+    match step:
+        case Temporary(name, role, value, axes):
+            return _with_details(
+                f"{name} = {role.value} {value} ({value.combiner if role.accumulates else value.op})",
+                bool(axes) and f"table over {' x '.join(map(str, axes))}",
+                bool(axes) and ("on the stack" if step.on_stack else "in scratch memory"),
+                step.padding > 0 and f"rows padded by {step.padding * step.width}",
+                step.unroll > 1 and f"unrolled {step.unroll} times",
+            )
+        case Loop(axis):
+            return _with_details(
+                f"for {axis} in the block" if axis in blocks else f"for {_range(axis)}",
+                step.lanes > 1 and f"{step.lanes} lanes",
+                step.copies > 1 and f"{step.copies} copies",
+                step.unroll > 1 and f"unrolled {step.unroll} times",
+                step.run > 0 and f"sets aside {' and '.join(step.sums)} every {step.run} steps",
+            )
+        case Feed(name):
+            return f"feed {name}"
+        case Write(store):
+            return f"write {buffer(store.access)}"
+        case FetchRows(axis, rows, distance):
+            amounts = ["by lines" if row.nbytes is None else f"{row.nbytes} bytes" for row in rows]
+            named = [f"{buffer(row.access)} ({amount})" for row, amount in zip(rows, amounts, strict=True)]
+            return f"prefetch rows at {axis} + {distance}: {', '.join(named) or 'none'}"
+        case FetchWithinRow(access):
+            return f"prefetch a line of the later row of {buffer(access)}"
+        case Fetch(access):
+            return f"prefetch {buffer(access)}[{access.address}]"
+        case Compute() | Finish():  # their places follow from the other steps
+            return None
+
+
+def _range(axis: Axis) -> str:
+    return f"{axis} in [{axis.start}, {axis.stop})" if axis.ragged else f"{axis} < {sizes.code(axis.extent)}"
+
+
+def _with_details(head: str, *details: str | bool) -> str:
+    given = [detail for detail in details if isinstance(detail, str)]
+    return f"{head}: {', '.join(given)}" if given else head

@@ -15,7 +15,9 @@ from gk_backend.kernel.values import Check, Kernel
 from gk_backend.runtime.target import Fit, Run, Source, Variant
 from gk_backend.symbolic import sizes as symbolic
 from gk_backend.symbolic.shape_function import function_of
-from gk_backend.targets.cpu.printer import Entry, print_kernel
+from gk_backend.targets.cpu.printing.functions import Entry, print_kernel
+from gk_backend.targets.cpu.schedule import Schedule
+from gk_backend.targets.cpu.scheduling.nests import schedule_kernel
 from gk_backend.targets.cpu.toolchain import Toolchain
 
 #: A width up to this is a constant of a close variant.
@@ -42,9 +44,12 @@ class CpuTarget:
     def classifier(self, kernel: Kernel) -> Callable[..., tuple[int, ...]]:
         return function_of(kernel.sizes, "".join(f"{symbol}, " for symbol in kernel.sizes if symbol in kernel.widths))
 
-    def generate(self, kernel: Kernel, variant: tuple[int | None, ...]) -> Source:
+    def schedule(self, kernel: Kernel, variant: tuple[int | None, ...]) -> Schedule:
         fixed = {symbol: size for symbol, size in zip(kernel.sizes, variant, strict=True) if size is not None}
-        return Source(*print_kernel(specialised(kernel, fixed), self.toolchain.vector_bytes))
+        return schedule_kernel(specialised(kernel, fixed), self.toolchain.vector_bytes)
+
+    def generate(self, kernel: Kernel, variant: tuple[int | None, ...]) -> Source:
+        return Source(*print_kernel(self.schedule(kernel, variant)))
 
     def build(self, sources: Sequence[Source]) -> list[Variant | CompileError]:
         libraries = self.toolchain.build([source.text for source in sources])

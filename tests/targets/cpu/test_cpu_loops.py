@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from gk_backend.targets.cpu import loops
+from gk_backend.targets.cpu.scheduling import loops
 from support import check, compile_strictly
 
 both_kinds_of_size = pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])

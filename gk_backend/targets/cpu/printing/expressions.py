@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain, count
 
 import torch
 
 from gk_backend.ir.dtypes import Number
 from gk_backend.ir.primitives import COMBINERS
 from gk_backend.kernel.values import Buffer, Check, Nest, Store, Value
-from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Atom, Axis, Index, Loaded
 from gk_backend.symbolic.sizes import Size
+from gk_backend.targets.cpu.printing.code import Code
+from gk_backend.targets.cpu.schedule import Blocks, Temporary, counts_in_int32
 
 STORAGE = {
     torch.float32: "f32",
@@ -52,12 +51,6 @@ def literal(number: Number, dtype: torch.dtype) -> str:
     return f'__builtin_nan{suffix}("")' if math.isnan(number) else f"{'-' * (number < 0)}__builtin_inf{suffix}()"
 
 
-def counts_in_int32(value: Value, axis: Axis) -> bool:
-    """Whether a value is a position along the axis as an int32, which needs no 64-bit lanes."""
-    narrowed = value.op == "cast" and value.dtype == torch.int32 and value.args[0].op == "index"
-    return narrowed and value.args[0].attr.stride(axis) == 1
-
-
 def _with_tame_nans(nest: Nest, buffers: tuple[Buffer, ...]) -> set[Value]:
     """The floats whose NaNs can only be a bfloat16's or the processor's own, and so survive any rounding."""
     tame: set[Value] = set()
@@ -76,55 +69,46 @@ class Lanes:
     axis: Axis
     width: int
     count: str | None = None
-
-
-def interleaved(lines: list[str], lanes: Lanes, copies: int) -> list[str]:
-    """A straight-line loop body for several consecutive vectors, statement by statement. They share accumulators."""
-    own = re.findall(r"auto (\w+) =", "\n".join(lines))
-
-    def copy(number: int) -> list[str]:
-        names = {name: f"{name}_{number}" for name in own}
-        names[str(lanes.axis)] = f"({lanes.axis} + {number * lanes.width})"
-        return [re.sub(r"\w+", lambda word: names.get(word[0], word[0]), line) for line in lines]
-
-    return list(chain.from_iterable(zip(lines, *map(copy, range(1, copies)), strict=True)))
+    offset: int = 0  # of the first lane from the loop's variable, in a later copy of the body
 
 
 @dataclass(frozen=True)
-class Table:
-    """A value for every point of some looped axes. Rows are padded, so a last step needs no mask."""
+class Variable:
+    """A temporary that has been declared."""
 
+    temporary: Temporary
     name: str
-    steps: dict[Axis, Size]
-    address: str
+    steps: dict[Axis, str]  # between the elements of a table; empty for a scalar
+    length: Size
+
+    @property
+    def pointer(self) -> str:
+        return self.name if self.steps else f"&{self.name}"
 
 
-class Statements:
-    def __init__(self, nest: Nest, buffers: tuple[Buffer, ...], checks: list[Check]) -> None:
-        self.buffers, self.checks, self.tame = buffers, checks, _with_tame_nans(nest, buffers)
-        self.lines: list[str] = []
-        self.known: dict[Value, str | Table] = {}
+class Expressions:
+    """Prints a value where it is first needed, and remembers it until that scope ends."""
+
+    def __init__(
+        self, code: Code, nest: Nest, blocks: Blocks, buffers: tuple[Buffer, ...], checks: list[Check]
+    ) -> None:
+        self.code, self.blocks, self.buffers, self.checks = code, blocks, buffers, checks
+        self.tame = _with_tame_nans(nest, buffers)
+        self.known: dict[Value, str | Variable] = {}  # a name, or a table to read it from
+        self.running: dict[Value, Variable] = {}  # the total of each scan
+        self.keeping: dict[Value, Variable] = {}  # the table to write a value to once it is computed
         self.lanes: Lanes | None = None
-        self._depth = 1
-        self._numbers = count()
-
-    def line(self, text: str) -> None:
-        self.lines.append("    " * self._depth + text)
-
-    def fresh(self, stem: str = "v") -> str:
-        return f"{stem}{next(self._numbers)}"
 
     @contextmanager
-    def block(self, head: str = "", lanes: Lanes | None = None, end: str = "}") -> Iterator[None]:
-        """A scope: what is computed inside it is forgotten after it."""
+    def scope(self, lanes: Lanes | None = None) -> Iterator[None]:
+        """What is computed inside it is forgotten after it."""
         outside = dict(self.known), self.lanes
-        self.line(f"{head} {{".lstrip())
-        self._depth += 1
         self.lanes = lanes
         yield
         self.known, self.lanes = outside
-        self._depth -= 1
-        self.line(end)
+
+    def pointer(self, slot: int) -> str:
+        return self.code.parameter(self.buffers[slot].name)
 
     def varies(self, item: Value | Index | Atom) -> bool:
         return self.lanes is not None and self.lanes.axis in item.axes
@@ -142,16 +126,11 @@ class Statements:
             if missing:
                 pending += reversed(missing)
             elif pending.pop() not in self.known:
-                self.known[top] = self._compute(top)
+                self.known[top] = self.compute(top)
         held = self.known[value]
-        if isinstance(held, Table):
-            held = self.known[value] = self.let(self.read_table(held))
+        if isinstance(held, Variable):
+            held = self.known[value] = self.code.let(self.read(held))
         return held
-
-    def let(self, expression: str) -> str:
-        name = self.fresh()
-        self.line(f"auto {name} = {expression};")
-        return name
 
     def spread(self, value: Value, vector: bool = True) -> str:
         """The value, on every lane if a vector is wanted."""
@@ -169,48 +148,64 @@ class Statements:
 
     def index(self, index: Index, vector: bool = False) -> str:
         """An index at the first lane, or as a vector."""
-        parts = [self._atom(atom, vector) + f"*{sizes.code(scale)}" * (scale != 1) for atom, scale in index.terms]
-        return " + ".join(parts + [sizes.code(index.constant)] * (index.constant != 0)) or "0"
+        parts = [self._atom(atom, vector) + f"*{self.code.size(scale)}" * (scale != 1) for atom, scale in index.terms]
+        return " + ".join(parts + [self.code.size(index.constant)] * (index.constant != 0)) or "0"
 
     def _atom(self, atom: Atom, vector: bool) -> str:
         if isinstance(atom, Axis):
             spread = vector and self.lanes and atom is self.lanes.axis
-            return f"({atom} + iota<i64, {self.lanes.width}>())" if spread and self.lanes else str(atom)
+            first = self._position(atom)
+            return f"({first} + iota<i64, {self.lanes.width}>())" if spread and self.lanes else first
         if isinstance(atom, Loaded):
             name = self.name(atom.value)
             return name if atom.value.dtype == torch.int64 else f"cast<i64>({name})"
-        divisor = atom.divisor if isinstance(atom.divisor, int) else f"most({sizes.code(atom.divisor)}, 1)"
+        divisor = atom.divisor if isinstance(atom.divisor, int) else f"most({self.code.size(atom.divisor)}, 1)"
         return f"(({self.index(atom.index, vector)}) {'%' if atom.remainder else '/'} {divisor})"
 
-    def _compute(self, value: Value) -> str:
+    def _position(self, axis: Axis) -> str:
+        """At the first lane."""
+        shifted = self.lanes and self.lanes.offset and axis is self.lanes.axis
+        return f"({axis} + {self.lanes.offset})" if shifted and self.lanes else str(axis)
+
+    def compute(self, value: Value) -> str:
+        """A new variable for a value whose operands are at hand."""
+        if value.op == "running":
+            self.accumulate(self.running[value], self.spread(value.args[0]))
+            return self.code.let(self.read(self.running[value]))
+        name = self._operation(value)
+        if value in self.keeping:
+            self.write(self.keeping[value], name)
+        return name
+
+    def _operation(self, value: Value) -> str:
         vector, op = self.varies(value), value.op
         if op == "after":
-            return self.let(self.spread(value.args[0], vector))
+            return self.code.let(self.spread(value.args[0], vector))
         if op == "load":
-            return self.let(self._load(value))
+            return self.code.let(self._load(value))
         if op in ("checked", "divisor"):
             return self._checked(value)
         if op in ("index", "negative"):
             index = self.index(value.attr, True) if vector else f"i64({self.index(value.attr)})"
-            return self.let(index if op == "index" else f"less({index}, {self.splat('i64(0)', vector)})")
+            return self.code.let(index if op == "index" else f"less({index}, {self.splat('i64(0)', vector)})")
         if self.lanes and vector and counts_in_int32(value, self.lanes.axis):
             first = self.splat(f"i32({self.index(value.args[0].attr)})")
-            return self.let(f"{first} + iota<i32, {self.lanes.width}>()")
+            return self.code.let(f"{first} + iota<i32, {self.lanes.width}>()")
         args = [self.spread(arg, vector) for arg in value.args]
         source = value.args[0].dtype
         if op == "cast" and value.dtype == torch.bool:
-            return self.let(f"not_equal({args[0]}, {self.splat(literal(0, source), vector)})")
+            return self.code.let(f"not_equal({args[0]}, {self.splat(literal(0, source), vector)})")
         if op == "cast" and source == torch.bool:
             args[0] += " & 1"
         template = {"cast": value.dtype, "bitcast": value.dtype, "narrow": value.attr}.get(op)
         kind = f"<{self._storage(template, value.args[0])}>" if template else ""
-        return self.let(f"gk::{op}{kind}({', '.join(args)})")
+        return self.code.let(f"gk::{op}{kind}({', '.join(args)})")
 
     def _storage(self, dtype: torch.dtype, source: Value) -> str:
         return "tame_bf16" if dtype == torch.bfloat16 and source in self.tame else STORAGE[dtype]
 
     def _load(self, value: Value) -> str:
-        pointer, address = self.buffers[value.attr.slot].name, value.attr.address
+        pointer, address = self.pointer(value.attr.slot), value.attr.address
         guard = value.args[0] if value.args else None
         zero = literal(0, value.dtype)
         if not self.lanes or not self.varies(address):
@@ -229,18 +224,18 @@ class Statements:
         if masked:
             return f"load_where<{width}>({start}, {self.live(guard, True)})"
         text = f"load<{width}>({start}{f', {tail}' if tail else ''})"
-        text = text if step == 1 else f"load_strided<{width}>({start}, {sizes.code(step)}, {tail or width})"
+        text = text if step == 1 else f"load_strided<{width}>({start}, {self.code.size(step)}, {tail or width})"
         return text if guard is None else f"{self.name(guard)} ? {text} : {self.splat(zero)}"
 
     def _checked(self, value: Value) -> str:
         check, vector = value.attr, self.varies(value)
-        given, extent = self.spread(value.args[0], vector), f"i64({sizes.code(check.extent)})"
+        given, extent = self.spread(value.args[0], vector), f"i64({self.code.size(check.extent)})"
         if value.op == "divisor":
-            result, given = self.let(given), self.splat("i64(0)", vector)
+            result, given = self.code.let(given), self.splat("i64(0)", vector)
             bad = f"equal({result}, {self.splat(literal(0, value.dtype), vector)})"
         else:
-            given = self.let(f"cast<i64>({given})") if value.args[0].dtype != torch.int64 else given
-            result = self.let(f"{given} + ({given} >> 63 & {extent})" if check.wraps else given)
+            given = self.code.let(f"cast<i64>({given})") if value.args[0].dtype != torch.int64 else given
+            result = self.code.let(f"{given} + ({given} >> 63 & {extent})" if check.wraps else given)
             zero, limit = self.splat("i64(0)"), self.splat(extent)
             bad = (
                 f"(less({result}, {zero}) | less_equal({limit}, {result}))"
@@ -252,55 +247,71 @@ class Statements:
         culprit = f"first_where({bad}, {given})" if vector else given
         number = self.checks.index(check) + 1
         number *= 1 if value.op == "checked" else -1
-        self.line(f"if (any({bad})) return fail(failure, {number}, {culprit}, {extent});")
+        self.code.line(f"if (any({bad})) return fail(failure, {number}, {culprit}, {extent});")
         return result
 
-    def read_table(self, table: Table) -> str:
-        start = f"{table.name} + {table.address}"
-        if not self.lanes or self.lanes.axis not in table.steps:
+    def read(self, variable: Variable) -> str:
+        if not variable.steps:
+            return variable.name
+        start = self._element(variable)
+        if not self.lanes or self.lanes.axis not in variable.steps:
             return f"load<1>({start})"
-        width, step = self.lanes.width, table.steps[self.lanes.axis]
-        if step == 1:
+        width, step = self.lanes.width, variable.steps[self.lanes.axis]
+        if step == "1":
             return f"load<{width}>({start})"
-        return f"load_strided<{width}>({start}, {sizes.code(step)}, {self.lanes.count or width})"
+        return f"load_strided<{width}>({start}, {step}, {self.lanes.count or width})"
 
-    def write_table(self, table: Table, text: str) -> None:
-        start = f"{table.name} + {table.address}"
-        if not self.lanes or self.lanes.axis not in table.steps:
-            self.line(f"store<1>({start}, {text});")
-        elif table.steps[self.lanes.axis] == 1:
-            self.line(f"store<{self.lanes.width}>({start}, {text});")
-        else:
-            step, width = sizes.code(table.steps[self.lanes.axis]), self.lanes.width
-            self.line(f"store_strided<{width}>({start}, {step}, {text}, {self.lanes.count or width});")
+    def write(self, variable: Variable, text: str) -> None:
+        if not variable.steps:
+            return self.code.line(f"{variable.name} = {text};")
+        start = self._element(variable)
+        if not self.lanes or self.lanes.axis not in variable.steps:
+            return self.code.line(f"store<1>({start}, {text});")
+        width, step = self.lanes.width, variable.steps[self.lanes.axis]
+        if step == "1":
+            return self.code.line(f"store<{width}>({start}, {text});")
+        return self.code.line(f"store_strided<{width}>({start}, {step}, {text}, {self.lanes.count or width});")
+
+    def accumulate(self, variable: Variable, text: str) -> None:
+        self.write(variable, f"gk::{COMBINERS[variable.temporary.value.combiner]}({self.read(variable)}, {text})")
+
+    def _element(self, table: Variable) -> str:
+        """The address of the current point in a table, which covers only the task's blocks."""
+        parts = [table.name]
+        for axis, step in table.steps.items():
+            position = self._position(axis)
+            parts.append(f"({position} - {axis}_start)*{step}" if axis in self.blocks else f"{position}*{step}")
+        return " + ".join(parts)
 
     def store(self, store: Store) -> None:
-        pointer, address = self.buffers[store.access.slot].name, store.access.address
-        combine = COMBINERS.get(store.combiner or "")
+        pointer, address = self.pointer(store.access.slot), store.access.address
+        combine = COMBINERS.get(store.combiner) if store.combiner else None
         if self._storage(self.buffers[store.access.slot].dtype, store.value) == "tame_bf16" and not combine:
             pointer = f"(tame_bf16*){pointer}"
 
-        def write(width: int, start: str, text: str, tail: str = "") -> str:
+        def put(width: int, start: str, text: str, tail: str = "") -> str:
             text = f"gk::{combine}(load<{width}>({start}{tail}), {text})" if combine else text
             return f"store<{width}>({start}, {text}{tail});"
 
         guard = "" if store.guard is None else f"if ({self.name(store.guard)}) "
         if not self.lanes:
-            return self.line(guard + write(1, f"{pointer} + {self.index(address)}", self.name(store.value)))
+            return self.code.line(guard + put(1, f"{pointer} + {self.index(address)}", self.name(store.value)))
         width, tail, step = self.lanes.width, self.lanes.count, address.stride(self.lanes.axis)
         text, masked = self.spread(store.value), store.guard is not None and self.varies(store.guard)
         if step == 1 and not masked:
-            return self.line(
-                guard + write(width, f"{pointer} + {self.index(address)}", text, f", {tail}" if tail else "")
+            return self.code.line(
+                guard + put(width, f"{pointer} + {self.index(address)}", text, f", {tail}" if tail else "")
             )
         if step and not masked and not combine:
             start = f"{pointer} + {self.index(address)}"
-            return self.line(f"{guard}store_strided<{width}>({start}, {sizes.code(step)}, {text}, {tail or width});")
+            return self.code.line(
+                f"{guard}store_strided<{width}>({start}, {self.code.size(step)}, {text}, {tail or width});"
+            )
         # Lanes may meet at one address, so they take turns.
-        offsets = self.let(
+        offsets = self.code.let(
             self.index(address, True) if self.varies(address) else self.splat(f"i64({self.index(address)})")
         )
         guard = f"if (lane({self.name(store.guard)}, l)) " if masked and store.guard else guard
-        each = write(1, f"{pointer} + lane({offsets}, l)", f"lane({self.let(text)}, l)")
+        each = put(1, f"{pointer} + lane({offsets}, l)", f"lane({self.code.let(text)}, l)")
         unrolled = "" if tail else f'_Pragma("GCC unroll {width}") '  # a fixed lane is read from its register
-        return self.line(f"{unrolled}for (int l = 0; l < {tail or width}; ++l) {guard}{each}")
+        return self.code.line(f"{unrolled}for (int l = 0; l < {tail or width}; ++l) {guard}{each}")

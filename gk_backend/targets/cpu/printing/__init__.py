@@ -1,0 +1,1 @@
+"""Prints a schedule as C++, and chooses nothing."""

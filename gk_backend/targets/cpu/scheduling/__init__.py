@@ -1,0 +1,1 @@
+"""Makes every choice about a kernel's loops, and prints nothing."""

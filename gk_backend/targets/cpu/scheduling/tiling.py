@@ -1,0 +1,140 @@
+"""Cut a nest into tasks, and order the loops within one.
+
+A task is one point of the outer axes and one block of the blocked axes; within it, the other axes are loops in
+memory order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from gk_backend.ir.primitives import PRIMITIVES
+from gk_backend.kernel.axes import memory_order, step_along
+from gk_backend.kernel.values import Kernel, Nest, Value, loaded_in
+from gk_backend.symbolic import sizes
+from gk_backend.symbolic.index import Axis
+from gk_backend.targets.cpu.schedule import Blocks
+
+#: Owner elements in one task; their accumulators should stay in the first-level cache.
+TASK_ELEMENTS = 4096
+#: Tasks that are enough to keep the threads evenly busy.
+ENOUGH_TASKS = 16
+#: Two cache lines of floats: the narrowest block of a contiguous axis.
+NARROWEST_BLOCK = 32
+#: Memory is read well in runs of this many elements, so they need no block of neighbours.
+LONG_RUN = 128
+#: A row this short is too little work for a task.
+SHORT_ROW = 8
+#: A tile is long, so that the other operands stream; all the tiles of a nest should fit the second-level cache.
+TILE_LENGTH = 2048
+#: From this cost on, a value is worth a trip through a table.
+COSTLY = 16
+#: ... and from this one, if many rows then share it.
+DIVISION = PRIMITIVES["div"].cost
+
+
+@dataclass(frozen=True)
+class Tiling:
+    outer: tuple[Axis, ...]
+    blocks: Blocks
+    loops: tuple[Axis, ...]  # the axes that a task loops over, outermost first
+    #: Values that get a loop of their own, and a table.
+    staged: frozenset[Value]
+    #: Loads that run across the innermost loop, each with the axis along which it is contiguous.
+    transposed: Mapping[Value, Axis]
+
+    @cached_property
+    def members(self) -> tuple[Axis, ...]:
+        """The axes over the members of a segment, whose lengths vary with the data."""
+        return tuple(axis for axis in self.loops if loaded_in(axis.limits))
+
+
+def choose_tiling(nest: Nest, kernel: Kernel) -> Tiling:
+    order = memory_order(nest, kernel)
+    transposed = _transposed_loads(nest, kernel, order)
+    if transposed:
+        blocks = _tile(list(transposed.values()), order[-1], kernel)
+        looped = list(blocks)
+    elif not nest.inner and len(order) > 1 and (width := kernel.hint(order[-1].extent)) <= SHORT_ROW:
+        rows, columns = looped = order[-2:]
+        blocks = _blocked(rows, kernel.hint(rows.extent), TASK_ELEMENTS // SHORT_ROW, 0, False)
+        cost = sum(value.cost for value in nest.values if value.axes >= {rows, columns})
+        if cost >= COSTLY and width <= SHORT_ROW // 2 < kernel.hint(rows.extent):
+            order = [*order[:-2], columns, rows]  # full vectors are worth strided moves
+    else:
+        looped, blocks = _loops_of_a_task(nest, kernel, order)
+    outer = tuple(axis for axis in order if axis in nest.owner and axis not in looped)
+    loops = sorted((axis for axis in order if axis not in outer), key=lambda axis: not axis.ragged)
+    return Tiling(outer, blocks, tuple(loops), _staged(nest, kernel, loops), transposed)
+
+
+def _tile(across: list[Axis], along: Axis, kernel: Kernel) -> dict[Axis, int]:
+    longest = max(NARROWEST_BLOCK, TILE_LENGTH >> (len(across) - 1).bit_length())
+    length = min(longest, 1 << (kernel.hint(along.extent) - 1).bit_length())
+    return {across[0]: max(NARROWEST_BLOCK, TILE_LENGTH // length), along: length}
+
+
+def _loops_of_a_task(nest: Nest, kernel: Kernel, order: list[Axis]) -> tuple[list[Axis], dict[Axis, int]]:
+    """The owner axes that a task loops over, from the innermost until it is full, and the block of the last."""
+    bounding = {axis for ragged in nest.inner for axis in ragged.axes if axis is not ragged}
+    first_loop = next((i for i, axis in enumerate(order) if axis not in nest.owner), len(order) - 1)
+    inside = [axis for axis in order[first_loop:] if axis in nest.owner and axis not in bounding]
+    inside = [axis for axis in inside if _run_within(axis, order, nest, kernel) < LONG_RUN]
+    looped, room = [], TASK_ELEMENTS
+    for axis in reversed(inside):
+        looped.append(axis)
+        extent = max(1, kernel.hint(axis.extent))
+        if extent > room or axis is inside[0]:
+            others = kernel.hint(sizes.product(a.extent for a in nest.owner if a not in looped))
+            return looped, _blocked(axis, extent, room, others, bool(nest.inner))
+        room //= extent
+    return looped, {}
+
+
+def _run_within(axis: Axis, order: list[Axis], nest: Nest, kernel: Kernel) -> int:
+    """The points of the inner axes that lie within one step of an owner axis, such as a channel's pixels."""
+    within = order[order.index(axis) + 1 :]
+    return kernel.hint(sizes.product(a.extent for a in within if a not in nest.owner and not a.ragged))
+
+
+def _blocked(axis: Axis, extent: int, room: int, other_tasks: int, reduces: bool) -> dict[Axis, int]:
+    block = 1 << room.bit_length() - 1
+    if reduces and other_tasks < ENOUGH_TASKS:
+        narrowest = max(1, NARROWEST_BLOCK * room // TASK_ELEMENTS)
+        block = min(block, max(1 << (extent * other_tasks // ENOUGH_TASKS).bit_length(), narrowest))
+    return {} if isinstance(axis.extent, int) and axis.extent <= block else {axis: block}
+
+
+def _transposed_loads(nest: Nest, kernel: Kernel, order: list[Axis]) -> dict[Value, Axis]:
+    """In an elementwise nest, the loads to pass through a tile; all are contiguous along the same other axis."""
+    if nest.inner or len(order) < 2 or kernel.hint(order[-1].extent) < 16:
+        return {}
+    found: dict[Value, Axis] = {}
+    for value in nest.values:
+        if value.op == "load" and not value.operands and step_along(value.attr.address, order[-1], kernel) >= 16:
+            address = value.attr.address
+            across = next((a for a in order[:-1] if address.stride(a) == 1 and kernel.hint(a.extent) >= 16), None)
+            if across and address.stride(order[-1]) is not None and set(found.values()) <= {across}:
+                found[value] = across
+    return found
+
+
+def _staged(nest: Nest, kernel: Kernel, loops: list[Axis]) -> frozenset[Value]:
+    """Values that a loop would compute over and over, or without lanes."""
+    regular = frozenset(axis for axis in loops if not loaded_in(axis.limits))
+    costs: dict[Value, int] = {}
+    staged = set()
+    for value in nest.values:
+        along = value.axes & regular
+        same = [operand for operand in value.operands if operand.axes & regular == along]
+        costs[value] = 0 if value.op == "reduce" else value.cost + max(map(costs.__getitem__, same), default=0)
+        for operand in value.args:
+            own = operand.axes & regular
+            if own and own < along and operand.dtype.is_floating_point and not any(axis.ragged for axis in own):
+                around = [axis.extent for axis in loops[: max(map(loops.index, own))] if axis in along - own]
+                worth = costs[operand] >= (DIVISION if kernel.hint(sizes.product(around)) >= COSTLY else COSTLY)
+                if worth and kernel.hint(sizes.product(axis.extent for axis in own)) <= TASK_ELEMENTS:
+                    staged.add(operand)
+    return frozenset(staged)
