@@ -25,6 +25,7 @@ setup(
         "platformdirs",
         "tabulate",
         "tqdm",
+        "typing-extensions",
         f"triton>=3.6; {TRITON_HAS_WHEELS}",
     ],
     extras_require={

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from unittest import mock
 
 import pytest
 import torch
@@ -57,7 +58,8 @@ class Case:
         set_threads(THREADS)
         machines_of = {}
         for machine in self.machines:
-            machines_of.setdefault(self._before_and_after(machine), []).append(machine)
+            with mock.patch("gk_backend.base.machine._prefers_onednn", lambda: True):
+                machines_of.setdefault(self._before_and_after(machine), []).append(machine)
         changes = any(before != after for before, after in machines_of)
         assert changes == self.changes, f"{self.pass_name} {'changes' if changes else 'leaves'} {self.fn.__name__}"
         expected.check(self.file, self._text(machines_of))

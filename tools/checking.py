@@ -15,6 +15,7 @@ import gk_backend
 from contender import tensors
 from forms import Forms
 from gk_backend.inspector.display import Report
+from gk_backend.ir import ops
 from gk_backend.runtime.target import Source
 from gk_backend.targets.triton.target import TritonTarget
 from referee import layouts
@@ -100,7 +101,9 @@ def generated_kinds(report: Report, sources: Sequence[Source]) -> set[str]:
     kinds = {decision.verdict for decision in decisions if decision.stage in DECIDING_STAGES}
     kinds |= {str(call.op) for graph in report.graphs for call in graph.library_calls}
     parts = (part for graph in report.graphs for kernel in graph.kernels for part in kernel.unit.parts)
-    if any("typical" in node.attrs for part in parts for node in part.graph.ordered_nodes()):
+    if any(
+        isinstance(node.op, ops.Segment) and node.op.typical for part in parts for node in part.graph.ordered_nodes()
+    ):
         kinds.add("long segments")
     for source in sources:
         kinds |= {kind for kind, mark in MARKS.items() if mark in source.text.partition("@triton.jit")[2]}

@@ -1,1 +1,1 @@
-"""Options, errors, target descriptions and the decision log."""
+"""Options, errors, machines and their cost model, and the decision log."""

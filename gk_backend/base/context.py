@@ -6,28 +6,20 @@ from dataclasses import dataclass, field
 
 import torch
 
+from gk_backend.base.decisions import Decision
 from gk_backend.base.machine import DETERMINISTIC_THREADS, Machine, cpu_with, machine_for
 from gk_backend.base.options import Options
+from gk_backend.base.strategy import Strategy
 
 #: For each input that is a constant index, its position and whether some value in it is very frequent.
 Declared = tuple[tuple[int, bool], ...]
-
-
-@dataclass(frozen=True)
-class Decision:
-    """One verdict of one pass, with a reason that a user can read."""
-
-    stage: str
-    subject: str
-    verdict: str
-    reason: str
 
 
 @dataclass
 class Context:
     options: Options = field(default_factory=Options)
     deterministic: bool = field(default_factory=torch.are_deterministic_algorithms_enabled)
-    strategy: str | None = None  # for every scatter that can take it, in place of the estimated best
+    strategy: Strategy | None = None  # for every scatter that can take it, in place of the estimated best
     declared: Declared = ()
     decisions: list[Decision] = field(default_factory=list)
     _machines: dict[torch.device, Machine] = field(default_factory=dict)
@@ -40,5 +32,5 @@ class Context:
             self._machines[device] = cpu_with(DETERMINISTIC_THREADS) if fixed else machine
         return self._machines[device]
 
-    def decide(self, stage: str, subject: str, verdict: str, reason: str) -> None:
-        self.decisions.append(Decision(stage, subject, verdict, reason))
+    def record(self, decision: Decision) -> None:
+        self.decisions.append(decision)

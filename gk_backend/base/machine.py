@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -21,6 +22,7 @@ class Machine:
     cache_bytes: int
     atomic_sectors_per_second: float = 0  # 32-byte sectors that atomics update, at random rows
     sorted_per_second: float = 0  # entries of an index that are grouped by row
+    prefers_onednn: bool = False  # to BLAS, for large float32 matrix products
 
     @property
     def is_gpu(self) -> bool:
@@ -36,7 +38,17 @@ SECTOR = 32
 
 
 def cpu_with(threads: int) -> Machine:
-    return Machine("cpu", threads, 2e-6, 1e10 * min(threads, 8), 5e10 * threads, 1 << 20)
+    return Machine(
+        "cpu", threads, 2e-6, 1e10 * min(threads, 8), 5e10 * threads, 1 << 20, prefers_onednn=_prefers_onednn()
+    )
+
+
+@cache
+def _prefers_onednn() -> bool:
+    """MKL leaves AVX-512 unused on AMD's processors. That matters from Zen 5 on, the first of them with AVX-VNNI."""
+    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    processor = torch.cpu.get_capabilities()
+    return has_both and all(processor.get(feature) for feature in ("sse4a", "avx512_f", "avx_vnni"))  # SSE4a is AMD's
 
 
 def machine_for(device: torch.device, target: str) -> Machine:

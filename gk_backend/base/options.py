@@ -72,14 +72,6 @@ class Options:
     def runs(self, pass_name: str) -> bool:
         return pass_name not in self.disable_passes
 
-    def forbids(self, kind: str) -> str | None:
-        """Why kernels may not hold an op of this kind, if they may not."""
-        if self.opt_level == 1 and kind in ("reduce", "scan", "take", "scatter"):
-            return "opt_level 1 fuses only elementwise ops"
-        if kind == "scatter" and not self.runs("segment_atomic_add"):
-            return "segment_atomic_add is listed in disable_passes"
-        return None
-
     def disables(self, overload: str) -> bool:
         """An op such as "aten.add.Tensor" may be named so, or as "aten.add" or "add"."""
         packet = overload.rpartition(".")[0]

@@ -12,9 +12,9 @@ import torch
 from gk_backend.base.errors import GraphError
 from gk_backend.builder.parsing import parse_size
 from gk_backend.builder.parts import PUBLIC_DTYPES, held
+from gk_backend.builder.written import Written
 from gk_backend.ir import dtypes
-from gk_backend.ir.graph import Node
-from gk_backend.ir.ops import Equate, require
+from gk_backend.ir.spec import Equate, require
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Shape, Size
 
@@ -53,7 +53,7 @@ class Reader:
         return parse_size(_constant(value), self._equate)
 
     def shape(self, shape: Any, may_be_open: bool = False) -> Shape:
-        if isinstance(shape, Node) and shape.op == "shape":
+        if isinstance(shape, Written) and shape.op == "shape":
             shape = shape.inputs[0].shape
         extents = _each(self.size)(shape)
         require(not any(sizes.known_le(extent, -1 - may_be_open) for extent in extents), "a size is negative")
@@ -70,9 +70,9 @@ class Reader:
 
 def _constant(value: Any) -> Any:
     """What a constant node holds; anything else as it is."""
-    if not isinstance(value, Node):
+    if not isinstance(value, Written):
         return value
-    require(value.op in ("scalar", "tuple", "tensor"), f"{value.name} is not a constant")
+    require(value.is_constant, f"{value.name} is not a constant")
     return value.attrs["value"].tolist() if value.op == "tensor" else value.attrs["value"]
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from gk_backend.builder.parts import Parts, partwise
+from gk_backend.ir import primitives
 from gk_backend.ir.composer import Composer
 from gk_backend.ir.graph import Node
 
@@ -36,8 +37,8 @@ ARITHMETIC: dict[str, Callable[..., Parts]] = {
     "mul": product,
     "div": quotient,
     "neg": lambda b, x: partwise(b.neg, x),
-    "abs": lambda b, x: Parts.of(b.map("hypot", *x.nodes)),
+    "abs": lambda b, x: Parts.of(b.map(primitives.HYPOT, *x.nodes)),
     "equal": lambda b, x, y: Parts.of(b.bit_and(*map(b.equal, x.nodes, y.nodes))),
-    "is_nan": lambda b, x: Parts.of(b.bit_or(*map(partial(b.map, "is_nan"), x.nodes))),
+    "is_nan": lambda b, x: Parts.of(b.bit_or(*map(partial(b.map, primitives.IS_NAN), x.nodes))),
     "is_inf": lambda b, x: Parts.of(b.bit_or(*(b.equal(b.abs(part), float("inf")) for part in x.nodes))),
 }

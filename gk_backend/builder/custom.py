@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from gk_backend.base.causes import Library, Reason
 from gk_backend.builder import parts
 from gk_backend.builder.custom_call import CustomCall, CustomKernel
 from gk_backend.builder.parts import Parts
+from gk_backend.ir import ops
 from gk_backend.ir.composer import Composer
-from gk_backend.ir.graph import Operand
-from gk_backend.ir.ops import require
+from gk_backend.ir.ops import Operand
+from gk_backend.ir.spec import NO_TENSOR, Declaration, require
 from gk_backend.symbolic import sizes
 
 #: The keys of `attrs`, for each kind of source.
@@ -35,35 +37,26 @@ def custom(
     shapes, dtypes = (shape, dtype) if several else ((shape,), (dtype,))
     require(shapes and len(shapes) == len(dtypes), "it needs one shape and one dtype for each result")
     require(all(-1 not in extents for extents in shapes), "a size is negative")
-    overwrites = {}
     if inplace_input is not None:
         require(0 <= inplace_input < len(inputs), f"there is no input {inplace_input}")
         old = inputs[inplace_input]
         require((old.dtype, old.rank) == (dtypes[0], len(shapes[0])), "the first result does not fit inplace_input")
         for extent, other in zip(old.shape, shapes[0], strict=True):
             b.equate(extent, other)
-        overwrites = {"overwrites": inplace_input}
     # The input to overwrite is a copy, which `tensor_inplace` drops if the original dies here.
     operands = [b.store(parts.pack(b, x), private=i == inplace_input) for i, x in enumerate(inputs)]
     types = list(map(parts.stored_type, shapes, dtypes))
     launch = attrs.get("sizes", (sizes.product(shapes[0]),)), attrs.get("grid", 1)
     kernel = CustomKernel(name, kind, source, (*(x.dtype for x in inputs), *dtypes), inplace_input, attrs)
-    call = b.node(
-        "extern",
-        operands,
-        name,
+    op = ops.Extern(
+        NO_TENSOR,
         target=CustomCall(kernel),
         args=(list(map(Operand, range(len(operands)))), types, *launch),
         kwargs={"device": b.device},
-        reason="it carries its own kernel",
-        shape=(),
-        dtype=None,
-        strides=None,
-        **overwrites,
+        reason=Reason(Library.CUSTOM),
+        overwrites=inplace_input,
     )
-    items = [
-        b.node("tuple_get_item", [call], name, index=i, shape=extents, dtype=kept, strides=sizes.dense_strides(extents))
-        for i, (extents, kept) in enumerate(types)
-    ]
+    call = b.node(op, operands, name)
+    items = [b.node(ops.TupleGetItem(Declaration.dense(*each), i), [call], name) for i, each in enumerate(types)]
     results = [parts.unpack(b, item, declared) for item, declared in zip(items, dtypes, strict=True)]
     return results if several else results[0]

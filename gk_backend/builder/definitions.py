@@ -11,14 +11,17 @@ from typing import Any, TypeVar
 
 import torch
 
+from gk_backend.base.causes import Library, Reason
 from gk_backend.builder import complex as complex_ops
 from gk_backend.builder import parts
 from gk_backend.builder.custom import custom
 from gk_backend.builder.parts import COMPLEX, UNSIGNED, Parts, partwise
-from gk_backend.ir import dtypes
+from gk_backend.ir import dtypes, ops, primitives
 from gk_backend.ir.composer import Composer, axis_of
-from gk_backend.ir.graph import Node, Operand
-from gk_backend.ir.ops import require
+from gk_backend.ir.graph import Node
+from gk_backend.ir.ops import Operand, Policy
+from gk_backend.ir.primitives import Combiner
+from gk_backend.ir.spec import Declaration, require
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Shape, Size
 
@@ -73,7 +76,7 @@ def _parameter(b: Composer, shape: Shape, dtype: torch.dtype, name: str | None =
 def _tensor(b: Composer, value: torch.Tensor, dtype: torch.dtype) -> Parts:
     if not value.dim():
         return parts.constant(b, value.item(), dtype)
-    return parts.unpack(b, b.node("tensor", value=parts.as_stored(value).to(b.device)), dtype)
+    return parts.unpack(b, b.node(ops.Tensor(parts.as_stored(value).to(b.device))), dtype)
 
 
 def _elementwise(op: str, b: Composer, *operands: Any) -> Parts:
@@ -88,9 +91,9 @@ def _real_elementwise(b: Composer, op: str, dtype: torch.dtype, *xs: Node) -> No
     if op in ("is_nan", "is_inf"):
         if dtype not in dtypes.FLOATS:
             return b.constant(False, torch.bool, xs[0].shape)
-        return b.map("is_nan", *xs) if op == "is_nan" else b.equal(b.abs(*xs), float("inf"))
+        return b.map(primitives.IS_NAN, *xs) if op == "is_nan" else b.equal(b.abs(*xs), float("inf"))
     if op == "logical_or" or (dtype == torch.bool and op in ("add", "mul")):
-        return b.map("bit_and" if op == "mul" else "bit_or", *(b.cast(x, torch.bool) for x in xs))
+        return b.map(primitives.BIT_AND if op == "mul" else primitives.BIT_OR, *(b.cast(x, torch.bool) for x in xs))
     if dtype == torch.bool and op in _ORDERINGS:
         xs = tuple(b.cast(x, torch.int32) for x in xs)
     return getattr(b, op)(*xs)
@@ -167,7 +170,7 @@ def _strided_slice(b: Composer, x: Parts, begin: Shape, end: Shape, strides: tup
     whole = x.rank - len(begin)
     cuts = list(map(_cut, x.shape, begin, end, strides)) + [(0, extent) for extent in x.shape[len(begin) :]]
     starts, shape = tuple(start for start, _ in cuts), tuple(length for _, length in cuts)
-    return partwise(lambda part: b.node("slice", [part], starts=starts, steps=strides + (1,) * whole, shape=shape), x)
+    return partwise(lambda part: b.node(ops.Slice(starts, strides + (1,) * whole, shape), [part]), x)
 
 
 def _cut(extent: Size, begin: Size | None, end: Size | None, step: int) -> tuple[Size, Size]:
@@ -196,15 +199,17 @@ def _summable(x: Parts) -> Parts:
     return x
 
 
-def _reduce(combiner: str, b: Composer, x: Parts, axes: tuple[int, ...], keep_dims: bool) -> Parts:
+def _reduce(combiner: Combiner, b: Composer, x: Parts, axes: tuple[int, ...], keep_dims: bool) -> Parts:
     require(len({axis_of(axis, x.rank) for axis in axes}) == len(axes), "an axis is listed twice")
-    if combiner != "sum":
+    if combiner is not Combiner.SUM:
         return Parts.of(b.reduce(combiner, x.node, axes, keep_dims))
     x = parts.cast(b, x, torch.int64) if x.dtype == torch.bool else _summable(x)
-    return partwise(lambda part: b.reduce("sum", part, axes, keep_dims), x)
+    return partwise(lambda part: b.reduce(Combiner.SUM, part, axes, keep_dims), x)
 
 
-DEFINITIONS.update({f"reduce_{combiner}": partial(_reduce, combiner) for combiner in ("sum", "max", "min")})
+DEFINITIONS.update(
+    {f"reduce_{combiner}": partial(_reduce, combiner) for combiner in (Combiner.SUM, Combiner.MAX, Combiner.MIN)}
+)
 
 
 def _indices(index: Parts) -> Node:
@@ -222,7 +227,7 @@ def _gather(b: Composer, p: Parts, idx: Parts, axis: int, batch_dims: int) -> Pa
     shape = (*p.shape[:axis], *picked, *after)
     index = b.reshape(_indices(idx), (*idx.shape[:shared], *(1,) * (axis - shared), *picked, *(1,) * len(after)))
     axes = (*range(axis), None, *range(axis + len(picked), len(shape)))
-    return partwise(lambda part: b.take(part, [index], axes, shape, "skip", "gather"), p)
+    return partwise(lambda part: b.take(part, [index], axes, shape, Policy.SKIP, "gather"), p)
 
 
 def _scatter_add(b: Composer, base: Parts, indices: Sequence[Node], updates: Parts, label: str) -> Parts:
@@ -231,7 +236,9 @@ def _scatter_add(b: Composer, base: Parts, indices: Sequence[Node], updates: Par
     _same_shape(b, updates.shape, lead + carried, f"the updates need the shape {list(lead + carried)}")
     indices = [b.reshape(index, lead + (1,) * len(carried)) for index in indices]
     axes = (*(None for _ in indices), *range(len(lead), updates.rank))
-    return partwise(lambda x, values: b.scatter("sum", x, values, indices, axes, "skip", label), base, updates)
+    return partwise(
+        lambda x, values: b.scatter(Combiner.SUM, x, values, indices, axes, Policy.SKIP, label), base, updates
+    )
 
 
 @_defines
@@ -271,20 +278,15 @@ def _matrix_product(b: Composer, swaps: tuple[bool, bool], *factors: Node) -> No
     shape = (*b.joint_shape(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1])
     if x.dtype not in dtypes.FLOATS:  # the GPU's libraries have no integer product
         rows, columns = b.reshape(x, (*x.shape, 1)), b.reshape(y, (*y.shape[:-2], 1, *y.shape[-2:]))
-        return b.reduce("sum", _real_elementwise(b, "mul", x.dtype, rows, columns), [-2])
+        return b.reduce(Combiner.SUM, _real_elementwise(b, "mul", x.dtype, rows, columns), [-2])
     operands = [b.store(z, sizes.dense_strides(z.shape, order)) for z, order in zip((x, y), orders, strict=True)]
-    return b.node(
-        "extern",
-        operands,
-        "matmul",
+    call = ops.Extern(
+        Declaration.dense(shape, x.dtype),
         target="aten.mm.default" if len(shape) == 2 else "aten.matmul.default",
         args=(Operand(0), Operand(1)),
-        kwargs={},
-        reason="matrix products are fastest in PyTorch's libraries",
-        shape=shape,
-        dtype=x.dtype,
-        strides=sizes.dense_strides(shape),
+        reason=Reason(Library.MATRIX_PRODUCT),
     )
+    return b.node(call, operands, "matmul")
 
 
 @_defines

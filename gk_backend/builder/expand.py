@@ -15,29 +15,35 @@ import torch
 
 from gk_backend.builder import parts
 from gk_backend.builder.definitions import as_tensor, define
+from gk_backend.builder.written import Written
+from gk_backend.ir import ops
 from gk_backend.ir.composer import Composer
 from gk_backend.ir.graph import LiteGraph, Node, Origin
+from gk_backend.ir.spec import NO_TENSOR
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Size
 
 
 def expand(
-    graph: LiteGraph, device: torch.device, hints: Mapping[sympy.Symbol, int], equalities: Sequence[tuple[Size, Size]]
+    graph: LiteGraph[Written],
+    device: torch.device,
+    hints: Mapping[sympy.Symbol, int],
+    equalities: Sequence[tuple[Size, Size]],
 ) -> LiteGraph:
     """The result takes the value of each hinted symbol, and then the tensors as `parts.as_stored` gives them."""
     b = Composer(graph.name)
     b.hints = dict(hints)
     for symbol in hints:
-        b.node("parameter", (), str(symbol), shape=(), dtype=None, strides=None, size=symbol)
+        b.node(ops.Parameter(replace(NO_TENSOR, size=symbol)), (), str(symbol))
     for pair in equalities:
         b.equate(*pair)
     b.device = device
     stored = {
         node: b.parameter(*parts.stored_type(node.attrs["shape"], node.dtype), node.name) for node in graph.inputs
     }
-    values: dict[Node, Any] = {node: parts.unpack(b, parameter, node.dtype) for node, parameter in stored.items()}
+    values: dict[Written, Any] = {node: parts.unpack(b, parameter, node.dtype) for node, parameter in stored.items()}
 
-    def value_of(node: Node) -> Any:
+    def value_of(node: Written) -> Any:
         if node.op == "scalar":
             return sizes.map_sizes(node.attrs["value"], b.canonical)
         if node not in values:
@@ -46,7 +52,7 @@ def expand(
             values[node] = define(b, node.op, operands, sizes.map_sizes(node.attrs, b.canonical))
         return values[node]
 
-    def packed(node: Node) -> Node:
+    def packed(node: Written) -> Node:
         value, b.origin = value_of(node), Origin()
         return parts.pack(b, as_tensor(b, value))
 
@@ -62,10 +68,11 @@ def own_outputs(graph: LiteGraph) -> LiteGraph:
     stores: list[Node] = []
     claimed: set[Node] = set()
     for position, node in enumerate(graph.outputs):
-        source = node.inputs[0] if node.op == "reshape" else node
-        private = source.op not in ("extern", "tuple_get_item") or source in claimed
+        source = node.beneath(ops.Reshape)
+        private = not isinstance(source.op, ops.Call) or source in claimed
         claimed.add(source)
-        strides = sizes.dense_strides(node.shape)
-        attrs = {"strides": strides, "private": private}
-        stores.append(Node("store", (node,), attrs, node.shape, node.dtype, node.device, strides, f"output{position}"))
+        op = ops.Store(sizes.dense_strides(node.shape), private)
+        stores.append(
+            replace(node, op=op, inputs=(node,), strides=op.strides, name=f"output{position}", origin=Origin())
+        )
     return Composer().rebuild(replace(graph, ops=graph.ops + stores, outputs=stores))

@@ -14,10 +14,10 @@ from typing import Any
 import sympy
 import torch
 
-from gk_backend.ir import dtypes
+from gk_backend.ir import dtypes, primitives
 from gk_backend.ir.composer import Composer
 from gk_backend.ir.graph import Node
-from gk_backend.ir.ops import require
+from gk_backend.ir.spec import require
 from gk_backend.symbolic.sizes import Shape, Size
 
 COMPLEX = {torch.complex64: torch.float32, torch.complex128: torch.float64}
@@ -133,5 +133,5 @@ def cast(b: Composer, x: Parts, dtype: torch.dtype) -> Parts:
 
 def _float_of_uint64(b: Composer, bits: Node, dtype: torch.dtype) -> Node:
     # Halving keeps the lowest bit, so that the result is still rounded only once.
-    half = b.bit_or(b.bit_and(b.map("shift_right", bits, 1), (1 << 63) - 1), b.bit_and(bits, 1))
+    half = b.bit_or(b.bit_and(b.map(primitives.SHIFT_RIGHT, bits, 1), (1 << 63) - 1), b.bit_and(bits, 1))
     return b.select(b.less(bits, 0), b.mul(b.cast(half, dtype), 2), b.cast(bits, dtype))

@@ -16,18 +16,19 @@ from gk_backend.builder.library_calls import copies_as_calls, forbidden_ops_as_c
 from gk_backend.builder.parsing import parse_size
 from gk_backend.builder.parts import as_declared, as_stored
 from gk_backend.builder.signature import Signature
+from gk_backend.builder.written import Written
 from gk_backend.compat.aot import Boxed
 from gk_backend.ir.graph import CPU, LiteGraph
 from gk_backend.pipeline.driver import compile_program
 from gk_backend.pipeline.replanning import by_sizes
 
 
-def compile_graph(graph: LiteGraph, options: Mapping[str, Any] | None = None) -> GraphFunction:
+def compile_graph(graph: LiteGraph[Written], options: Mapping[str, Any] | None = None) -> GraphFunction:
     """A function from the graph's inputs to a tuple of its outputs. It compiles at its first call on each device."""
     return GraphFunction(graph, Options.parse(options))
 
 
-def infer_shapes(graph: LiteGraph, jit: bool = True) -> ShapeInference:
+def infer_shapes(graph: LiteGraph[Written], jit: bool = True) -> ShapeInference:
     """A function from the shapes of the inputs to those of the outputs: generated code, or else an interpreter."""
     return ShapeInference(graph, jit)
 
@@ -35,7 +36,7 @@ def infer_shapes(graph: LiteGraph, jit: bool = True) -> ShapeInference:
 class ShapeInference:
     """Takes one shape for each input, as separate arguments or as one list."""
 
-    def __init__(self, graph: LiteGraph, jit: bool) -> None:
+    def __init__(self, graph: LiteGraph[Written], jit: bool) -> None:
         shapes = [node.shape for node in getattr(graph, "outputs", ())]
         self._signature = Signature(graph, [parse_size(extent) for shape in shapes for extent in shape], jit)
         self._cuts = [slice(*ends) for ends in pairwise(accumulate(map(len, shapes), initial=0))]
@@ -51,7 +52,7 @@ class ShapeInference:
 class GraphFunction:
     """Gives the compiled program what it assumes: contiguous tensors of the right types, and no hidden aliases."""
 
-    def __init__(self, graph: LiteGraph, options: Options) -> None:
+    def __init__(self, graph: LiteGraph[Written], options: Options) -> None:
         self._signature = Signature(graph)
         self.graph, self.options = graph, options
         self._assigned = [graph.inputs.index(parameter) for parameter, _ in graph.writes]

@@ -13,8 +13,9 @@ import sympy
 
 from gk_backend.base.errors import GraphError
 from gk_backend.builder.parsing import parse_size
+from gk_backend.builder.written import Written
 from gk_backend.ir.graph import LiteGraph
-from gk_backend.ir.ops import require
+from gk_backend.ir.spec import require
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.binding import solve
 from gk_backend.symbolic.shape_function import ShapeFunction
@@ -34,7 +35,7 @@ class Signature:
     The default for `wanted` is `symbols`, which are all that the graph uses.
     """
 
-    def __init__(self, graph: LiteGraph, wanted: Sequence[Size] | None = None, jit: bool = True) -> None:
+    def __init__(self, graph: LiteGraph[Written], wanted: Sequence[Size] | None = None, jit: bool = True) -> None:
         require(
             isinstance(graph, LiteGraph), f"a {type(graph).__name__} is not a LiteGraph; GraphBuilder.get() gives one"
         )
@@ -134,7 +135,7 @@ class Signature:
         raise self.error(position, f"has shape {tuple(shapes[position])}, but {need}")
 
 
-def _extents(graph: LiteGraph, known: set[sympy.Symbol]) -> list[Size]:
+def _extents(graph: LiteGraph[Written], known: set[sympy.Symbol]) -> list[Size]:
     """The sizes of every tensor in the graph. All of its symbols must be known."""
     used = [node for op in graph.ordered_nodes() for node in (*op.inputs, op)]
     found: list[Size] = []

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 import re
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import PurePath
 from typing import Any, cast
@@ -17,16 +18,18 @@ import torch
 from torch import fx
 
 import gk_backend.frontend.expanders  # noqa: F401
+from gk_backend.base.causes import Library, Reason
 from gk_backend.base.context import Context
 from gk_backend.base.errors import CompileError
 from gk_backend.compat import gradient_sums, operators, symbols
-from gk_backend.frontend.externs import LEFT_TO_LIBRARY, library_reason, sees_storage, traits
+from gk_backend.frontend.externs import LEFT_TO_LIBRARY, library_cause, sees_storage, with_traits
 from gk_backend.frontend.registry import AlwaysOneError, Expansion, Unsupported, expander_for
 from gk_backend.frontend.shapes import SizeReader
-from gk_backend.ir import dtypes
+from gk_backend.ir import dtypes, ops
 from gk_backend.ir.extents import mask_of
-from gk_backend.ir.graph import CPU, LiteGraph, Node, Operand, Origin
-from gk_backend.ir.ops import kind
+from gk_backend.ir.graph import CPU, LiteGraph, Node, Origin
+from gk_backend.ir.ops import Operand
+from gk_backend.ir.spec import NO_TENSOR, Declaration
 from gk_backend.symbolic import sizes
 
 aten = torch.ops.aten
@@ -75,16 +78,16 @@ class _Importer:
                 self.values[step] = getattr(self, f"_{step.op}")(step)
         return self.b.get()
 
-    def _placeholder(self, step: fx.Node) -> Node:
-        self.memory[step] = self.b.node("parameter", (), step.name, **self._type(step.meta.get("val")))
-        return self.memory[step].attrs.get("size", self.memory[step])
+    def _placeholder(self, step: fx.Node) -> Node | sizes.Size:
+        self.memory[step] = self.b.node(ops.Parameter(self._declaration(step.meta.get("val"))), (), step.name)
+        return _size_or_node(self.memory[step])
 
     def _get_attr(self, step: fx.Node) -> Any:
         value = operator.attrgetter(str(step.target))(self.module)
         if not isinstance(value, torch.Tensor):
             return value
         self.b.device = value.device
-        self.memory[step] = self.b.node("tensor", value=value, opaque=_is_opaque(value))
+        self.memory[step] = self.b.node(ops.Tensor(value, _is_opaque(value)))
         return self.memory[step]
 
     def _call_function(self, step: fx.Node) -> Any:
@@ -99,11 +102,11 @@ class _Importer:
             return self._mutation(step)
         if step in self.replayed:
             # Autograd differentiates a returned view as we made it; `as_strided` would average over shared elements.
-            return self._library_call(step, "it is a returned view of an input whose elements share memory")
+            return self._library_call(step, Reason(Library.OVERLAPPING_VIEW))
         try:
             return self._expand(step)
         except Unsupported as refusal:
-            return self._strided_view(step) or self._library_call(step, str(refusal))
+            return self._strided_view(step) or self._library_call(step, refusal.reason)
 
     def _item(self, step: fx.Node) -> Any:
         source = _operand(step)
@@ -112,25 +115,25 @@ class _Importer:
             self.bases[step] = self.bases[source]
         elif source in self.memory and isinstance(item, Node):
             self.memory[step] = item
-            return item.attrs.get("size", item)
+            return _size_or_node(item)
         return item
 
     def _expand(self, step: fx.Node) -> Any:
         name, results = self.b.origin.op, _results(step)
         expander = expander_for(name)
         if self.context.options.opt_level == 0:
-            raise Unsupported("opt_level is 0")
+            raise Unsupported(Library.NO_KERNELS)
         if self.context.options.disables(name):
-            raise Unsupported("it is listed in disable_ops")
+            raise Unsupported(Library.DISABLED_OP)
         if LEFT_TO_LIBRARY in step.meta:
             raise Unsupported(step.meta[LEFT_TO_LIBRARY])
         if expander is None:
-            raise Unsupported(library_reason(name))
+            raise Unsupported(library_cause(name))
         tensors = [result for result in results if result is not None]
         if not all(isinstance(tensor, torch.Tensor) and not _is_opaque(tensor) for tensor in tensors):
-            raise Unsupported("kernels do not compute on the dtype, layout or device of its result")
+            raise Unsupported(Library.OPAQUE, "its result")
         if not self.b.is_defined([self.reader.size(s) for s in _unbacked(step)]):
-            raise Unsupported("the size of its result depends on data")
+            raise Unsupported(Library.DATA_DEPENDENT)
         self.b.expected = [None if r is None else (self.reader.shape(r), r.dtype) for r in results]
         self.b.first_strides = lambda: self.reader.strides(_operand(step).meta["val"])
         args, kwargs = fx.map_arg((step.args, step.kwargs), self._argument)
@@ -152,16 +155,23 @@ class _Importer:
         value = self.values[step]
         if isinstance(value, Node) and value.device != self.b.device and not value.opaque:
             if value.rank or value.device != CPU:
-                raise Unsupported("its operands are on different devices")
+                raise Unsupported(Library.SEVERAL_DEVICES)
             # A GPU kernel takes CPU tensors by value, so it cannot pick an element of one.
             return value if _is_scalar_arithmetic(value) else self._in_memory(step)
         if not isinstance(value, Node) or not value.opaque:
             return value
         if not isinstance(step.meta.get("val"), torch.SymFloat):
-            raise Unsupported("kernels do not compute on the dtype, layout or device of an operand")
+            raise Unsupported(Library.OPAQUE, "an operand")
         device, self.b.device = self.b.device, CPU
-        call = {"target": "aten.scalar_tensor.default", "args": (Operand(0),), "kwargs": {"dtype": torch.float64}}
-        number = self.b.node("extern", [value], "number", shape=(), dtype=torch.float64, strides=(), **call)
+        call = ops.Extern(
+            Declaration.dense((), torch.float64),
+            target="aten.scalar_tensor.default",
+            args=(Operand(0),),
+            kwargs={"dtype": torch.float64},
+            reason=Reason(Library.PYTHON_NUMBER),
+            idle=True,
+        )
+        number = self.b.node(call, [value], "number")
         self.b.device = device
         return number
 
@@ -174,7 +184,7 @@ class _Importer:
         for ours, traced in zip(node.shape, shape, strict=True):
             self.b.equate(ours, traced)
         if not self.b.is_defined(node.shape):
-            raise Unsupported("the size of its result is not integer arithmetic on other sizes")
+            raise Unsupported(Library.IRREGULAR_SIZE)
         shape = tuple(
             1 if traced == 1 or ours in self.ones else ours for ours, traced in zip(node.shape, shape, strict=True)
         )
@@ -208,9 +218,9 @@ class _Importer:
                 self.b.writes[destination] = value
                 self.memory[step] = destination
                 return destination
-        return self._library_call(step, "it writes to an input that kernels cannot address")
+        return self._library_call(step, Reason(Library.OPAQUE_WRITE))
 
-    def _library_call(self, step: fx.Node, reason: str) -> Any:
+    def _library_call(self, step: fx.Node, reason: Reason) -> Any:
         operands: list[Node] = []
 
         def template(argument: fx.Node) -> Any:
@@ -222,32 +232,33 @@ class _Importer:
 
         args, kwargs = _plain(fx.map_arg((step.args, step.kwargs), template))
         value, target = step.meta.get("val"), operators.operator_name(step.target) or step.target
-        call = {"target": target, "args": args, "kwargs": kwargs, "private": True, **traits(step, reason)}
-        node = self.memory[step] = self._result("extern", operands, step.name, value, call)
-        if not isinstance(value, (list, tuple)):
-            return node.attrs.get("size", node)
-        items = enumerate(value)
-        return [self._result("tuple_get_item", [node], step.name, item, {"index": i}) for i, item in items]
-
-    def _result(self, op: str, operands: list[Node], name: str, value: Any, attrs: dict[str, Any]) -> Node:
-        declared = self._type(value)
-        if "size" in declared or not self.b.is_defined([declared["shape"], declared["strides"]]):
-            attrs = {**attrs, "effect": True, "barrier": True}
-        node = self.b.node(op, operands, name, **attrs, **declared)
+        result = self._declaration(value)
+        call = with_traits(
+            ops.Extern(result, target=target, args=args, kwargs=kwargs, reason=reason, private=True), step
+        )
+        call = replace(call, effect=True, barrier=True) if self._reveals_sizes(result) else call
+        node = self.memory[step] = self.b.node(call, operands, step.name)
         if mask := mask_of(node):
-            self.b.hints.update(
-                dict.fromkeys(sizes.symbols_in(node.shape) - self.b.hints.keys(), self.b.hint(mask.numel))
-            )
-        return node
+            unhinted = sizes.symbols_in(node.shape) - self.b.hints.keys()
+            self.b.hints.update(dict.fromkeys(unhinted, self.b.hint(mask.numel)))
+        if not isinstance(value, (list, tuple)):
+            return _size_or_node(node)
+        return [
+            self.b.node(ops.TupleGetItem(item, index, self._reveals_sizes(item)), [node], step.name)
+            for index, item in enumerate(map(self._declaration, value))
+        ]
 
-    def _type(self, value: Any) -> dict[str, Any]:
+    def _reveals_sizes(self, result: Declaration) -> bool:
+        return result.size is not None or not self.b.is_defined([result.shape, result.strides])
+
+    def _declaration(self, value: Any) -> Declaration:
+        """The nodes that follow are on the value's device."""
         if not isinstance(value, torch.Tensor):
-            untyped: dict[str, Any] = {"shape": (), "dtype": None, "strides": None}
-            return {**untyped, "size": self.reader.size(value)} if symbols.is_size(value) else untyped
+            return replace(NO_TENSOR, size=self.reader.size(value)) if symbols.is_size(value) else NO_TENSOR
         self.b.device, opaque = value.device, _is_opaque(value)
         strides = None if opaque else self.reader.strides(value)
-        flags = {"opaque": opaque, **({"sparse": True} if value.layout != torch.strided or value.is_nested else {})}
-        return {"shape": self.reader.shape(value), "dtype": value.dtype, "strides": strides, **flags}
+        sparse = value.layout != torch.strided or value.is_nested
+        return Declaration(self.reader.shape(value), value.dtype, strides, opaque, sparse)
 
     def _base(self, step: fx.Node) -> fx.Node:
         return self.bases.get(step, step)
@@ -262,8 +273,7 @@ class _Importer:
         found = self.memory[base]
         if step is not base:
             offset = sizes.sub(self.reader.size(view.storage_offset()), self.reader.size(whole.storage_offset()))
-            layout = self._type(view)
-            found = self.b.node("as_strided", [found], step.name, offset=offset, **layout)
+            found = self.b.node(ops.AsStrided(self._declaration(view), offset), [found], step.name)
         self.b.device = device
         return found
 
@@ -271,7 +281,11 @@ class _Importer:
         value = self.values[result] if isinstance(result, fx.Node) else result
         if isinstance(value, Node):
             return self._in_memory(result)
-        return self.b.node("tuple", value=value)
+        return self.b.node(ops.Tuple(value))
+
+
+def _size_or_node(node: Node) -> Node | sizes.Size:
+    return node if node.size is None else node.size
 
 
 def _operand(step: fx.Node) -> fx.Node:
@@ -313,7 +327,7 @@ def _is_scalar_arithmetic(value: Node) -> bool:
         node = pending.pop()
         if node.numel != 1:
             return False
-        if node not in seen and kind(node) in ("map", "view", "take", "concat"):
+        if node not in seen and isinstance(node.op, ops.INLINED):
             seen.add(node)
             pending += node.inputs
     return True

@@ -6,6 +6,7 @@ import re
 
 from torch import fx
 
+from gk_backend.base.causes import Library
 from gk_backend.compat import miniature, operators
 from gk_backend.frontend.externs import leave_to_library
 from gk_backend.frontend.registry import expander_for
@@ -20,4 +21,4 @@ def leave_refused_to_library(graph: fx.Graph) -> None:
         if name and expander_for(name) and not (re.match(_NEVER_TRIED, name) or operators.is_view(step.target)):
             args, kwargs = fx.map_arg((step.args, step.kwargs), lambda operand: operand.meta.get("val"))
             if miniature.refuses_dtypes(step.target, args, kwargs):
-                leave_to_library(step, "eager refuses its dtypes")
+                leave_to_library(step, Library.REFUSED_DTYPES)

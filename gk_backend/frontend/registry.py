@@ -12,10 +12,13 @@ from typing import Any, TypeVar
 
 import torch
 
+from gk_backend.base.causes import Library, Reason
 from gk_backend.base.options import Options
+from gk_backend.ir import ops
 from gk_backend.ir.composer import Composer
 from gk_backend.ir.graph import Node
-from gk_backend.ir.ops import OPS
+from gk_backend.ir.permissions import forbidden
+from gk_backend.ir.spec import NO_TENSOR, Op
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Shape, Size
 
@@ -26,13 +29,17 @@ EXPANDERS: dict[str, Callable[..., Any]] = {}
 
 
 class Unsupported(Exception):
-    """Raised by an expander to make this call a library call; the message is the reason that the user reads."""
+    """Raised by an expander to make this call a library call. It names a known cause, or says which case it lacks."""
+
+    def __init__(self, cause: Library | str, detail: str = "") -> None:
+        self.reason = Reason(cause, detail) if isinstance(cause, Library) else Reason(Library.SPECIAL_CASE, cause)
+        super().__init__(str(self.reason))
 
 
 def require_valid(condition: object) -> None:
     """For a rule of eager's that tracing does not check. The library call then raises eager's own error."""
     if not condition:
-        raise Unsupported("eager may refuse its arguments")
+        raise Unsupported(Library.MAY_BE_REFUSED)
 
 
 class AlwaysOneError(Exception):
@@ -55,13 +62,12 @@ class Expansion(Composer):
         super().__init__(name)
         self._options = options or Options()
 
-    def node(self, op: str, inputs: Sequence[Node] = (), name: str | None = None, **attrs: Any) -> Node:
-        reason = self._options.forbids(OPS[op].kind)
-        if reason:
-            raise Unsupported(reason)
-        if op == "bitcast" and attrs["dtype"] != inputs[0].dtype and attrs["dtype"].itemsize < 4:
-            raise Unsupported("kernels widen narrow types as they load them, which changes their bits")
-        return super().node(op, inputs, name, **attrs)
+    def node(self, op: Op, inputs: Sequence[Node] = (), name: str | None = None) -> Node:
+        if cause := forbidden(type(op), self._options):
+            raise Unsupported(cause)
+        if isinstance(op, ops.Bitcast) and op.dtype != inputs[0].dtype and op.dtype.itemsize < 4:
+            raise Unsupported(Library.NARROW_BITS)
+        return super().node(op, inputs, name)
 
     def equate(self, a: Size, b: Size) -> None:
         for small, large in ((a, b), (b, a)) if a != b else ():
@@ -71,8 +77,15 @@ class Expansion(Composer):
 
     def require_nonzero(self, size: Size, problem: str) -> None:
         """Raise at run time if the size is 0."""
-        call = {"target": "aten._assert_scalar.default", "args": (size, f"{self.origin.op}: {problem}"), "kwargs": {}}
-        self.node("extern", (), "assertion", shape=(), dtype=None, strides=None, effect=True, **call)
+        assertion = ops.Extern(
+            NO_TENSOR,
+            target="aten._assert_scalar.default",
+            args=(size, f"{self.origin.op}: {problem}"),
+            reason=Reason(Library.PYTHON_NUMBER),
+            idle=True,
+            effect=True,
+        )
+        self.node(assertion, (), "assertion")
 
     def result_shape(self, position: int = 0) -> Shape:
         return self._result(position)[0]

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
+from gk_backend.base.causes import Motive
 from gk_backend.base.context import Context
-from gk_backend.ir import dtypes
+from gk_backend.base.cost import Work
+from gk_backend.base.decisions import Decision, Estimates, Rule, Verdict
+from gk_backend.base.machine import Machine
+from gk_backend.ir import dtypes, ops
 from gk_backend.ir.graph import LiteGraph, Node
-from gk_backend.ir.ops import kind
-from gk_backend.ir.primitives import PRIMITIVES
+from gk_backend.ir.primitives import Primitive
 from gk_backend.symbolic import sizes
 
 #: Bounds on one root's expression, which keep lowering shallow and kernels compilable.
@@ -21,28 +24,28 @@ LOAD_COST = 4
 
 def in_memory(node: Node) -> bool:
     """Whether a value gets into memory without a kernel."""
-    return kind(node) in ("extern", "alias") or node.op in ("parameter", "tensor", "tuple")
+    return isinstance(node.op, (ops.Call, ops.AsStrided, ops.Parameter, ops.Tensor, ops.Tuple))
 
 
 def _works(node: Node) -> bool:
     """Widening is part of every load, and a position comes in any width."""
-    if node.op != "cast":
-        return kind(node) not in ("view", "leaf")
-    source = node.inputs[0].inputs[0] if node.inputs[0].op == "reshape" else node.inputs[0]
-    return source.op != "iota" and node.dtype != dtypes.wide(source.dtype)
+    if not isinstance(node.op, ops.Cast):
+        return not isinstance(node.op, (ops.View, ops.Leaf))
+    source = node.inputs[0].inputs[0] if isinstance(node.inputs[0].op, ops.Reshape) else node.inputs[0]
+    return not isinstance(source.op, ops.Iota) and node.dtype != dtypes.wide(source.dtype)
 
 
 @dataclass(frozen=True)
 class _Expression:
     """What inlining a node would bring along."""
 
-    ops: frozenset[Node] = frozenset()
+    nodes: frozenset[Node] = frozenset()
     loads: frozenset[Node] = frozenset()
     depth: int = 0
 
     @property
     def cost(self) -> int:
-        arithmetic = sum(PRIMITIVES[op.op].cost if op.op in PRIMITIVES else 1 for op in self.ops if _works(op))
+        arithmetic = sum(node.op.cost if isinstance(node.op, Primitive) else 1 for node in self.nodes if _works(node))
         return arithmetic + LOAD_COST * max(len(self.loads) - 1, 0)
 
 
@@ -52,27 +55,31 @@ Readings = dict[tuple[Hashable, int], float]
 
 def choose_roots(graph: LiteGraph, context: Context) -> list[Node]:
     nodes = graph.ordered_nodes()
-    continued = {node.inputs[0] for node in nodes if node.op == "scatter" and node.inputs[0].op == "scatter"}
-    roots = {node for node in nodes if kind(node) in ("store", "reduce", "scan", "scatter")} - continued
+    continued = {
+        node.inputs[0]
+        for node in nodes
+        if isinstance(node.op, ops.Scatter) and isinstance(node.inputs[0].op, ops.Scatter)
+    }
+    roots = {node for node in nodes if isinstance(node.op, (ops.Store, *ops.COMBINING))} - continued
     expressions = _expressions(graph, nodes, roots)
     readings: dict[Node, Readings] = {}
     paths: dict[tuple[int, Node, int], int] = {}
     for node in reversed(nodes):
         if in_memory(node):
             continue
-        if node not in roots and kind(node) in ("map", "take", "concat"):
-            reason = _reason_to_store(graph, node, expressions[node], readings[node], context)
-            if reason:
+        if node not in roots and isinstance(node.op, (ops.Elementwise, ops.Take, ops.Concat)):
+            decision = _to_store(graph, node, expressions[node], readings[node], context.machine(node.device))
+            if decision:
                 roots.add(node)
-                context.decide("inline", node.name, "computed once", reason)
+                context.record(decision)
         if node in roots:
             # Segments of one plan end up in one kernel, which cannot store what lies along their edges.
-            kernel: Hashable = node.inputs[1:3][-1:] if node.op == "segment" else node
+            kernel: Hashable = node.inputs[1:3][-1:] if isinstance(node.op, ops.Segment) else node
             readings[node] = {(kernel, 0): graph.hint(node.numel)}
         for position, operand in enumerate(node.inputs):
             share = _share(graph, node, position)
             for (kernel, path), count in readings[node].items():
-                if kind(node) in ("view", "take", "concat"):
+                if isinstance(node.op, (ops.View, ops.Take, ops.Concat)):
                     path = paths.setdefault((path, node, position), len(paths) + 1)
                 found = readings.setdefault(operand, {})
                 found[kernel, path] = max(found.get((kernel, path), 0), count * share)
@@ -93,12 +100,12 @@ def _expressions(graph: LiteGraph, nodes: list[Node], roots: set[Node]) -> dict[
     for node in nodes:
         parts = [] if in_memory(node) else [seen_by_users(operand) for operand in node.inputs]
         expression = found[node] = _Expression(
-            frozenset([node]).union(*(part.ops for part in parts)),
+            frozenset([node]).union(*(part.nodes for part in parts)),
             frozenset().union(*(part.loads for part in parts)),
             1 + max((part.depth for part in parts), default=0),
         )
-        if kind(node) in ("map", "take", "concat"):
-            if expression.depth > MOST_DEPTH or len(expression.ops) > MOST_OPS:
+        if isinstance(node.op, (ops.Elementwise, ops.Take, ops.Concat)):
+            if expression.depth > MOST_DEPTH or len(expression.nodes) > MOST_OPS:
                 roots.add(node)
             elif len(users[node]) > 1 and _bytes(graph, expression.loads) > 3 * _bytes(graph, [node]):
                 likely_stored.add(node)
@@ -112,27 +119,32 @@ def _bytes(graph: LiteGraph, nodes: Iterable[Node]) -> int:
 def _share(graph: LiteGraph, node: Node, position: int) -> float:
     """The elements of an operand that are evaluated for each element of the node."""
     operand, count = node.inputs[position], max(1, graph.hint(node.numel))
-    if node.op == "broadcast_to" or (node.op == "take" and position):
+    if isinstance(node.op, ops.BroadcastTo) or (isinstance(node.op, ops.Take) and position):
         # A value that is broadcast along the last axes is hoisted out of their loops.
         varying = max((axis + 1 for axis, extent in enumerate(operand.shape) if extent != 1), default=0)
         return graph.hint(sizes.product(node.shape[:varying])) / count
-    return graph.hint(operand.numel) / count if kind(node) in ("concat", "reduce", "scatter") else 1
+    return graph.hint(operand.numel) / count if isinstance(node.op, (ops.Concat, ops.Reduction, ops.Scatter)) else 1
 
 
-def _reason_to_store(
-    graph: LiteGraph, node: Node, expression: _Expression, readings: Readings, context: Context
-) -> str | None:
+def _to_store(
+    graph: LiteGraph, node: Node, expression: _Expression, readings: Readings, machine: Machine
+) -> Decision | None:
     kernels = {kernel for kernel, _ in readings}
     along_one_plan = len(kernels) == 1 and isinstance(next(iter(kernels)), tuple)
     if len(readings) > MOST_READINGS * len(kernels) * (1 + along_one_plan) or len(readings) > 8 * MOST_READINGS:
-        return f"it is read in {len(readings)} different ways"
-    count, machine = graph.hint(node.numel), context.machine(node.device)
+        return Decision(Rule.INLINE, (node.name,), Verdict.STORED, Motive.MANY_READINGS, str(len(readings)))
+    count = graph.hint(node.numel)
     repeats = sum(readings.values()) - count
     if repeats <= 0 or (along_one_plan and max(readings.values()) <= count):
         return None
-    read = _bytes(graph, expression.loads)
-    recomputing = (
-        repeats * expression.cost / machine.ops_per_second + (len(kernels) - 1) * read / machine.bytes_per_second
-    )
-    storing = machine.launch_seconds + (1 + len(kernels)) * _bytes(graph, [node]) / machine.bytes_per_second
-    return "recomputing it would cost more than storing it" if recomputing > storing else None
+    # Both fall to kernels that have other work, so neither can count on overlapping with the other.
+    arithmetic = Work(operations=repeats * expression.cost)
+    reads = Work(traffic=(len(kernels) - 1) * _bytes(graph, expression.loads))
+    storing = Work(launches=1, traffic=(1 + len(kernels)) * _bytes(graph, [node]))
+    estimates: Estimates = {
+        Verdict.RECOMPUTED: arithmetic.seconds(machine) + reads.seconds(machine),
+        Verdict.STORED: storing.seconds(machine),
+    }
+    if estimates[Verdict.RECOMPUTED] <= estimates[Verdict.STORED]:
+        return None
+    return Decision(Rule.INLINE, (node.name,), Verdict.STORED, Motive.COSTLY_TO_REPEAT, estimates=estimates)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from gk_backend.ir import ops
 from gk_backend.ir.graph import LiteGraph, Node
-from gk_backend.ir.ops import kind
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Shape
 
@@ -24,10 +24,12 @@ def choose_layouts(graph: LiteGraph) -> dict[Node, Shape]:
         if node.strides is not None:
             steps = [-graph.hint(stride) for stride in node.strides]
             order = None if 0 in steps else sorted(range(node.rank), key=steps.__getitem__)
-        elif node.op == "transpose":
-            order = [node.attrs["perm"].index(axis) for axis in orders.get(node.inputs[0], range(node.rank))]
-        elif kind(node) in ("map", "concat") or node.op == "slice" or node.op.startswith("reduce_"):
-            order = next((orders.get(operand) for operand in node.inputs if operand.op != "broadcast_to"), None)
+        elif isinstance(node.op, ops.Transpose):
+            order = [node.op.perm.index(axis) for axis in orders.get(node.inputs[0], range(node.rank))]
+        elif isinstance(node.op, (ops.Elementwise, ops.Concat, ops.Slice, ops.Reduce)):
+            order = next(
+                (orders.get(operand) for operand in node.inputs if not isinstance(operand.op, ops.BroadcastTo)), None
+            )
         if order is not None and order != sorted(order):
             orders[node] = order
     return layouts

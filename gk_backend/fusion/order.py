@@ -7,11 +7,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from gk_backend.fusion.groups import Group, buffer_of, writers_of
+from gk_backend.ir import ops
 from gk_backend.ir.graph import LiteGraph, Node
 
 
 def storage_of(node: Node) -> Node:
-    while node.op in ("as_strided", "scatter"):
+    while isinstance(node.op, (ops.AsStrided, ops.Scatter)):
         node = node.inputs[0]
     return node
 
@@ -33,8 +34,10 @@ def ordered(graph: LiteGraph, groups: Sequence[Group]) -> list[Group]:
     def frees_memory(group: Group) -> bool:
         if group in late or group.space is None:
             return False
-        dying = [s for s in reads[group] if len(readers[s]) == 1 and s not in kept and s.op != "parameter"]
-        made = [node for node in group.nodes if node in read_outside and node.op != "scatter"]
+        dying = [
+            s for s in reads[group] if len(readers[s]) == 1 and s not in kept and not isinstance(s.op, ops.Parameter)
+        ]
+        made = [node for node in group.nodes if node in read_outside and not isinstance(node.op, ops.Scatter)]
         return sum(map(nbytes, dying)) > sum(map(nbytes, made))
 
     waiting = {group: len(group.before) for group in groups}
@@ -74,9 +77,9 @@ def _ranks(
             )
             late.add(writer)
     for node, group in group_of.items():
-        if node.attrs.get("final"):
+        if node.is_final:
             rank[group] += len(groups)
-        elif node.op == "scatter" and group_of[buffer_of(node)].nodes == [buffer_of(node)]:
+        elif isinstance(node.op, ops.Scatter) and group_of[buffer_of(node)].nodes == [buffer_of(node)]:
             # A fill or copy waits for its scatter, by which time what it copies may be dead.
             filler = group_of[buffer_of(node)]
             rank[filler] = max(rank[filler], rank[group] - 0.25)

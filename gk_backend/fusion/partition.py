@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, replace
-from typing import Any
 
 import sympy
 
@@ -14,7 +13,9 @@ from gk_backend.fusion.inline import choose_roots
 from gk_backend.fusion.layouts import choose_layouts
 from gk_backend.fusion.merge import merge_groups
 from gk_backend.fusion.order import ordered
+from gk_backend.ir import ops
 from gk_backend.ir.graph import LiteGraph, Node
+from gk_backend.ir.spec import Declaration, Op
 from gk_backend.kernel.lowering import Frame
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Shape, Size
@@ -60,14 +61,13 @@ def _extract(graph: LiteGraph, group: Group, outputs: list[Node], layouts: dict[
     new: dict[Node, Node] = {}
     names: Counter[str] = Counter()
 
-    def copy(node: Node, op: str, stem: str, **changes: Any) -> None:
-        changes = {"attrs": node.attrs, "shape": node.shape, "strides": node.strides, **changes}
-        changes = sizes.map_sizes(changes, symbols.renamed)
-        inputs = () if op == "parameter" else tuple(new[operand] for operand in node.inputs)
-        new[node] = replace(node, op=op, inputs=inputs, name=f"{stem}{names[stem]}", **changes)
+    def copy(node: Node, op: Op, stem: str, strides: Shape | None) -> None:
+        op, shape, strides = sizes.map_sizes((op, node.shape, strides), symbols.renamed)
+        inputs = () if isinstance(op, ops.Parameter) else tuple(new[operand] for operand in node.inputs)
+        new[node] = replace(node, op=op, inputs=inputs, name=f"{stem}{names[stem]}", shape=shape, strides=strides)
         names[stem] += 1
 
-    ops = []
+    computed = []
     pending = outputs[::-1]
     while pending:  # depth first, so that the order does not depend on what other layers share
         node = pending[-1]
@@ -77,16 +77,16 @@ def _extract(graph: LiteGraph, group: Group, outputs: list[Node], layouts: dict[
         elif pending.pop() in new:
             continue
         elif node in operands:
-            declared = {"shape": node.shape, "dtype": node.dtype, "strides": layouts[node]}
-            copy(node, "parameter", "in", attrs=declared, strides=layouts[node])
+            copy(node, ops.Parameter(Declaration(node.shape, node.dtype, layouts[node])), "in", layouts[node])
         else:
-            attrs = {key: value for key, value in node.attrs.items() if key != "private"}
-            copy(node, node.op, node.op, attrs=attrs, strides=layouts[node] if node in outputs else node.strides)
-            ops += [node] * (node.op != "scalar")
+            # Who shares a buffer is no concern of a kernel's, and would keep equal ones apart.
+            op = replace(node.op, private=False) if isinstance(node.op, ops.Store) else node.op
+            copy(node, op, op.name, layouts[node] if node in outputs else node.strides)
+            computed += [] if node.is_constant else [node]
     inputs = [node for node in new if node in operands]
     frame = group.space.frame({node: new[node] for node in outputs}, symbols.renamed)
     hints = {symbol: graph.hint(size) for size, symbol in symbols.names.items()}
-    parameters, body, results = ([new[node] for node in nodes] for nodes in (inputs, ops, outputs))
+    parameters, body, results = ([new[node] for node in nodes] for nodes in (inputs, computed, outputs))
     subgraph = LiteGraph("fused", parameters, body, results, hints=hints)
     return Fused(subgraph, frame, inputs, outputs, [layouts[node] for node in outputs], tuple(symbols.names))
 

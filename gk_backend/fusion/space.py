@@ -12,6 +12,8 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import NamedTuple
 
+from gk_backend.base.strategy import Strategy
+from gk_backend.ir import ops
 from gk_backend.ir.graph import Node
 from gk_backend.kernel.axes import split_for_division
 from gk_backend.kernel.dag import Dag, Rewriter
@@ -73,7 +75,7 @@ class Space:
 
 def space_of(root: Node, leaves: Container[Node]) -> tuple[Space, Nest]:
     """The space of one root, and its values, from which costs are read."""
-    shape, attrs = domain(root), root.attrs
+    shape = domain(root)
     read: list[Node] = []
 
     def locate(node: Node, at: Coordinates) -> Access:
@@ -82,21 +84,26 @@ def space_of(root: Node, leaves: Container[Node]) -> tuple[Space, Nest]:
 
     lowering = Lowering(leaves, locate)
     axes = [lowering.dag.axis(extent) for extent in shape]
-    owner = [axis for i, axis in enumerate(axes) if attrs.get("strategy") != "serial" or i in attrs["axes"]]
-    owner = [axis for axis in owner if root.op != "scan" or axis is not axes[attrs["axis"]]]
-    number = axes[attrs["axis"]] if root.op == "strips" else None
-    if root.op == "scatter" and "chunk" in attrs:
-        number = lowering.dag.axis(root.shape[0])
-        start = Index.of(number) * attrs["chunk"]
-        axes[attrs["axis"]] = lowering.dag.axis(shape[attrs["axis"]], start, start + attrs["chunk"])
-        owner.insert(0, number)
+    owner, number, chunk = list(axes), None, 0
+    match root.op:
+        case ops.Scan(axis=walked):
+            del owner[walked]
+        case ops.Strips(axis=cut, chunk=chunk):
+            number = axes[cut]
+        case ops.Scatter(axes=carried, strategy=Strategy.SERIAL, chunks=chunks):
+            owner = [axis for i, axis in enumerate(axes) if i in carried]
+            if chunks:
+                number, chunk = lowering.dag.axis(root.shape[0]), chunks.length
+                start = Index.of(number) * chunk
+                axes[chunks.axis] = lowering.dag.axis(shape[chunks.axis], start, start + chunk)
+                owner.insert(0, number)
     at = tuple(map(Index.of, axes))
     nest = Nest.of(
         owner, lowering.stores(root, at, tuple(a for a in axes if a not in owner), lambda _: Access(-1, ZERO))
     )
     new = {axis: _axis(axis.extent) for axis in (*axes, *nest.owner, *nest.inner)}
     ragged = [axis for axis in new if axis.ragged]
-    strip = Strip(new[ragged[0]], new[number], attrs["chunk"]) if number and ragged else None
+    strip = Strip(new[ragged[0]], new[number], chunk) if number and ragged else None
     renamed = {old: Index(((axis, 1),)) for old, axis in new.items()}
 
     def position(index: Index) -> Index | None:

@@ -15,6 +15,7 @@ from functools import partial
 import torch
 from torch import fx
 
+from gk_backend.base.causes import Library
 from gk_backend.base.options import Options
 from gk_backend.compat.partitioner import traced_call
 from gk_backend.frontend.expanders.dropout import DROPOUT_MASK
@@ -38,7 +39,7 @@ def seed_dropouts(graph: fx.Graph, options: Options, live: Container[fx.Node]) -
             if value.device not in seeds:
                 bounds = -(1 << 31), 1 << 31
                 seeds[value.device] = call(aten.randint.low, *bounds, [2], dtype=torch.int32, device=value.device)
-                leave_to_library(seeds[value.device], "it draws the seed for dropout")
+                leave_to_library(seeds[value.device], Library.DROPOUT_SEED)
             shape = [
                 n if isinstance(n, int) else call(aten.sym_size.int, x, axis) for axis, n in enumerate(value.shape)
             ]

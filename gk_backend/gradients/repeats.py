@@ -10,6 +10,7 @@ from __future__ import annotations
 import torch
 from torch import fx
 
+from gk_backend.base.causes import Library
 from gk_backend.frontend.externs import leave_to_library
 from gk_backend.gradients.joint import is_inexact, packet, tensors
 
@@ -54,5 +55,5 @@ def branches(node: fx.Node) -> bool:
 def repeat_exactly(node: fx.Node) -> bool:
     """Make an op give the same bits in every graph. False if only saving its results can."""
     if packet(node) in NORMS:
-        leave_to_library(node, "backward repeats it and branches on the result, so both need the same bits")
+        leave_to_library(node, Library.SAME_BITS)
     return packet(node) in NORMS or not rounds_by_order(node)

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from gk_backend.base.causes import Library, Reason
 from gk_backend.fusion.groups import buffer_of
 from gk_backend.fusion.inline import in_memory
+from gk_backend.ir import ops
 from gk_backend.ir.graph import LiteGraph, Node
-from gk_backend.ir.ops import kind
 from gk_backend.pipeline.compiled import is_native_plan
 from gk_backend.program.steps import Call, Copy, Launch, Program, Reuse, Step, View, is_kept_plan
 
@@ -45,22 +46,22 @@ class Block:
     name: str
     step: Step  # of the final Program, where several subgraphs may share a launch
     ops: list[Op]
-    reason: str = ""  # for a library call
+    reason: Reason | None = None  # for a library call
 
     @property
     def lines(self) -> list[str]:
         return list(dict.fromkeys(op.line for op in self.ops if op.line))
 
 
-def call_of(step: Step, program: Program) -> tuple[str, str] | None:
+def call_of(step: Step, program: Program) -> tuple[str, Reason] | None:
     """The op and the reason, if a step is a library call."""
-    if isinstance(step, Copy):
-        return "aten.copy_.default", "an input's new value could not be written in place"
-    if isinstance(step, Call) and step.value.op == "plan" and not is_native_plan(step, program):
-        return None if is_kept_plan(step.value) else ("aten.sort.stable", "a scatter needs its index grouped by row")
-    if isinstance(step, Call) and "reason" in step.value.attrs:
-        target = step.value.attrs["target"]
-        return getattr(target, "__name__", str(target)), step.value.attrs["reason"]
+    match step:
+        case Copy():
+            return "aten.copy_.default", Reason(Library.NOT_IN_PLACE)
+        case Call(Node(op=ops.Plan(recipe=None))) if not is_native_plan(step, program):
+            return "aten.sort.stable", Reason(Library.GROUPING)
+        case Call(Node(op=ops.Extern(idle=False) as call)):
+            return call.target_name, call.reason
     return None
 
 
@@ -92,11 +93,13 @@ class Flow:
         self.inputs = {value.name: labels.inputs.get(node.name, Input(node.name)) for value, node in given}
         #: For each value, what has last written it.
         self.sources: dict[str, list[Op | Input]] = {name: [given] for name, given in self.inputs.items()}
-        self.sources |= {v.name: [Input("constant", True)] for v in partitioned.constants if v.op == "tensor"}
+        self.sources |= {
+            v.name: [Input("constant", True)] for v in partitioned.constants if isinstance(v.op, ops.Tensor)
+        }
         self._launches = {key: launch for launch in final.launches for key in _keys(launch)}
         self._reuses = {step.value.name: step for step in final.steps if isinstance(step, Reuse)}
         self._roots = {
-            (re.sub(r"[^A-Za-z0-9]+", "_", buffer_of(node).name).strip("_"), node.op == "scatter"): node
+            (re.sub(r"[^A-Za-z0-9]+", "_", buffer_of(node).name).strip("_"), isinstance(node.op, ops.Scatter)): node
             for node in graph.ordered_nodes()
             if not in_memory(node)
         }
@@ -127,14 +130,14 @@ class Flow:
         tensors = (name for name in names if self.values[name].dtype is not None)
         return {source: self.values[name] for name in tensors for source in self.sources.get(name, ())}
 
-    def _call(self, step: View | Call, call: tuple[str, str] | None) -> None:
+    def _call(self, step: View | Call, call: tuple[str, Reason] | None) -> None:
         value, operands = step.value, [step.base] if isinstance(step, View) else step.operands
-        if call is None and (value.op != "plan" or is_kept_plan(value)):  # it does no work, like a view
+        if call is None and (not isinstance(value.op, ops.Plan) or is_kept_plan(value)):  # it does no work, like a view
             self.sources[value.name] = list(dict.fromkeys(s for name in operands for s in self.sources.get(name, ())))
             return
-        name, reason = call or ("plan", "")
+        name, reason = call or ("plan", None)
         op = Op(
-            "group by row" if value.op == "plan" else short_name(name),
+            "group by row" if isinstance(value.op, ops.Plan) else short_name(name),
             readable_line(value.origin.source),
             self._reads(operands),
         )
@@ -148,7 +151,7 @@ class Flow:
             return
         # Equal layers share one subgraph, so each one's own lines and sizes are looked up in the whole graph.
         written = dict(zip(part.graph.outputs, launch.writes, strict=True))
-        own = {node: self._roots[node_name(name), node.op == "scatter"] for node, name in written.items()}
+        own = {node: self._roots[node_name(name), isinstance(node.op, ops.Scatter)] for node, name in written.items()}
         for node in reversed(part.graph.ops):
             own.update(zip(node.inputs, own[node].inputs, strict=True))
         reads = {node: self._reads([name]) for node, name in zip(part.graph.inputs, launch.reads, strict=True)}
@@ -159,31 +162,40 @@ class Flow:
             assert isinstance(op, Op)
             self.writers.setdefault(name, op)
             reuse = self._reuses.get(name)
-            op.marks.update(["atomic"] * (name in atomic) + ["in strips"] * (node.op == "strips"))
-            op.marks.update(["in place"] if reuse and (reuse.as_is or node.op != "scatter") else [])
+            op.marks.update(["atomic"] * (name in atomic) + ["in strips"] * (isinstance(node.op, ops.Strips)))
+            op.marks.update(["in place"] if reuse and (reuse.as_is or not isinstance(node.op, ops.Scatter)) else [])
             self.block_of_node[own[node].name] = block
         self._add(block)
 
 
 def _ops(graph: LiteGraph, own: Mapping[Node, Node], reads: dict[Node, dict[Op | Input, Node]]) -> list[Op]:
     """Group a subgraph's nodes by the op that they were expanded from. `reads` gets what reading each node means."""
-    ops: dict[int, Op] = {}
+    found: dict[int, Op] = {}
     for node in graph.ops:
         operands = {source: value for operand in node.inputs for source, value in reads.get(operand, {}).items()}
-        only_moves = kind(node) in ("view", "store") or not operands
-        is_computed_here = len(operands) == 1 and next(iter(operands)) in ops.values()
+        only_moves = isinstance(node.op, (ops.View, ops.Store)) or not operands
+        is_computed_here = len(operands) == 1 and next(iter(operands)) in found.values()
         if only_moves and (node not in graph.outputs or is_computed_here):
             reads[node] = operands
             continue
         # The nodes of one op share one Origin, but a store has that of the op which needs it.
         origin = own[node].origin
-        name = ("copy" if operands else "fill") if node.op == "store" else short_name(origin.op) or node.op
-        op = ops.setdefault(id(node if node.op == "store" else origin), Op(name, readable_line(origin.source)))
-        if node.op in ("scatter", "segment") and op.name in ("add", "sub"):  # `absorb_updates` has joined the two
+        name = (
+            ("copy" if operands else "fill")
+            if isinstance(node.op, ops.Store)
+            else short_name(origin.op) or node.op.name
+        )
+        op = found.setdefault(
+            id(node if isinstance(node.op, ops.Store) else origin), Op(name, readable_line(origin.source))
+        )
+        if isinstance(node.op, (ops.Scatter, ops.Segment)) and op.name in (
+            "add",
+            "sub",
+        ):  # `absorb_updates` has joined the two
             op.name = f"scatter and {op.name}"
         op.reads.update({source: value for source, value in operands.items() if source is not op})
         reads[node] = {op: own[node]}
-    return list(ops.values())
+    return list(found.values())
 
 
 def _keys(launch: Launch) -> list[tuple[str, ...]]:

@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from gk_backend.inspector.flow import call_of
+from gk_backend.ir import ops
 from gk_backend.ir.graph import Node
 from gk_backend.pipeline.compiled import is_native_plan
 from gk_backend.program.memory import held_bytes, with_views
@@ -30,7 +31,7 @@ def traffic(program: Program) -> dict[int, int]:
     results: Counter[str] = Counter()  # the items of a tuple count for the call that returned it
     for step in program.steps:
         if isinstance(step, Call):
-            results[step.operands[0] if step.value.op == "tuple_get_item" else step.value.name] += _bytes(
+            results[step.operands[0] if isinstance(step.value.op, ops.TupleGetItem) else step.value.name] += _bytes(
                 step.value, program
             )
 
@@ -40,7 +41,10 @@ def traffic(program: Program) -> dict[int, int]:
             return _kernel_traffic(step, operands, program)
         if not isinstance(step, Call):
             return sum(operands.values())
-        result, target = results[step.value.name], str(step.value.attrs.get("target"))
+        result, target = (
+            results[step.value.name],
+            step.value.op.target_name if isinstance(step.value.op, ops.Extern) else "",
+        )
         if _LOOKUPS.match(target):
             return result + sum(min(result, size) for size in operands.values())
         return result + (0 if _FILLS.match(target) else sum(operands.values()))
@@ -89,7 +93,7 @@ def lifetimes(program: Program) -> list[Lifetime]:
     for number, step in enumerate(with_views(program).steps):
         match step:
             case Alloc(value) | Call(value) if (grown := held[number + 1] - held[number]) > 0:
-                start = max(0, now - (value.op == "tuple_get_item"))
+                start = max(0, now - (isinstance(value.op, ops.TupleGetItem)))
                 found.append(tenants.setdefault(number, Lifetime(value.name, number, grown, start, -1)))
                 holders[value.name], references[number] = number, 1
             case Reuse(value, base) | View(value, base) if base in holders:

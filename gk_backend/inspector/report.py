@@ -7,12 +7,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from gk_backend.base.context import Context, Decision
+from gk_backend.base.causes import Library, Reason
+from gk_backend.base.context import Context
+from gk_backend.base.decisions import Decision
 from gk_backend.inspector import memory
 from gk_backend.inspector.flow import Flow, Labels, call_of
 from gk_backend.inspector.folding import Folding
 from gk_backend.inspector.machine_code import MachineCode
-from gk_backend.inspector.why_not import FELL_BACK, Reasons, WhyNot, counted, of_call
+from gk_backend.inspector.why_not import Reasons, WhyNot, counted, of_call
 from gk_backend.ir.graph import LiteGraph
 from gk_backend.pipeline.compiled import is_native_plan
 from gk_backend.pipeline.trace import Trace, source_of
@@ -20,6 +22,8 @@ from gk_backend.program.assemble import assemble
 from gk_backend.program.memory import free_values
 from gk_backend.program.pack import pack
 from gk_backend.program.steps import Program, Unit
+
+_FELL_BACK = Reason(Library.FELL_BACK)
 
 
 @dataclass(frozen=True)
@@ -68,11 +72,11 @@ class GraphReport:
         self.decisions: list[Decision] = program.decisions if program else []
         self.peak_bytes = program.peak_bytes if program else 0
         self.launches = 0
-        self.library_calls = [LibraryCall(op, FELL_BACK) for op in trace.traced_ops]
+        self.library_calls = [LibraryCall(op, str(_FELL_BACK)) for op in trace.traced_ops]
         if program:
             self.launches = len(program.launches) + sum(is_native_plan(step, program) for step in program.steps)
             calls = filter(None, (call_of(step, program) for step in program.steps))
-            self.library_calls = [LibraryCall(op, FELL_BACK if self.failure else reason) for op, reason in calls]
+            self.library_calls = [LibraryCall(op, str(_FELL_BACK if self.failure else reason)) for op, reason in calls]
         self._trace, self._labels = trace, labels
 
     def __repr__(self) -> str:
@@ -92,7 +96,7 @@ class GraphReport:
 
     @cached_property
     def why_not(self) -> list[WhyNot]:
-        return self.reasons.all if self.program else counted([of_call(c.op, c.reason) for c in self.library_calls])
+        return self.reasons.all if self.program else counted([of_call(c.op, _FELL_BACK) for c in self.library_calls])
 
     @cached_property
     def before(self) -> Cost:

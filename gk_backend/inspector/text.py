@@ -9,6 +9,7 @@ from typing import Any
 
 from tabulate import tabulate
 
+from gk_backend.base.decisions import Rule
 from gk_backend.inspector.quantities import clipped, in_bandwidth, in_bytes, in_number, in_seconds
 from gk_backend.inspector.report import GraphReport, KernelReport, ReportData
 from gk_backend.inspector.timings import ProfileData
@@ -54,10 +55,7 @@ def _graph(number: int, graph: GraphReport, shows_ptx: bool) -> str:
         summary += f"\nBytes moved {in_bytes(before.moved_bytes)} -> {in_bytes(after.moved_bytes)}, "
         summary += f"peak memory {in_bytes(before.peak_bytes)} -> {in_bytes(after.peak_bytes)}"
     kernels = sorted(graph.kernels, key=lambda kernel: -kernel.launches)
-    # A scatter's subject is its op followed by the name of its node, which would keep layers from folding.
-    scatters = Counter(
-        (d.subject.partition(" (")[0], d.verdict, d.reason) for d in graph.decisions if d.stage == "segment_atomic_add"
-    )
+    scatters = Counter((d.label, d.verdict, d.clause) for d in graph.decisions if d.rule is Rule.STRATEGY)
     on_gpu = [kernel for kernel in kernels if shows_ptx and kernel.unit.machine.target == "triton" and kernel.source]
     sections = [
         summary,

@@ -6,14 +6,13 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from gk_backend.base.context import Decision
+from gk_backend.base.causes import Cause, Hazard, Library, Motive, Reason
+from gk_backend.base.decisions import Decision, Rule, Verdict
 from gk_backend.compat.dynamo_log import Event
+from gk_backend.inspector.dynamo_wording import advice_on, plainer
 from gk_backend.inspector.flow import Block, Flow, Op
 from gk_backend.inspector.folding import Folding
-from gk_backend.inspector.wording import advice_on, plainer
 from gk_backend.program.steps import Program, Reuse
-
-FELL_BACK = "the graph could not be compiled"
 
 
 @dataclass(frozen=True)
@@ -39,21 +38,21 @@ def counted(items: Sequence[WhyNot]) -> list[WhyNot]:
     ]
 
 
-def because(kind: str, fact: str, reason: str, lines: Sequence[str] = (), advice: str = "") -> WhyNot:
-    reason, advice = plainer(reason) or reason, advice_on(reason) or advice
-    return WhyNot(kind, f"{fact} because {reason.rstrip('.')}.", advice, tuple(dict.fromkeys(filter(None, lines))))
+def because(kind: str, fact: str, reason: Reason, lines: Sequence[str] = ()) -> WhyNot:
+    return _sentence(kind, fact, str(reason), reason.cause.advice, lines)
+
+
+def _sentence(kind: str, fact: str, clause: str, advice: str, lines: Sequence[str]) -> WhyNot:
+    return WhyNot(kind, f"{fact} because {clause.rstrip('.')}.", advice, tuple(dict.fromkeys(filter(None, lines))))
 
 
 def of_event(event: Event, line: str) -> WhyNot:
+    plain, advice = plainer(event.reason), advice_on(event.reason)
     if event.is_recompile:
-        reason = event.reason if plainer(event.reason) else f"this check failed: `{event.reason}`"
-        return because("recompile", f"`{event.function}` was compiled again", reason, [line])
-    reason = (
-        event.reason
-        if plainer(event.reason)
-        else re.sub(r"^(?!Dynamo)[A-Z](?=[a-z]+ )", lambda m: m[0].lower(), event.reason)
-    )
-    return because("graph break", f"The graph breaks in `{event.function}`", reason, [line], event.hint)
+        clause = plain or f"this check failed: `{event.reason}`"
+        return _sentence("recompile", f"`{event.function}` was compiled again", clause, advice or "", [line])
+    clause = plain or re.sub(r"^(?!Dynamo)[A-Z](?=[a-z]+ )", lambda m: m[0].lower(), event.reason)
+    return _sentence("graph break", f"The graph breaks in `{event.function}`", clause, advice or event.hint, [line])
 
 
 class Reasons:
@@ -65,16 +64,16 @@ class Reasons:
         self.calls = {block: self._call(block, has_failed) for block in flow.blocks if block.kind != "kernel"}
         self.all = counted([*self.boundaries.values(), *self.calls.values(), *self._reuses()])
 
-    def _decisions(self, stage: str, verdict: str) -> list[Decision]:
-        return [d for d in self.program.decisions if (d.stage, d.verdict) == (stage, verdict)]
+    def _decisions(self, rule: Rule, verdict: Verdict) -> list[Decision]:
+        return [d for d in self.program.decisions if d.rule is rule and d.outcome is verdict]
 
     def _boundaries(self) -> Iterator[tuple[tuple[Block, Block], WhyNot]]:
         """Between kernels of which one reads the other's result, and between others that might have been one."""
         flow = self.flow
-        refusals: dict[tuple[Block, ...], str] = {}
-        for decision in self._decisions("merge", "kept apart"):
-            pair = [flow.block_of_node.get(name) for name in decision.subject.split(" and ")]
-            refusals[tuple(filter(None, pair))] = decision.reason
+        refusals: dict[tuple[Block, ...], Cause] = {}
+        for decision in self._decisions(Rule.MERGE, Verdict.APART):
+            pair = [flow.block_of_node.get(name) for name in decision.nodes]
+            refusals[tuple(filter(None, pair))] = decision.cause
         crossings = {
             (flow.block_of[source], block): (source, op)
             for block in flow.blocks
@@ -84,45 +83,41 @@ class Reasons:
         }
         for (first, second), (producer, consumer) in crossings.items():
             if first.kind == second.kind == "kernel":
-                reason = refusals.pop((first, second), None) or self._unjudged()
+                cause = refusals.pop((first, second), None) or self._unjudged()
                 lines = [producer.line, consumer.line]
                 if producer.name == consumer.name and "in strips" in producer.marks:
-                    reason = "a long reduction is cut into strips that run in parallel, and the second combines them"
+                    cause = Motive.STRIPS
                 elif producer.line == consumer.line:  # the second finishes an op that the first began
                     lines += [line for line in second.lines if line not in first.lines][:1]
-                yield (first, second), self._apart(first, second, "are not fused", reason, lines)
-        for pair_of_blocks, reason in refusals.items():
+                yield (first, second), self._apart(first, second, "are not fused", cause, lines)
+        for pair_of_blocks, cause in refusals.items():
             if len(pair_of_blocks) == 2 and pair_of_blocks[0].step is not pair_of_blocks[1].step:
                 first, second = pair_of_blocks
-                reason = re.sub(r".*do not walk the same.*", "they read it in different orders", reason)
-                yield (first, second), self._apart(first, second, "share an input, but are not fused", reason, [])
+                yield (first, second), self._apart(first, second, "share an input, but are not fused", cause, [])
 
-    def _unjudged(self) -> str:
-        if not self.program.options.runs("merge"):
-            return "merge is listed in disable_passes"
-        return "the second reads the first's result from memory, through a view or a copy"
+    def _unjudged(self) -> Cause:
+        return Hazard.READ_THROUGH_MEMORY if self.program.options.runs(Rule.MERGE) else Hazard.MERGE_DISABLED
 
-    def _apart(self, first: Block, second: Block, fact: str, reason: str, lines: Sequence[str]) -> WhyNot:
+    def _apart(self, first: Block, second: Block, fact: str, cause: Cause, lines: Sequence[str]) -> WhyNot:
         a, b = self.stand_in[first].name, self.stand_in[second].name
         names = f"Two launches of `{a}`" if a == b else f"`{a}` and `{b}`"
-        return because("boundary", f"{names} {fact}", reason, lines or first.lines[-1:] + second.lines[-1:])
+        return because("boundary", f"{names} {fact}", Reason(cause), lines or first.lines[-1:] + second.lines[-1:])
 
     def _call(self, block: Block, has_failed: bool) -> WhyNot:
-        if block.kind == "plan":
-            reason = "a scatter needs its index grouped by row"
-            return because("boundary", "A `plan` runs before the kernel", reason, block.lines)
-        return of_call(block.name, FELL_BACK if has_failed else block.reason, block.lines)
+        if block.reason is None:
+            return because("boundary", "A `plan` runs before the kernel", Reason(Library.GROUPING), block.lines)
+        return of_call(block.name, Reason(Library.FELL_BACK) if has_failed else block.reason, block.lines)
 
     def _reuses(self) -> Iterator[WhyNot]:
         placed = {step.value.name for step in self.program.steps if isinstance(step, Reuse)}
-        for decision in self._decisions("tensor_inplace", "refused"):
-            output, source = decision.subject.split(" over ")
+        for decision in self._decisions(Rule.REUSE, Verdict.REFUSED):
+            output, source = decision.nodes
             writer = self.flow.writers.get(output)
             if output not in placed and writer:
                 kernel = self.stand_in[self.flow.block_of[writer]].name
                 fact = f"`{writer.name}` in `{kernel}` does not write over {self.flow.describe(source)}"
-                yield because("reuse", fact, decision.reason.replace(source, "that"), [writer.line])
+                yield because("reuse", fact, Reason(decision.cause), [writer.line])
 
 
-def of_call(op: str, reason: str, lines: Sequence[str] = ()) -> WhyNot:
+def of_call(op: str, reason: Reason, lines: Sequence[str] = ()) -> WhyNot:
     return because("library call", f"`{op}` is a library call, which nothing fuses across,", reason, lines)

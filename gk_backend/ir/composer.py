@@ -11,27 +11,30 @@ from typing import Any, TypeAlias
 import sympy
 import torch
 
+from gk_backend.base.causes import Reason
 from gk_backend.base.errors import GraphError
-from gk_backend.ir import dtypes
+from gk_backend.ir import dtypes, ops
+from gk_backend.ir import primitives as p
 from gk_backend.ir.emitter import Emitter
 from gk_backend.ir.folding import unbroadcast
-from gk_backend.ir.graph import Node, Operand
-from gk_backend.ir.ops import replaced, require
-from gk_backend.ir.primitives import COMBINERS
+from gk_backend.ir.graph import Node
+from gk_backend.ir.ops import Operand, Policy
+from gk_backend.ir.primitives import Combiner, Primitive
+from gk_backend.ir.spec import Declaration, Op, replaced, require
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Shape, Size
 
 Value: TypeAlias = "Node | dtypes.Number | sympy.Expr"
 
 
-def _unary(op: str) -> Callable[..., Node]:
+def _unary(op: Primitive) -> Callable[..., Node]:
     def method(self: Composer, x: Node, name: str | None = None) -> Node:
         return self.map(op, x, name=name)
 
     return method
 
 
-def _binary(op: str, swap: bool = False) -> Callable[..., Node]:
+def _binary(op: Primitive, swap: bool = False) -> Callable[..., Node]:
     def method(self: Composer, a: Value, b: Value, name: str | None = None) -> Node:
         return self.map(op, *((b, a) if swap else (a, b)), name=name)
 
@@ -45,42 +48,46 @@ def axis_of(axis: int, rank: int) -> int:
 
 
 class Composer(Emitter):
-    add, sub, mul, div = map(_binary, ("add", "sub", "mul", "div"))
-    maximum, minimum, equal, not_equal = map(_binary, ("maximum", "minimum", "equal", "not_equal"))
-    less, less_equal = _binary("less"), _binary("less_equal")
-    greater, greater_equal = _binary("less", swap=True), _binary("less_equal", swap=True)
-    bit_and, bit_or, bit_not = _binary("bit_and"), _binary("bit_or"), _unary("bit_not")
-    neg, exp, abs, log, sqrt, tanh = map(_unary, ("neg", "exp", "abs", "log", "sqrt", "tanh"))
+    add, sub, mul, div = map(_binary, (p.ADD, p.SUB, p.MUL, p.DIV))
+    maximum, minimum, equal, not_equal = map(_binary, (p.MAXIMUM, p.MINIMUM, p.EQUAL, p.NOT_EQUAL))
+    less, less_equal = _binary(p.LESS), _binary(p.LESS_EQUAL)
+    greater, greater_equal = _binary(p.LESS, swap=True), _binary(p.LESS_EQUAL, swap=True)
+    bit_and, bit_or, bit_not = _binary(p.BIT_AND), _binary(p.BIT_OR), _unary(p.BIT_NOT)
+    neg, exp, abs, log, sqrt, tanh = map(_unary, (p.NEG, p.EXP, p.ABS, p.LOG, p.SQRT, p.TANH))
 
     def parameter(self, shape: Sequence[Size | str], dtype: torch.dtype, name: str | None = None) -> Node:
         extents = tuple(sizes.symbol(extent) if isinstance(extent, str) else sizes.size(extent) for extent in shape)
-        return self.node("parameter", (), name, shape=extents, dtype=dtype, strides=sizes.dense_strides(extents))
+        return self.node(ops.Parameter(Declaration.dense(extents, dtype)), (), name)
 
-    def map(self, op: str, *operands: Value, name: str | None = None) -> Node:
+    def map(self, op: Primitive, *operands: Value, name: str | None = None) -> Node:
         """Any primitive, with broadcasting; a Python number takes the dtype of the other operands."""
         return self.node(op, self._broadcast(op, self._typed(op, operands)), name)
 
     def select(self, cond: Node, a: Value, b: Value, name: str | None = None) -> Node:
-        return self.node("select", self._broadcast("select", [cond, *self._typed("select", (a, b))]), name)
+        op = ops.Select()
+        return self.node(op, self._broadcast(op, [cond, *self._typed(op, (a, b))]), name)
 
     def cast(self, x: Node, dtype: torch.dtype, name: str | None = None) -> Node:
-        return self.node("cast", [x], name, dtype=dtype)
+        return self.node(ops.Cast(dtype), [x], name)
+
+    def bitcast(self, x: Node, dtype: torch.dtype) -> Node:
+        return self.node(ops.Bitcast(dtype), [x])
 
     def widen(self, x: Node) -> Node:
         """A half or a narrow integer in the type that it is computed in."""
         return self.cast(x, dtypes.wide(x.dtype))
 
-    def _typed(self, op: str, operands: Sequence[Value]) -> list[Node]:
+    def _typed(self, op: Op, operands: Sequence[Value]) -> list[Node]:
         dtype = next((operand.dtype for operand in operands if isinstance(operand, Node)), None)
         if dtype is None:
-            raise GraphError(f"{op}{tuple(operands)}: at least one operand must be a node")
+            raise GraphError(f"{op.name}{tuple(operands)}: at least one operand must be a node")
         return [operand if isinstance(operand, Node) else self.constant(operand, dtype) for operand in operands]
 
-    def _broadcast(self, op: str, operands: Sequence[Node]) -> list[Node]:
+    def _broadcast(self, op: Op, operands: Sequence[Node]) -> list[Node]:
         try:
             shape = self.joint_shape(*(operand.shape for operand in operands))
         except GraphError as error:
-            raise GraphError(f"{op}({', '.join(operand.type for operand in operands)}): {error}") from None
+            raise GraphError(f"{op.name}({', '.join(operand.type for operand in operands)}): {error}") from None
         return [self.broadcast_to(operand, shape) for operand in operands]
 
     def joint_shape(self, *shapes: Sequence[Size]) -> Shape:
@@ -97,7 +104,7 @@ class Composer(Emitter):
     def broadcast_to(self, x: Node, shape: Sequence[Size], name: str | None = None) -> Node:
         if 0 < x.rank < len(shape):
             x = self.reshape(x, (1,) * (len(shape) - x.rank) + x.shape)
-        return self.node("broadcast_to", [x], name, shape=tuple(shape))
+        return self.node(ops.BroadcastTo(tuple(shape)), [x], name)
 
     def reshape(self, x: Node, shape: Sequence[Size], name: str | None = None) -> Node:
         """One size may be -1."""
@@ -106,10 +113,10 @@ class Composer(Emitter):
             rest = sizes.product(extent for extent in shape if extent != -1)
             require(shape.count(-1) == 1 and rest != 0, f"reshape({x.type}): {shape} leaves a size open")
             shape = replaced(shape, shape.index(-1), sizes.floor_div(x.numel, rest))
-        return self.node("reshape", [x], name, shape=shape)
+        return self.node(ops.Reshape(shape), [x], name)
 
     def transpose(self, x: Node, perm: Sequence[int], name: str | None = None) -> Node:
-        return self.node("transpose", [x], name, perm=tuple(axis + x.rank * (axis < 0) for axis in perm))
+        return self.node(ops.Transpose(tuple(axis + x.rank * (axis < 0) for axis in perm)), [x], name)
 
     def move_axis(self, x: Node, source: int, destination: int) -> Node:
         perm = [axis for axis in range(x.rank) if axis != source]
@@ -123,46 +130,45 @@ class Composer(Emitter):
     def narrow(self, x: Node, axis: int, start: Size, length: Size, step: Size = 1) -> Node:
         """`length` elements from `start`; the caller vouches that they exist."""
         starts, steps = replaced((0,) * x.rank, axis, start), replaced((1,) * x.rank, axis, step)
-        return self.node("slice", [x], starts=starts, steps=steps, shape=replaced(x.shape, axis, length))
+        return self.node(ops.Slice(starts, steps, replaced(x.shape, axis, length)), [x])
 
     def concat(self, xs: Sequence[Node], axis: int, name: str | None = None) -> Node:
         require(xs and xs[0].rank, f"concat({', '.join(x.type for x in xs)}): there is no axis to join")
-        return self.node("concat", xs, name, axis=axis_of(axis, xs[0].rank))
+        return self.node(ops.Concat(axis_of(axis, xs[0].rank)), xs, name)
 
     def iota(self, length: Size) -> Node:
-        """0, 1, 2, ... as int64."""
-        return self.node("iota", length=length)
+        return self.node(ops.Iota(length))
 
     def reduce(
-        self, combiner: str, x: Node, axes: Sequence[int], keep_dims: bool = False, name: str | None = None
+        self, combiner: Combiner, x: Node, axes: Sequence[int], keep_dims: bool = False, name: str | None = None
     ) -> Node:
         """A sum, prod, max or min in x's dtype, accumulated in its wide type. No axes means all."""
         chosen = tuple(sorted({axis_of(axis, x.rank) for axis in axes})) if axes and x.rank else tuple(range(x.rank))
         combiner, wide = self._accumulator(combiner, x)
-        total = self.cast(self.node(f"reduce_{combiner}", [wide], name, axes=chosen), x.dtype)
+        total = self.cast(self.node(ops.Reduce(combiner, chosen), [wide], name), x.dtype)
         return total if keep_dims else self.reshape(total, [n for axis, n in enumerate(x.shape) if axis not in chosen])
 
     def reduce_sum(self, x: Node, axes: Sequence[int], keep_dims: bool = False) -> Node:
-        return self.reduce("sum", x, axes, keep_dims)
+        return self.reduce(Combiner.SUM, x, axes, keep_dims)
 
-    def _accumulator(self, combiner: str, x: Node) -> tuple[str, Node]:
+    def _accumulator(self, combiner: Combiner, x: Node) -> tuple[Combiner, Node]:
         if x.dtype == torch.bool:
-            return {"sum": "max", "prod": "min"}.get(combiner, combiner), self.cast(x, torch.int32)
+            return combiner.on_booleans, self.cast(x, torch.int32)
         return combiner, self.widen(x)
 
-    def running(self, combiner: str, x: Node, axis: int) -> Node:
+    def running(self, combiner: Combiner, x: Node, axis: int) -> Node:
         """In x's dtype. As in eager, a CPU accumulates floats in float64."""
-        precise = x.dtype in dtypes.FLOATS and self.device.type == "cpu" and combiner in ("sum", "prod")
+        precise = x.dtype in dtypes.FLOATS and self.device.type == "cpu" and combiner in (Combiner.SUM, Combiner.PROD)
         wide = self.cast(x, torch.float64) if precise else self.widen(x)
-        return self.node("scan", [wide], combiner=combiner, axis=axis, dtype=x.dtype)
+        return self.node(ops.Scan(combiner, axis, x.dtype), [wide])
 
-    def combine(self, combiner: str, a: Value, b: Value) -> Node:
-        return self.map(COMBINERS[combiner], a, b)
+    def combine(self, combiner: Combiner, a: Value, b: Value) -> Node:
+        return self.map(combiner.primitive, a, b)
 
-    def segment(self, combiner: str, values: Node, offsets: Node, label: str) -> Node:
+    def segment(self, combiner: Combiner, values: Node, offsets: Node, label: str) -> Node:
         """Combine the rows between consecutive offsets; an empty segment gives the identity."""
         combiner, wide = self._accumulator(combiner, values)
-        return self.cast(self.node("segment", [wide, offsets], combiner=combiner, label=label), values.dtype)
+        return self.cast(self.node(ops.Segment(combiner, label), [wide, offsets]), values.dtype)
 
     def take(
         self,
@@ -170,42 +176,36 @@ class Composer(Emitter):
         indices: Sequence[Node],
         axes: Sequence[int | None],
         shape: Sequence[Size],
-        policy: str,
+        policy: Policy,
         label: str,
+        computed: bool = False,
     ) -> Node:
-        """The general gather (see `ops`). Indices broadcast to `shape`.
-
-        Under the policy "wrap" a negative index counts from the end, and under "reject" it is an error, like any
-        other index out of range; `label` names the op in that error. Under "skip" such an index reads 0.
-        """
+        """The general gather, `ops.Take`. Indices broadcast to `shape`."""
         indices = [self._index(index, len(shape)) for index in indices]
-        return self.node("take", [x, *indices], axes=tuple(axes), shape=tuple(shape), policy=policy, label=label)
+        return self.node(ops.Take(tuple(axes), policy, label, tuple(shape), computed=computed), [x, *indices])
 
     def scatter(
         self,
-        combiner: str,
+        combiner: Combiner,
         base: Node,
         values: Node,
         indices: Sequence[Node],
         axes: Sequence[int | None],
-        policy: str,
+        policy: Policy,
         label: str,
         mask: Node | None = None,
         unique: bool = False,
+        computed: bool = False,
     ) -> Node:
-        """The transpose of `take`, with "sum", "prod", "max", "min" or "replace" (the last duplicate wins).
-
-        An update where `mask` is false is left out and its index is not checked. `unique` vouches that no two
-        updates meet.
-        """
+        """The general scatter, `ops.Scatter`, in the base's dtype. Indices and the mask broadcast to the values."""
         dtype = base.dtype
         require(values.dtype == dtype, f"{label}({base.type}, {values.type}): the dtypes differ")
-        if combiner != "replace":
+        if combiner is not Combiner.REPLACE:
             base, (combiner, values) = self._accumulator(combiner, base)[1], self._accumulator(combiner, values)
         mask = self.broadcast_to(mask or self.constant(True, torch.bool), values.shape)
         operands = [base, values, mask, *(self._index(index, values.rank) for index in indices)]
-        attrs = {"combiner": combiner, "axes": tuple(axes), "policy": policy, "label": label, "unique": unique}
-        return self.cast(self.node("scatter", operands, None, **attrs), dtype)
+        op = ops.Scatter(tuple(axes), policy, label, combiner, unique, computed=computed)
+        return self.cast(self.node(op, operands), dtype)
 
     def _index(self, index: Node, rank: int) -> Node:
         small = unbroadcast(self.widen(index))
@@ -217,16 +217,14 @@ class Composer(Emitter):
 
     def store(self, x: Node, strides: Sequence[Size] | None = None, private: bool = False) -> Node:
         """x in memory, contiguous by default. A private buffer is shared with no other result."""
-        return self.node("store", [x], strides=tuple(strides or sizes.dense_strides(x.shape)), private=private)
+        return self.node(ops.Store(tuple(strides or sizes.dense_strides(x.shape)), private), [x])
 
     def library_call(
-        self, op: str, args: Sequence[Any], shape: Sequence[Size], dtype: torch.dtype, reason: str, **kwargs: Any
+        self, op: str, args: Sequence[Any], shape: Sequence[Size], dtype: torch.dtype, reason: Reason
     ) -> Node:
         """Call a PyTorch op that returns one new tensor, such as "aten.cumsum.default"."""
         operands = [self.store(arg) for arg in args if isinstance(arg, Node)]
         positions = iter(range(len(operands)))
         template = tuple(Operand(next(positions)) if isinstance(arg, Node) else arg for arg in args)
-        result = {"shape": tuple(shape), "dtype": dtype, "strides": sizes.dense_strides(shape)}
-        return self.node(
-            "extern", operands, op.split(".")[1], target=op, args=template, kwargs=kwargs, reason=reason, **result
-        )
+        call = ops.Extern(Declaration.dense(shape, dtype), target=op, args=template, reason=reason)
+        return self.node(call, operands, op.split(".")[1])

@@ -12,10 +12,10 @@ import sympy
 import torch
 
 from gk_backend.base.errors import GraphError
-from gk_backend.ir import dtypes
+from gk_backend.ir import dtypes, ops
 from gk_backend.ir.folding import fold
-from gk_backend.ir.graph import CONSTANTS, CPU, LiteGraph, Node, Origin
-from gk_backend.ir.ops import OPS, require
+from gk_backend.ir.graph import CPU, LiteGraph, Node, Origin
+from gk_backend.ir.spec import Op, require
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Size
 
@@ -55,37 +55,37 @@ class Emitter:
         self._simpler: dict[Size, Size] = {}  # for equalities that cannot be solved, such as that of equal chunks
         self.equalities: list[tuple[Size, Size]] = []
 
-    def node(self, op: str, inputs: Sequence[Node] = (), name: str | None = None, **attrs: Any) -> Node:
-        """Add one op of the op table, or return an existing node that has the same value."""
+    def node(self, op: Op, inputs: Sequence[Node] = (), name: str | None = None) -> Node:
+        """Add one op, or return an existing node that has the same value."""
         inputs = tuple(inputs)
         if self._solved or self._simpler:
-            attrs = sizes.map_sizes(attrs, self.canonical)
-        shared = op != "parameter" and not attrs.get("effect") and not attrs.get("private")
-        key = (op, inputs, frozen(attrs), self.device)
-        if shared and key in self._interned:
+            op = op.resized(self.canonical)
+        key = (op.key(), inputs, self.device) if _is_shared(op) else None
+        if key in self._interned:
             return self._interned[key]
         try:
             require(self._own.issuperset(inputs), "an operand belongs to another graph")
-            shape, dtype, strides = OPS[op].infer(self.equate, *inputs, **attrs)
+            result = op.infer(self.equate, *inputs)
         except GraphError as error:
-            raise GraphError(f"{op}({', '.join(operand.type for operand in inputs)}): {error}") from None
-        node = Node(op, inputs, attrs, tuple(map(self.canonical, shape)), dtype, self.device, strides, "", self.origin)
+            raise GraphError(f"{op.name}({', '.join(operand.type for operand in inputs)}): {error}") from None
+        shape = tuple(map(self.canonical, result.shape))
+        node = Node(shape, result.dtype, result.strides, op=op, inputs=inputs, device=self.device, origin=self.origin)
         node = fold(self, node) or self._append(node, name)
-        if shared:
+        if key:
             self._interned[key] = node
         return node
 
     def _append(self, node: Node, name: str | None) -> Node:
         self._own.add(node)
-        node.name = self._names.unique(name or node.op)
-        if node.op == "parameter":
+        node.name = self._names.unique(name or node.op.name)
+        if isinstance(node.op, ops.Parameter):
             self._inputs.append(node)
-        elif node.op not in CONSTANTS:
+        elif not node.is_constant:
             self._ops.append(node)
-        if node.op in ("parameter", "extern", "tuple_get_item"):
-            for symbol in sorted(sizes.symbols_in([node.shape, node.strides, node.attrs.get("size")]), key=str):
+        if isinstance(node.op, (ops.Parameter, ops.Extern, ops.TupleGetItem)):
+            for symbol in sorted(sizes.symbols_in([node.shape, node.strides, node.size]), key=str):
                 self._defined.setdefault(symbol, len(self._defined))
-        if node.attrs.get("effect"):
+        if node.is_effect:
             self.effects.append(node)
         return node
 
@@ -130,7 +130,7 @@ class Emitter:
         """A tensor filled with a number or a size."""
         value = sizes.size(value) if isinstance(value, sympy.Expr) else value
         held = value if isinstance(value, sympy.Expr) else dtypes.converted(value, dtype)
-        return self.node("broadcast_to", [self.node("scalar", value=held, dtype=dtype)], shape=tuple(shape))
+        return self.node(ops.BroadcastTo(tuple(shape)), [self.node(ops.Scalar(held, dtype))])
 
     def set_outputs(self, nodes: Iterable[Node]) -> None:
         self._outputs = list(nodes)
@@ -157,13 +157,11 @@ class Emitter:
         return replace(graph, equalities=[(solved(a), solved(b)) for a, b in graph.equalities])
 
     def _is_stale(self, node: Node) -> bool:
-        found: list[Size] = []
-        sizes.map_sizes([node.shape, node.attrs], found.append)
-        return any(self.canonical(size) != size for size in found)
+        return any(self.canonical(size) != size for size in sizes.sizes_in([node.shape, node.op]))
 
     def copy(self, node: Node, inputs: Sequence[Node]) -> Node:
         """The same op on other operands."""
-        return self.node(node.op, inputs, node.name, **node.attrs)
+        return self.node(node.op, inputs, node.name)
 
     def rebuild(
         self: Self, graph: LiteGraph, rule: Callable[[Self, Node, list[Node]], Node | None] | None = None
@@ -186,12 +184,8 @@ class Emitter:
         return self.get()
 
 
-def frozen(value: Any) -> Hashable:
-    """A key under which 0.0 and -0.0, or 1, 1.0 and True, stay apart."""
-    if isinstance(value, dict):
-        return tuple((key, frozen(item)) for key, item in value.items())
-    if isinstance(value, (tuple, list)):
-        return tuple(map(frozen, value))
-    if isinstance(value, (float, bool, complex)):
-        return type(value).__name__, repr(value)
-    return value if isinstance(value, Hashable) and not isinstance(value, torch.Tensor) else (id(value), None)
+def _is_shared(op: Op) -> bool:
+    """Whether one node may stand for all that have this op and the same operands."""
+    if isinstance(op, (ops.Extern, ops.Store)):
+        return not (op.effect or op.private)
+    return not (op.barrier if isinstance(op, ops.TupleGetItem) else isinstance(op, ops.Parameter))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sympy
 import torch
 
+from gk_backend.ir import ops
 from gk_backend.ir.graph import LiteGraph, Node
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Size
@@ -14,14 +15,15 @@ _SELECTIONS = "aten.nonzero.default", "aten.masked_select.default", "aten.index.
 
 def mask_of(call: Node) -> Node | None:
     """The mask of a library call that selects by one. It selects at most all of it, and mostly about that."""
-    selects = call.op == "extern" and call.attrs["target"] in _SELECTIONS
-    operands = call.inputs[call.attrs["target"] != "aten.nonzero.default" :] if selects else ()
+    if not isinstance(call.op, ops.Extern) or call.op.target not in _SELECTIONS:
+        return None
+    operands = call.inputs[call.op.target != "aten.nonzero.default" :]
     return next((operand for operand in operands if operand.dtype == torch.bool), None)
 
 
 def upper_bounds(graph: LiteGraph) -> dict[sympy.Expr, Size]:
     """In terms of the inputs' symbols, each of which is its own bound. A size that has no bound is absent."""
-    given = sizes.symbols_in([[node.shape, node.attrs.get("size")] for node in graph.inputs])
+    given = sizes.symbols_in([[node.shape, node.size] for node in graph.inputs])
     bounds: dict[sympy.Expr, Size] = {symbol: symbol for symbol in given}
     for node in graph.ops:
         if (mask := mask_of(node)) and sizes.symbols(mask.numel) <= bounds.keys():

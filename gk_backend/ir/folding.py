@@ -5,71 +5,82 @@ Broadcasts move outwards, so that arithmetic runs on the smaller shape and an ex
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import sympy
 import torch
 
-from gk_backend.ir import dtypes
+from gk_backend.ir import dtypes, ops, primitives
 from gk_backend.ir.graph import Node
-from gk_backend.ir.ops import combiner_of, kind
+from gk_backend.ir.primitives import Combiner
+from gk_backend.ir.spec import Op
 from gk_backend.symbolic import sizes
+from gk_backend.symbolic.sizes import Size
 
-if TYPE_CHECKING:
-    from gk_backend.ir.emitter import Emitter
+
+class Emits(Protocol):
+    """What a fold needs of the emitter that calls it."""
+
+    def node(self, op: Op, inputs: Sequence[Node] = ...) -> Node: ...
+    def copy(self, node: Node, inputs: Sequence[Node]) -> Node: ...
+    def constant(self, value: dtypes.Number, dtype: torch.dtype, shape: Sequence[Size] = ...) -> Node: ...
 
 
 def unbroadcast(node: Node) -> Node:
-    return node.inputs[0] if node.op == "broadcast_to" else node
+    return node.beneath(ops.BroadcastTo)
 
 
 def fill_value(node: Node) -> Any:
     """The number that fills a constant node, else None."""
-    source = unbroadcast(node)
-    value = source.attrs["value"] if source.op == "scalar" else None
-    return None if isinstance(value, sympy.Expr) else value
+    op = unbroadcast(node).op
+    return op.value if isinstance(op, ops.Scalar) and not isinstance(op.value, sympy.Expr) else None
 
 
-def fold(b: Emitter, node: Node) -> Node | None:
+def fold(b: Emits, node: Node) -> Node | None:
     """A simpler node with the same value, if there is one."""
-    if node.op == "scalar" and type(node.attrs["value"]) is int and node.dtype not in dtypes.INTEGERS:
-        return b.constant(node.attrs["value"], node.dtype)  # a size that has become a number
-    node_kind = kind(node)
-    if node_kind in ("leaf", "extern", "alias", "store") or node.opaque:
+    op = node.op
+    if isinstance(op, ops.Scalar) and type(op.value) is int and node.dtype not in dtypes.INTEGERS:
+        return b.constant(op.value, node.dtype)  # a size that has become a number
+    if isinstance(op, (ops.Leaf, ops.Call, ops.AsStrided, ops.Store)) or node.opaque:
         return None
     source = node.inputs[0]
-    if 0 in node.shape and node_kind != "scatter" and not (node.op == "broadcast_to" and source.op == "scalar"):
+    if isinstance(op, ops.Scatter):
+        return source if 0 in node.inputs[1].shape else None
+    if 0 in node.shape and not (isinstance(op, ops.BroadcastTo) and isinstance(source.op, ops.Scalar)):
         return b.constant(0, node.dtype, node.shape)
-    if node_kind == "map":
-        return _fold_map(b, node)
-    if node_kind == "view":
-        return _fold_view(b, node, source)
-    if node_kind == "concat":
-        parts = [part for part in node.inputs if part.shape[node.attrs["axis"]] != 0]
-        if any(0 in part.shape for part in parts):  # the result is empty too, though its shape does not show it
-            return b.constant(0, node.dtype, node.shape)
-        return parts[0] if len(parts) == 1 else b.copy(node, parts) if len(parts) < len(node.inputs) else None
-    if node_kind == "reduce" and 0 in source.shape:
-        return b.constant(dtypes.identity(combiner_of(node), node.dtype), node.dtype, node.shape)
-    if node.op.startswith("reduce_") and node.shape == source.shape and combiner_of(node) != "sum":
-        return source  # a sum of one -0.0 is 0.0
-    return source if node_kind == "scatter" and 0 in node.inputs[1].shape else None
+    match op:
+        case ops.Elementwise():
+            return _fold_elementwise(b, node)
+        case ops.View():
+            return _fold_view(b, node, source)
+        case ops.Concat(axis):
+            parts = [part for part in node.inputs if part.shape[axis] != 0]
+            if any(0 in part.shape for part in parts):  # the result is empty too, though its shape does not show it
+                return b.constant(0, node.dtype, node.shape)
+            return parts[0] if len(parts) == 1 else b.copy(node, parts) if len(parts) < len(node.inputs) else None
+        case ops.Reduction(combiner) if 0 in source.shape:
+            return b.constant(dtypes.identity(combiner, node.dtype), node.dtype, node.shape)
+        case ops.Reduce(combiner) if node.shape == source.shape and combiner is not Combiner.SUM:
+            return source  # a sum of one -0.0 is 0.0
+    return None
 
 
-def _fold_map(b: Emitter, node: Node) -> Node | None:
+def _fold_elementwise(b: Emits, node: Node) -> Node | None:
     first = node.inputs[0]
-    if node.op in ("cast", "bitcast") and first.dtype == node.dtype:
-        return first
-    if node.op == "cast":
-        value = fill_value(first)
-        if value is not None and (node.dtype in dtypes.FLOATS or not isinstance(value, float)):
-            return b.constant(value, node.dtype, node.shape)
-        if first.op == "cast" and _widens(first.inputs[0].dtype, first.dtype):
-            return b.copy(node, first.inputs)
-    if node.op == "select" and fill_value(first) is not None:
-        return node.inputs[1 if fill_value(first) else 2]
-    if node.op in ("mul", "div") and fill_value(node.inputs[1]) == 1:
-        return first
+    match node.op:
+        case ops.Cast() | ops.Bitcast() if first.dtype == node.dtype:
+            return first
+        case ops.Cast():
+            value = fill_value(first)
+            if value is not None and (node.dtype in dtypes.FLOATS or not isinstance(value, float)):
+                return b.constant(value, node.dtype, node.shape)
+            if isinstance(first.op, ops.Cast) and _widens(first.inputs[0].dtype, first.dtype):
+                return b.copy(node, first.inputs)
+        case ops.Select() if fill_value(first) is not None:
+            return node.inputs[1 if fill_value(first) else 2]
+        case primitives.MUL | primitives.DIV if fill_value(node.inputs[1]) == 1:
+            return first
     sources = [unbroadcast(operand) for operand in node.inputs]
     ranked = [source.shape for source in sources if source.rank]
     needed = tuple(
@@ -77,8 +88,8 @@ def _fold_map(b: Emitter, node: Node) -> Node | None:
     )
     if needed == node.shape:
         return None
-    small = b.copy(node, [b.node("broadcast_to", [source], shape=needed) for source in sources])
-    return b.node("broadcast_to", [small], shape=node.shape)
+    small = b.copy(node, [b.node(ops.BroadcastTo(needed), [source]) for source in sources])
+    return b.node(ops.BroadcastTo(node.shape), [small])
 
 
 def _widens(source: torch.dtype, result: torch.dtype) -> bool:
@@ -86,32 +97,36 @@ def _widens(source: torch.dtype, result: torch.dtype) -> bool:
     return source == torch.bool or (same_kind and source.itemsize < result.itemsize and result != torch.float64)
 
 
-def _fold_view(b: Emitter, node: Node, source: Node) -> Node | None:
-    attrs, under = node.attrs, unbroadcast(source)
-    if node.op == "transpose":
-        moved = [axis for axis in attrs["perm"] if source.shape[axis] != 1]
+def _fold_view(b: Emits, node: Node, source: Node) -> Node | None:
+    op, under = node.op, unbroadcast(source)
+
+    def broadcast(small: Node) -> Node:
+        return b.node(ops.BroadcastTo(node.shape), [small])
+
+    if isinstance(op, ops.Transpose):
+        moved = [axis for axis in op.perm if source.shape[axis] != 1]
         if moved == sorted(moved):
-            return b.node("reshape", [source], shape=node.shape)
-        if source.op == "transpose":
-            return b.node("transpose", source.inputs, perm=tuple(source.attrs["perm"][i] for i in attrs["perm"]))
-    elif node.shape == source.shape and (node.op != "slice" or _takes_all(node)):
+            return b.node(ops.Reshape(node.shape), [source])
+        if isinstance(source.op, ops.Transpose):
+            return b.node(ops.Transpose(tuple(source.op.perm[axis] for axis in op.perm)), source.inputs)
+    elif node.shape == source.shape and (not isinstance(op, ops.Slice) or _takes_all(op)):
         return source
-    if node.op == "reshape" and source.op == "reshape":
-        return b.node("reshape", source.inputs, shape=node.shape)
-    if node.op == "broadcast_to":
-        return None if under is source else b.node("broadcast_to", [under], shape=node.shape)
-    if under.op == "scalar" or (under is not source and not under.rank):
-        return b.node("broadcast_to", [under], shape=node.shape)
+    if isinstance(op, ops.Reshape) and isinstance(source.op, ops.Reshape):
+        return b.node(ops.Reshape(node.shape), source.inputs)
+    if isinstance(op, ops.BroadcastTo):
+        return None if under is source else broadcast(under)
+    if isinstance(under.op, ops.Scalar) or (under is not source and not under.rank):
+        return broadcast(under)
     if under is source:
         return None
-    if node.op == "transpose":
-        return b.node("broadcast_to", [b.copy(node, [under])], shape=node.shape)
-    if node.op == "reshape" and [n for n in node.shape if n != 1] == [n for n in source.shape if n != 1]:
+    if isinstance(op, ops.Transpose):
+        return broadcast(b.copy(node, [under]))
+    if isinstance(op, ops.Reshape) and [n for n in node.shape if n != 1] == [n for n in source.shape if n != 1]:
         kept = iter([small for small, full in zip(under.shape, source.shape, strict=True) if full != 1])
         small_shape = tuple(1 if extent == 1 else next(kept) for extent in node.shape)
-        return b.node("broadcast_to", [b.node("reshape", [under], shape=small_shape)], shape=node.shape)
+        return broadcast(b.node(ops.Reshape(small_shape), [under]))
     return None
 
 
-def _takes_all(node: Node) -> bool:
-    return all(start == 0 for start in node.attrs["starts"]) and all(sizes.known_le(1, s) for s in node.attrs["steps"])
+def _takes_all(op: ops.Slice) -> bool:
+    return all(start == 0 for start in op.starts) and all(sizes.known_le(1, step) for step in op.steps)

@@ -1,24 +1,70 @@
-"""The elementwise primitives. Each target prints every row; everything else is composed from them."""
+"""The elementwise primitives. Each target prints every one; everything else is composed from them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import partial
+from typing import Any
 
 import torch
 
 from gk_backend.base.words import Word
+from gk_backend.ir import dtypes
 from gk_backend.ir.dtypes import BOOLEANS, COMPUTABLE, FLOATS, INTEGERS, NUMBERS
+from gk_backend.ir.spec import Elementwise, Equate, Type, require, same_shape
+
+#: By name, which is also what the Kernel IR and the targets call them.
+PRIMITIVES: dict[str, Primitive] = {}
 
 
-@dataclass(frozen=True)
-class Primitive:
+class Accuracy(Enum):
+    EXACT = auto()  # the result always fits the operands' dtype, however narrow
+    ROUNDED = auto()  # to the same bits as in eager
+    FEW_ULP = auto()  # a kernel may differ a little from the reference
+
+
+@dataclass(frozen=True, eq=False)
+class Primitive(Elementwise):
+    name: str
     arity: int
     dtypes: frozenset[torch.dtype]  # of its operands, which all agree
-    reference: Callable[..., torch.Tensor]
+    function: Callable[..., torch.Tensor]
     cost: int = 1  # in additions
+    accuracy: Accuracy = Accuracy.ROUNDED
     boolean: bool = False  # whether the result is bool instead of the operands' dtype
+
+    def __post_init__(self) -> None:
+        PRIMITIVES[self.name] = self
+
+    def infer(self, equate: Equate, first: Type, *others: Type) -> Type:
+        require(len(others) + 1 == self.arity, f"it takes {self.arity} operands")
+        require(first.dtype in self.dtypes, f"it does not take {dtypes.name(first.dtype)}")
+        for other in others:
+            require(other.dtype == first.dtype, "the dtypes differ")
+            same_shape(equate, first.shape, other.shape)
+        return Type(first.shape, torch.bool if self.boolean else first.dtype)
+
+    def reference(self, device: torch.device, *operands: torch.Tensor) -> torch.Tensor:
+        return self.function(*(x.to(device) for x in operands))
+
+    # Each exists once and is compared by identity, so nothing may copy it.
+    def resized(self, change: Any) -> Primitive:
+        return self
+
+    def key(self) -> Hashable:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _named, (self.name,)
+
+    def shown(self) -> dict[str, Any]:
+        return {}
+
+
+def _named(name: str) -> Primitive:
+    return PRIMITIVES[name]
 
 
 def _fma(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> torch.Tensor:
@@ -37,52 +83,92 @@ def _threefry(key0: torch.Tensor, key1: torch.Tensor, row: torch.Tensor, column:
     return a
 
 
-_INLINE_MATHS = ("exp", "log", "tanh", "erf", "log1p", "expm1", "sin", "cos")
-_LIBRARY_MATHS = (
-    *("exp2", "log2", "log10", "tan", "erfc", "lgamma"),
-    *("asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"),
-)
+#: The cost of a function that a kernel spells out, and of one for which it calls the maths library.
+INLINE, LIBRARY = 16, 100
 
-PRIMITIVES: dict[str, Primitive] = {
-    "add": Primitive(2, NUMBERS, torch.add),
-    "sub": Primitive(2, NUMBERS, torch.sub),
-    "mul": Primitive(2, NUMBERS, torch.mul),
-    "div": Primitive(2, FLOATS, torch.div, 4),
-    "fma": Primitive(3, FLOATS, _fma),
-    "trunc_div": Primitive(2, INTEGERS, partial(torch.div, rounding_mode="trunc"), 30),
-    "fmod": Primitive(2, NUMBERS, torch.fmod, 100),
-    "pow": Primitive(2, NUMBERS, torch.pow, 100),
-    "neg": Primitive(1, NUMBERS, torch.neg),
-    "abs": Primitive(1, NUMBERS, torch.abs),
-    "maximum": Primitive(2, NUMBERS, torch.maximum),
-    "minimum": Primitive(2, NUMBERS, torch.minimum),
-    "copysign": Primitive(2, FLOATS, torch.copysign),
-    "equal": Primitive(2, COMPUTABLE, torch.eq, boolean=True),
-    "not_equal": Primitive(2, COMPUTABLE, torch.ne, boolean=True),
-    "less": Primitive(2, NUMBERS, torch.lt, boolean=True),
-    "less_equal": Primitive(2, NUMBERS, torch.le, boolean=True),
-    "is_nan": Primitive(1, FLOATS, torch.isnan, boolean=True),
-    "bit_and": Primitive(2, INTEGERS | BOOLEANS, torch.bitwise_and),
-    "bit_or": Primitive(2, INTEGERS | BOOLEANS, torch.bitwise_or),
-    "bit_xor": Primitive(2, INTEGERS | BOOLEANS, torch.bitwise_xor),
-    "bit_not": Primitive(1, INTEGERS | BOOLEANS, torch.bitwise_not),
-    "shift_left": Primitive(2, INTEGERS, torch.bitwise_left_shift),
-    "shift_right": Primitive(2, INTEGERS, torch.bitwise_right_shift),
-    "random_bits": Primitive(4, frozenset({torch.int32}), _threefry, 70),
-    "sqrt": Primitive(1, FLOATS, torch.sqrt, 5),
-    **{name: Primitive(1, FLOATS, getattr(torch, name)) for name in ("floor", "ceil", "trunc", "round")},
-    **{name: Primitive(1, FLOATS, getattr(torch, name), 16) for name in _INLINE_MATHS},
-    **{name: Primitive(1, FLOATS, getattr(torch, name), 100) for name in _LIBRARY_MATHS},
-    **{name: Primitive(2, FLOATS, getattr(torch, name), 100) for name in ("atan2", "hypot", "nextafter")},
-}
+
+def _maths(name: str, cost: int, arity: int = 1) -> Primitive:
+    return Primitive(name, arity, FLOATS, getattr(torch, name), cost, Accuracy.FEW_ULP)
+
+
+ADD = Primitive("add", 2, NUMBERS, torch.add)
+SUB = Primitive("sub", 2, NUMBERS, torch.sub)
+MUL = Primitive("mul", 2, NUMBERS, torch.mul)
+DIV = Primitive("div", 2, FLOATS, torch.div, 4)
+FMA = Primitive("fma", 3, FLOATS, _fma, accuracy=Accuracy.FEW_ULP)
+TRUNC_DIV = Primitive("trunc_div", 2, INTEGERS, partial(torch.div, rounding_mode="trunc"), 30)
+FMOD = Primitive("fmod", 2, NUMBERS, torch.fmod, LIBRARY)
+POW = Primitive("pow", 2, NUMBERS, torch.pow, LIBRARY, Accuracy.FEW_ULP)
+NEG = Primitive("neg", 1, NUMBERS, torch.neg)
+ABS = Primitive("abs", 1, NUMBERS, torch.abs)
+MAXIMUM = Primitive("maximum", 2, NUMBERS, torch.maximum, accuracy=Accuracy.EXACT)
+MINIMUM = Primitive("minimum", 2, NUMBERS, torch.minimum, accuracy=Accuracy.EXACT)
+COPYSIGN = Primitive("copysign", 2, FLOATS, torch.copysign, accuracy=Accuracy.EXACT)
+NEXTAFTER = Primitive("nextafter", 2, FLOATS, torch.nextafter, LIBRARY)
+
+EQUAL = Primitive("equal", 2, COMPUTABLE, torch.eq, boolean=True)
+NOT_EQUAL = Primitive("not_equal", 2, COMPUTABLE, torch.ne, boolean=True)
+LESS = Primitive("less", 2, NUMBERS, torch.lt, boolean=True)
+LESS_EQUAL = Primitive("less_equal", 2, NUMBERS, torch.le, boolean=True)
+IS_NAN = Primitive("is_nan", 1, FLOATS, torch.isnan, boolean=True)
+
+BIT_AND = Primitive("bit_and", 2, INTEGERS | BOOLEANS, torch.bitwise_and, accuracy=Accuracy.EXACT)
+BIT_OR = Primitive("bit_or", 2, INTEGERS | BOOLEANS, torch.bitwise_or, accuracy=Accuracy.EXACT)
+BIT_XOR = Primitive("bit_xor", 2, INTEGERS | BOOLEANS, torch.bitwise_xor, accuracy=Accuracy.EXACT)
+BIT_NOT = Primitive("bit_not", 1, INTEGERS | BOOLEANS, torch.bitwise_not)
+SHIFT_LEFT = Primitive("shift_left", 2, INTEGERS, torch.bitwise_left_shift)
+SHIFT_RIGHT = Primitive("shift_right", 2, INTEGERS, torch.bitwise_right_shift)
+RANDOM_BITS = Primitive("random_bits", 4, frozenset({torch.int32}), _threefry, 70)
+
+FLOOR = Primitive("floor", 1, FLOATS, torch.floor, accuracy=Accuracy.EXACT)
+CEIL = Primitive("ceil", 1, FLOATS, torch.ceil, accuracy=Accuracy.EXACT)
+TRUNC = Primitive("trunc", 1, FLOATS, torch.trunc, accuracy=Accuracy.EXACT)
+ROUND = Primitive("round", 1, FLOATS, torch.round)
+
+SQRT = _maths("sqrt", 5)
+EXP = _maths("exp", INLINE)
+LOG = _maths("log", INLINE)
+TANH = _maths("tanh", INLINE)
+ERF = _maths("erf", INLINE)
+LOG1P = _maths("log1p", INLINE)
+EXPM1 = _maths("expm1", INLINE)
+SIN = _maths("sin", INLINE)
+COS = _maths("cos", INLINE)
+EXP2 = _maths("exp2", LIBRARY)
+LOG2 = _maths("log2", LIBRARY)
+LOG10 = _maths("log10", LIBRARY)
+TAN = _maths("tan", LIBRARY)
+ERFC = _maths("erfc", LIBRARY)
+LGAMMA = _maths("lgamma", LIBRARY)
+ASIN = _maths("asin", LIBRARY)
+ACOS = _maths("acos", LIBRARY)
+ATAN = _maths("atan", LIBRARY)
+SINH = _maths("sinh", LIBRARY)
+COSH = _maths("cosh", LIBRARY)
+ASINH = _maths("asinh", LIBRARY)
+ACOSH = _maths("acosh", LIBRARY)
+ATANH = _maths("atanh", LIBRARY)
+ATAN2 = _maths("atan2", LIBRARY, arity=2)
+HYPOT = _maths("hypot", LIBRARY, arity=2)
 
 
 class Combiner(Word):
+    """How a reduction, a scan or a scatter puts two values together."""
+
     SUM = "sum"
     PROD = "prod"
     MAX = "max"
     MIN = "min"
     REPLACE = "replace"  # only for scatters: the last update wins
+
+    @property
+    def primitive(self) -> Primitive:
+        return {Combiner.SUM: ADD, Combiner.PROD: MUL, Combiner.MAX: MAXIMUM, Combiner.MIN: MINIMUM}[self]
+
+    @property
+    def on_booleans(self) -> Combiner:
+        """The combiner that does its work on 0 and 1 without leaving them."""
+        return {Combiner.SUM: Combiner.MAX, Combiner.PROD: Combiner.MIN}.get(self, self)
 
 
 #: The primitive behind each combiner of a reduction or a scatter.

@@ -1,24 +1,11 @@
-"""A view as a map from its coordinates to its source's."""
+"""Following an element through views."""
 
 from __future__ import annotations
 
+from gk_backend.ir import ops
 from gk_backend.ir.graph import Node
-from gk_backend.ir.ops import kind
-from gk_backend.symbolic.index import ZERO, Axis, Coordinates, Index, reshaped
+from gk_backend.symbolic.index import Axis, Coordinates, Index
 from gk_backend.symbolic.sizes import Shape
-
-
-def source_coordinates(view: Node, at: Coordinates) -> Coordinates:
-    """Where an element of a view lies in its source."""
-    source = view.inputs[0]
-    if view.op == "reshape":
-        return reshaped(at, view.shape, source.shape)
-    if view.op == "broadcast_to":
-        return tuple(ZERO if extent == 1 else index for extent, index in zip(source.shape, at, strict=False))
-    if view.op == "transpose":
-        return tuple(at[view.attrs["perm"].index(axis)] for axis in range(source.rank))
-    steps = zip(at, view.attrs["steps"], view.attrs["starts"], strict=True)
-    return tuple(index * step + start for index, step, start in steps)
 
 
 def coordinates_of(shape: Shape) -> Coordinates:
@@ -28,6 +15,7 @@ def coordinates_of(shape: Shape) -> Coordinates:
 
 def through_views(node: Node, at: Coordinates) -> tuple[Node, Coordinates]:
     """The node beneath a chain of views, and where an element lies in it."""
-    while kind(node) == "view":
-        node, at = node.inputs[0], source_coordinates(node, at)
+    while isinstance(node.op, ops.View):
+        at = node.op.source(at, node.inputs[0].shape)
+        node = node.inputs[0]
     return node, at

@@ -11,10 +11,13 @@ from dataclasses import dataclass
 import sympy
 import torch
 
-from gk_backend.ir import dtypes
+from gk_backend.base.errors import CompileError
+from gk_backend.base.strategy import Strategy
+from gk_backend.ir import dtypes, ops, primitives
 from gk_backend.ir.graph import Node
-from gk_backend.ir.ops import combiner_of, kind, replaced
-from gk_backend.ir.views import source_coordinates
+from gk_backend.ir.ops import Policy
+from gk_backend.ir.primitives import Accuracy, Primitive
+from gk_backend.ir.spec import replaced
 from gk_backend.kernel.dag import Dag, Rewriter, size_index
 from gk_backend.kernel.values import Access, Check, Nest, Reduction, Scan, Store, Value
 from gk_backend.symbolic import sizes
@@ -34,7 +37,7 @@ class Frame:
 
 def domain(node: Node) -> sizes.Shape:
     """What a kernel runs over to produce a node: a scatter runs over its updates."""
-    return node.inputs[1].shape if node.op == "scatter" else node.shape
+    return node.inputs[1].shape if isinstance(node.op, ops.Scatter) else node.shape
 
 
 class Lowering:
@@ -45,7 +48,7 @@ class Lowering:
         self._memo: dict[tuple[Node, Coordinates, Guard], Value] = {}
         self._inner: dict[Size, list[Axis]] = {}
         self._checks: dict[tuple[Value, Size, bool], Check] = {}
-        self._segment_of: dict[Value, tuple[Index, Size, str]] = {}
+        self._segment_of: dict[Value, tuple[Index, Size, Policy]] = {}
 
     def nest(self, frame: Frame, destinations: Mapping[Node, Callable[[Coordinates], Access]]) -> Nest:
         owner = {axis: Index.of(self.dag.axis(axis.extent)) for axis in frame.owner}
@@ -63,27 +66,27 @@ class Lowering:
     def stores(
         self, node: Node, at: Coordinates, axes: tuple[Axis, ...], locate: Callable[[Coordinates], Access]
     ) -> list[Store]:
-        if node.op == "scan":
-            axis = node.attrs["axis"]
-            walked = self.dag.axis(node.shape[axis], ZERO, size_index(node.shape[axis]))  # ragged, so never split
-            at = replaced(at, axis, Index.of(walked))
+        op = node.op
+        if isinstance(op, ops.Scan):
+            length = node.shape[op.axis]
+            walked = self.dag.axis(length, ZERO, size_index(length))  # ragged, so never split
+            at = replaced(at, op.axis, Index.of(walked))
             term, access = self.value(node.inputs[0], at), locate(at)
-            total = self.dag.value("running", term.dtype, [term], Scan(node.attrs["combiner"], access.address))
+            total = self.dag.value("running", term.dtype, [term], Scan(op.combiner, access.address))
             return [Store(access, _unrounded(self._cast(total, node.dtype), node.dtype), (walked,))]
-        if node.op != "scatter":
+        if not isinstance(op, ops.Scatter):
             return [Store(locate(at), _unrounded(self._compute(node, at, None), node.dtype), axes)]
         base, values, mask, *indices = node.inputs
-        earlier = self.stores(base, at, axes, locate) if base.op == "scatter" and base not in self._leaves else []
-        chunked = "chunk" in node.attrs
-        target, guard, checks = self._indexed(node, node.shape[chunked:], indices, at, self.value(mask, at))
-        if chunked:
-            (strip,) = (axis for axis in at[node.attrs["axis"]].axes if axis.ragged)
-            target = (strip.limits[0] // node.attrs["chunk"], *target)
+        continues = isinstance(base.op, ops.Scatter) and base not in self._leaves
+        earlier = self.stores(base, at, axes, locate) if continues else []
+        target, guard, checks = self._indexed(op, node.shape[bool(op.chunks) :], indices, at, self.value(mask, at))
+        if op.chunks:
+            (strip,) = (axis for axis in at[op.chunks.axis].axes if axis.ragged)
+            target = (strip.limits[0] // op.chunks.length, *target)
         value = self._after(_unrounded(self.value(values, at), node.dtype), checks)
-        strategy = node.attrs["strategy"]
         guard = None if guard is None or guard.attr is True else guard
-        atomic, runs = strategy in ("atomic", "runs"), strategy == "runs"
-        return [*earlier, Store(locate(target), value, axes, guard, node.attrs["combiner"], atomic, runs)]
+        atomic, runs = op.strategy in (Strategy.ATOMIC, Strategy.RUNS), op.strategy is Strategy.RUNS
+        return [*earlier, Store(locate(target), value, axes, guard, op.combiner, atomic, runs)]
 
     def value(self, node: Node, at: Coordinates, guard: Guard = None) -> Value:
         """An element of a node. Where the guard is false, the coordinates may lie outside it."""
@@ -98,46 +101,46 @@ class Lowering:
         return self._memo[key]
 
     def _compute(self, node: Node, at: Coordinates, guard: Guard) -> Value:
-        match kind(node):
-            case "view":
-                return self.value(node.inputs[0], source_coordinates(node, at), guard)
-            case "store":
+        match op := node.op:
+            case ops.View():
+                return self.value(node.inputs[0], op.source(at, node.inputs[0].shape), guard)
+            case ops.Store():
                 return self.value(node.inputs[0], at, guard)
-            case "map":
-                return self._map(node, [self.value(operand, at, guard) for operand in node.inputs], guard)
-            case "concat":
-                return self._concat(node, at, guard)
-            case "take":
-                source, guard, checks = self._indexed(node, node.inputs[0].shape, node.inputs[1:], at, guard)
+            case ops.Elementwise():
+                return self._elementwise(node, [self.value(operand, at, guard) for operand in node.inputs], guard)
+            case ops.Concat(axis):
+                return self._concat(node, axis, at, guard)
+            case ops.Take():
+                source, guard, checks = self._indexed(op, node.inputs[0].shape, node.inputs[1:], at, guard)
                 value = self._after(self.value(node.inputs[0], source, guard), checks)
-                if node.attrs["policy"] != "skip":
+                if op.policy is not Policy.SKIP:
                     return value
                 zero = self.dag.const(dtypes.converted(0, value.dtype), value.dtype)
                 return self.dag.value("select", value.dtype, [guard, value, zero]) if guard else value
-            case "reduce":
-                return self._reduce(node, at, guard)
-        if node.op == "iota":
-            return self.dag.value("index", torch.int64, attr=at[0])
-        number = node.attrs["value"]
-        if isinstance(number, sympy.Expr):
-            return self._cast(self.dag.value("index", torch.int64, attr=size_index(number)), node.dtype)
-        return self.dag.const(dtypes.converted(number, node.dtype), dtypes.wide(node.dtype))
+            case ops.Reduction():
+                return self._reduce(node, op, at, guard)
+            case ops.Iota():
+                return self.dag.value("index", torch.int64, attr=at[0])
+            case ops.Scalar(size) if isinstance(size, sympy.Expr):
+                return self._cast(self.dag.value("index", torch.int64, attr=size_index(size)), node.dtype)
+            case ops.Scalar(number):
+                return self.dag.const(dtypes.converted(number, node.dtype), dtypes.wide(node.dtype))
+        raise CompileError(f"a kernel cannot compute {node!r} = {op.name}")
 
-    def _map(self, node: Node, args: list[Value], guard: Guard) -> Value:
-        if node.op == "cast":
+    def _elementwise(self, node: Node, args: list[Value], guard: Guard) -> Value:
+        op = node.op
+        if isinstance(op, ops.Cast):
             return self._cast(args[0], node.dtype)
-        if (
-            node.op in ("trunc_div", "fmod")
-            and node.dtype in dtypes.INTEGERS
-            and not (args[1].op == "const" and args[1].attr)
-        ):
+        divides = op in (primitives.TRUNC_DIV, primitives.FMOD) and node.dtype in dtypes.INTEGERS
+        if divides and not (args[1].op == "const" and args[1].attr):
             if not isinstance(node.numel, int):  # a divisor that all elements share is checked before their loop
                 count = self.dag.value("index", torch.int64, attr=size_index(node.numel))
                 has_elements = self.dag.value("less", torch.bool, [self.dag.const(0, torch.int64), count])
                 guard = self.dag.both(guard, has_elements)
-            args[1] = self.dag.value("divisor", args[1].dtype, [args[1], guard], Check(node.origin.op or node.op))
-        value = self.dag.value(node.op, dtypes.wide(node.dtype), args)
-        return value if node.op in _EXACT else self._rounded(value, node.dtype)
+            args[1] = self.dag.value("divisor", args[1].dtype, [args[1], guard], Check(node.origin.op or op.name))
+        value = self.dag.value(op.name, dtypes.wide(node.dtype), args)
+        is_exact = op.accuracy is Accuracy.EXACT if isinstance(op, Primitive) else isinstance(op, ops.Select)
+        return value if is_exact else self._rounded(value, node.dtype)
 
     def _cast(self, value: Value, dtype: torch.dtype) -> Value:
         return self._rounded(self.dag.value("cast", dtypes.wide(dtype), [value]), dtype)
@@ -145,8 +148,8 @@ class Lowering:
     def _rounded(self, value: Value, dtype: torch.dtype) -> Value:
         return value if value.dtype == dtype else self.dag.value("narrow", value.dtype, [value], dtype)
 
-    def _concat(self, node: Node, at: Coordinates, guard: Guard) -> Value:
-        axis, position = node.attrs["axis"], at[node.attrs["axis"]]
+    def _concat(self, node: Node, axis: int, at: Coordinates, guard: Guard) -> Value:
+        position = at[axis]
         branches: list[tuple[Value, Value]] = []
         beyond = guard
         for part in node.inputs:
@@ -165,14 +168,14 @@ class Lowering:
         return result
 
     def _indexed(
-        self, node: Node, shape: sizes.Shape, indices: Sequence[Node], at: Coordinates, guard: Guard
+        self, op: ops.Indexing, shape: sizes.Shape, indices: Sequence[Node], at: Coordinates, guard: Guard
     ) -> tuple[Coordinates, Guard, list[Value]]:
         """The coordinates that a take reads or a scatter writes, with their guard and their bounds checks."""
         guard = None if guard is not None and guard.attr is True else guard
-        remaining, policy = iter(indices), node.attrs["policy"]
+        remaining, policy = iter(indices), op.policy
         coordinates: list[Index] = []
         checks: list[Value] = []
-        for extent, axis in zip(shape, node.attrs["axes"], strict=True):
+        for extent, axis in zip(shape, op.axes, strict=True):
             if axis is not None:
                 coordinates.append(at[axis])
                 continue
@@ -180,25 +183,25 @@ class Lowering:
             place = tuple(ZERO if n == 1 else i for n, i in zip(index.shape, at, strict=True))
             position = self.value(index, place, guard)
             known = self._known_coordinate(position, extent, policy)
-            if known is None and policy == "skip":
+            if known is None and policy is Policy.SKIP:
                 position = self.dag.value("cast", torch.int64, [position])
                 guard = self.dag.both(guard, self._in_range(position, extent))
                 # The check cannot fail under this guard, but it tells the targets the range.
-                known = self._checked(position, guard, Check(node.attrs["label"], extent))
+                known = self._checked(position, guard, Check(op.label, extent))
             elif known is None:
                 # A take checks every element of its index, whichever of its results are wanted.
-                always = node.op == "take" and all(map(Index.within, place, index.shape))
-                check = Check(node.attrs["label"], extent, policy == "wrap")
+                always = isinstance(op, ops.Take) and all(map(Index.within, place, index.shape))
+                check = Check(op.label, extent, policy is Policy.WRAP)
                 known = self._checked(position, None if always else guard, check)
                 checks += [atom.value for atom in known.atoms() if isinstance(atom, Loaded)]
             coordinates.append(known)
         return tuple(coordinates), guard, checks
 
-    def _known_coordinate(self, position: Value, extent: Size, policy: str) -> Index | None:
+    def _known_coordinate(self, position: Value, extent: Size, policy: Policy) -> Index | None:
         """An index that needs no check: arithmetic on axes, or the segment that the edge belongs to."""
         if position in self._segment_of:
             segment, count, planned = self._segment_of[position]
-            same_reading = planned == "reject" or (policy == "wrap" and count == extent)
+            same_reading = planned is Policy.REJECT or (policy is Policy.WRAP and count == extent)
             return segment if same_reading and sizes.known_le(count, extent) else None
         index = (
             position.attr if position.op == "index" else size_index(position.attr) if position.op == "const" else None
@@ -221,32 +224,35 @@ class Lowering:
         unread = [check for check in checks if check not in value.operands]
         return self.dag.value("after", value.dtype, [value, *unread]) if unread else value
 
-    def _reduce(self, node: Node, at: Coordinates, guard: Guard) -> Value:
+    def _reduce(self, node: Node, op: ops.Reduction, at: Coordinates, guard: Guard) -> Value:
         source = node.inputs[0]
-        if node.op == "segment":
-            axes, position = self._segment_axis(node, at[0], guard)
+        if isinstance(op, ops.Segment):
+            axes, position = self._segment_axis(node, op, at[0], guard)
             at = (position, *at[1:])
-        elif node.op == "strips":
-            axis, chunk = node.attrs["axis"], node.attrs["chunk"]
+        elif isinstance(op, ops.Strips):
+            axis, chunk = op.axis, op.chunk
             axes = (self.dag.axis(source.shape[axis], at[axis] * chunk, at[axis] * chunk + chunk),)
             at = replaced(at, axis, Index.of(axes[0]))
         else:
+            reduced = node.op_as(ops.Reduce).axes
             taken = {axis for index in at for axis in index.axes} | (guard.axes if guard else frozenset())
-            fresh = self._inner_axes([source.shape[axis] for axis in node.attrs["axes"]], taken)
-            chosen = dict(zip(node.attrs["axes"], fresh, strict=True))
+            fresh = self._inner_axes([source.shape[axis] for axis in reduced], taken)
+            chosen = dict(zip(reduced, fresh, strict=True))
             axes, at = _axes_of(fresh), tuple(chosen.get(axis, index) for axis, index in enumerate(at))
-        return self.dag.value("reduce", node.dtype, [self.value(source, at, guard)], Reduction(combiner_of(node), axes))
+        return self.dag.value("reduce", node.dtype, [self.value(source, at, guard)], Reduction(op.combiner, axes))
 
-    def _segment_axis(self, node: Node, segment: Index, guard: Guard) -> tuple[tuple[Axis, ...], Index]:
+    def _segment_axis(
+        self, node: Node, op: ops.Segment, segment: Index, guard: Guard
+    ) -> tuple[tuple[Axis, ...], Index]:
         """The ragged axis over a segment's members, and each member's row."""
         values, offsets, *plan = node.inputs
         rows = values.shape[0]
         ends = [(segment + step,) if offsets.rank == 1 else (segment, ZERO + step) for step in (0, 1)]
         limits = [self.value(offsets, at, guard) for at in ends]
         if not plan:  # the program's own offsets cannot be trusted
-            check = Check(node.attrs["label"], sizes.add(rows, 1))
+            check = Check(op.label, sizes.add(rows, 1))
             start, stop = (self._checked(limit, guard, check) for limit in limits)
-            member = self.dag.axis(rows, start, stop, node.attrs.get("typical", 0))
+            member = self.dag.axis(rows, start, stop, op.typical)
             return (member,), Index.of(member)
         order, *indices = plan
         start, stop = (Index.of(Loaded(limit, None)) for limit in limits)
@@ -255,7 +261,7 @@ class Lowering:
         row = edge.attr if edge.op == "index" else Index.of(Loaded(edge, rows))
         for own_index in (self.value(index, (row,)) for index in indices):
             if member in own_index.axes:
-                self._segment_of[own_index] = segment, node.shape[0], node.attrs["policy"]
+                self._segment_of[own_index] = segment, node.shape[0], op.policy
         return (member,), row
 
     def _inner_axes(self, extents: Sequence[Size], taken: Iterable[Axis]) -> list[Index]:
@@ -268,12 +274,6 @@ class Lowering:
             found.append(next(axis for axis in pool if axis not in used))
             used.add(found[-1])
         return [Index.of(axis) for axis in found]
-
-
-#: Ops whose result needs no rounding, being one of their operands or exact in any type.
-_EXACT = frozenset(
-    {"select", "maximum", "minimum", "copysign", "bit_and", "bit_or", "bit_xor", "floor", "ceil", "trunc"}
-)
 
 
 def _axes_of(indices: Iterable[Index]) -> tuple[Axis, ...]:

@@ -5,29 +5,32 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
-from gk_backend.ir import dtypes
+from gk_backend.ir import dtypes, ops
 from gk_backend.ir.composer import Composer
 from gk_backend.ir.folding import fill_value, unbroadcast
 from gk_backend.ir.graph import Node
+from gk_backend.ir.ops import Policy
+from gk_backend.ir.primitives import Combiner
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Shape, Size
 
 
-@dataclass(frozen=True)
-class Scatter:
+@dataclass(frozen=True, eq=False)
+class ScatterForm:
     """Updates are called edges, the places that they go to rows, and what moves along with an edge its width."""
 
     base: Node
     values: Node
     mask: Node
     indices: tuple[Node, ...]
-    attrs: dict[str, Any]
+    op: ops.Scatter
 
     @staticmethod
-    def of(inputs: Sequence[Node], attrs: dict[str, Any]) -> Scatter:
-        return Scatter(inputs[0], inputs[1], inputs[2], tuple(inputs[3:]), attrs)
+    def of(node: Node, inputs: Sequence[Node] = ()) -> ScatterForm:
+        """On its own operands, unless others are given."""
+        base, values, mask, *indices = inputs or node.inputs
+        return ScatterForm(base, values, mask, tuple(indices), node.op_as(ops.Scatter))
 
     @property
     def masked(self) -> bool:
@@ -39,7 +42,7 @@ class Scatter:
         deciders = [node for node in (*self.indices, unbroadcast(self.mask)) if node.rank]
         return {
             target: axis
-            for target, axis in enumerate(self.attrs["axes"])
+            for target, axis in enumerate(self.op.axes)
             if axis is not None
             and self.base.shape[target] == self.values.shape[axis]
             and all(node.shape[axis] == 1 for node in deciders)
@@ -73,27 +76,27 @@ class Scatter:
     @property
     def meeting_axes(self) -> list[int]:
         """The axes of the values along which two updates can go to the same element."""
-        return [axis for axis, n in enumerate(self.values.shape) if axis not in self.attrs["axes"] and n != 1]
+        return [axis for axis, n in enumerate(self.values.shape) if axis not in self.op.axes and n != 1]
 
     @property
     def has_index_per_element(self) -> bool:
         """Whether an axis that could move along with an edge has an index of its own at each position."""
-        return any(self.attrs["axes"][axis] is not None and self.base.shape[axis] != 1 for axis in self.row_axes)
+        return any(self.op.axes[axis] is not None and self.base.shape[axis] != 1 for axis in self.row_axes)
 
     @property
     def index_is_row(self) -> bool:
         """Whether the one index can be planned as it is."""
-        plain = not self.masked and self.attrs["policy"] != "skip"
-        return plain and len(self.indices) == 1 and self.rows == self.base.shape[self.attrs["axes"].index(None)]
+        plain = not self.masked and self.op.policy is not Policy.SKIP
+        return plain and len(self.indices) == 1 and self.rows == self.base.shape[self.op.axes.index(None)]
 
     @property
     def plan_key(self) -> Hashable:
         """Equal for scatters that one plan can serve."""
         index = self.indices[0]
-        while index.op == "reshape":
+        while isinstance(index.op, ops.Reshape):
             index = index.inputs[0]
-        return (index, self.edges, self.rows) if self.index_is_row else id(self.attrs)
+        return (index, self.edges, self.rows) if self.index_is_row else self
 
 
-def onto(b: Composer, combiner: str, base: Node, total: Node) -> Node:
+def onto(b: Composer, combiner: Combiner, base: Node, total: Node) -> Node:
     return total if fill_value(base) == dtypes.identity(combiner, base.dtype) else b.combine(combiner, base, total)

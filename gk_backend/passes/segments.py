@@ -13,27 +13,36 @@ takes its edges up to the second cut after its start, and other programs reduce 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import reduce
-from typing import Any, Literal
 
 import torch
 
-from gk_backend.ir import dtypes
+from gk_backend.base.causes import Library, Reason
+from gk_backend.ir import dtypes, ops, primitives
 from gk_backend.ir.composer import Composer
 from gk_backend.ir.folding import unbroadcast
 from gk_backend.ir.graph import LiteGraph, Node
 from gk_backend.ir.interpreter import Interpreted
+from gk_backend.ir.ops import Policy
+from gk_backend.ir.primitives import Combiner
+from gk_backend.ir.spec import Declaration
 from gk_backend.passes.index_facts import ancestors
-from gk_backend.passes.scatter_form import Scatter, onto
+from gk_backend.passes.scatter_form import ScatterForm, onto
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Size
 
-#: How an index is grouped by row: sorted on each call, sorted once and kept, or searched because it is in order.
-Grouping = Literal["sort", "keep", "search"]
-
 SHORTEST_PIECE = 128
 MOST_INT32_EDGES = torch.iinfo(torch.int32).max
+
+
+class Grouping(Enum):
+    """How an index is grouped by row."""
+
+    SORT = auto()  # on each call
+    KEEP = auto()  # sorted once, and kept
+    SEARCH = auto()  # it is in order already
 
 
 def piece_length(edges: int) -> int:
@@ -42,36 +51,38 @@ def piece_length(edges: int) -> int:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Segments:
     index: Node  # the row of each edge
     order: Node  # the edges, grouped by row
     offsets: Node  # where each row starts among those, and where the last one ends
-    policy: str
+    policy: Policy
     label: str
 
 
-def planned(b: Composer, scatter: Scatter, policy: str, label: str, grouping: Grouping, is_bounded: bool) -> Plan:
+def planned(
+    b: Composer, scatter: ScatterForm, policy: Policy, label: str, grouping: Grouping, is_bounded: bool
+) -> Segments:
     """If the inputs bound the number of edges, a call with too many for int32 gets another program."""
     rows, edges = scatter.rows, scatter.edges
     if scatter.index_is_row:
         index, count = scatter.indices[0], rows
     else:
-        index, count, policy = row_of_each_edge(b, scatter), sizes.add(rows, 1), "reject"
+        index, count, policy = row_of_each_edge(b, scatter), sizes.add(rows, 1), Policy.REJECT
     index = b.reshape(b.broadcast_to(index, scatter.edge_shape), [edges])
-    if grouping == "search":
-        return Plan(index, b.iota(edges), _searched(b, index, rows, label), "reject", label)
+    if grouping is Grouping.SEARCH:
+        return Segments(index, b.iota(edges), _searched(b, index, rows, label), Policy.REJECT, label)
     dtype = torch.int32 if is_bounded and b.hint(edges) <= MOST_INT32_EDGES else torch.int64
-    operands, recipe = _recipe(index) if grouping == "keep" else ([b.store(index)], {})
-    plan = b.node("plan", operands, count=count, policy=policy, label=label, dtype=dtype, **recipe)
+    op = ops.Plan(count, policy, label, dtype)
+    plan = _kept(b, op, index) if grouping is Grouping.KEEP else b.node(op, [b.store(index)])
     offsets, order = (
-        b.node("tuple_get_item", [plan], name, index=i, shape=(length,), dtype=dtype, strides=(1,))
+        b.node(ops.TupleGetItem(Declaration.dense([length], dtype), i), [plan], name)
         for i, (name, length) in enumerate([("offsets", sizes.add(count, 1)), ("order", edges)])
     )
-    return Plan(index, order, b.narrow(offsets, 0, 0, sizes.add(rows, 1)), policy, label)
+    return Segments(index, order, b.narrow(offsets, 0, 0, sizes.add(rows, 1)), policy, label)
 
 
-def segmented(b: Composer, scatter: Scatter, plan: Plan, splits: bool) -> Node:
-    base, combiner = scatter.base, scatter.attrs["combiner"]
+def segmented(b: Composer, scatter: ScatterForm, plan: Segments, splits: bool) -> Node:
+    base, combiner = scatter.base, scatter.op.combiner
     width = [base.shape[axis] for axis in scatter.carried]
     values = b.transpose(scatter.values, [*scatter.edge_axes, *scatter.carried.values()])
     values = b.reshape(values, [scatter.edges, *width])
@@ -84,11 +95,11 @@ def segmented(b: Composer, scatter: Scatter, plan: Plan, splits: bool) -> Node:
     return onto(b, combiner, base, b.transpose(total, [layout.index(axis) for axis in range(base.rank)]))
 
 
-def _segment(b: Composer, combiner: str, plan: Plan, *operands: Node, **hints: Any) -> Node:
-    return b.node("segment", operands, combiner=combiner, policy=plan.policy, label=plan.label, **hints)
+def _segment(b: Composer, combiner: Combiner, plan: Segments, *operands: Node, typical: int = 0) -> Node:
+    return b.node(ops.Segment(combiner, plan.label, plan.policy, typical), operands)
 
 
-def _in_pieces(b: Composer, combiner: str, values: Node, plan: Plan) -> Node:
+def _in_pieces(b: Composer, combiner: Combiner, values: Node, plan: Segments) -> Node:
     edges, rows = values.shape[0], sizes.sub(plan.offsets.shape[0], 1)
     length = piece_length(b.hint(edges))
     offsets, pieces = b.cast(plan.offsets, torch.int64), b.iota(sizes.ceil_div(edges, length))
@@ -97,10 +108,10 @@ def _in_pieces(b: Composer, combiner: str, values: Node, plan: Plan) -> Node:
         """0 out of range, as for the row to which masked edges go."""
         shape = (*positions.shape, *table.shape[1:])
         column = b.along(positions, 0, table.rank)
-        return b.take(table, [column], [None, *range(1, table.rank)], shape, "skip", plan.label)
+        return b.take(table, [column], [None, *range(1, table.rank)], shape, Policy.SKIP, plan.label)
 
     def piece_of(position: Node) -> Node:
-        return b.map("shift_right", position, length.bit_length() - 1)
+        return b.map(primitives.SHIFT_RIGHT, position, length.bit_length() - 1)
 
     def spans(wanted: Node | None, start: Node, stop: Node) -> Node:
         stop = stop if wanted is None else b.select(wanted, stop, start)
@@ -109,7 +120,7 @@ def _in_pieces(b: Composer, combiner: str, values: Node, plan: Plan) -> Node:
     # Each piece belongs to the row of its first edge.
     cut = b.mul(pieces, length)
     row = b.cast(at(plan.index, at(plan.order, cut)), torch.int64)
-    row = b.select(b.less(row, 0), b.add(row, rows), row) if plan.policy == "wrap" else row
+    row = b.select(b.less(row, 0), b.add(row, rows), row) if plan.policy is Policy.WRAP else row
     first, end = b.add(piece_of(at(offsets, row)), 2), at(offsets, b.add(row, 1))
     is_beyond = b.bit_and(b.less_equal(first, pieces), b.less(cut, end))
     beyond = spans(is_beyond, cut, b.minimum(b.add(cut, length), end))
@@ -133,39 +144,38 @@ def _searched(b: Composer, index: Node, rows: Size, label: str) -> Node:
     any_row = b.iota(sizes.maximum(rows, sizes.sub(1, edges)))  # an empty index reads as 0
 
     def checked(position: Size) -> Node:
-        row = b.take(index, [b.constant(position, torch.int64, [1])], [None], [1], "skip", label)
-        return b.take(any_row, [row], [None], [1], "reject", label)
+        row = b.take(index, [b.constant(position, torch.int64, [1])], [None], [1], Policy.SKIP, label)
+        return b.take(any_row, [row], [None], [1], Policy.REJECT, label)
 
     # Clamping to the ends changes no offset, and keeps their checks alive.
     bounds = b.minimum(b.maximum(b.iota(sizes.add(rows, 1)), checked(0)), b.add(checked(sizes.sub(edges, 1)), 1))
-    operands, reason = [index, b.cast(bounds, index.dtype)], "a scatter needs the ends of the rows in its sorted index"
+    operands, reason = [index, b.cast(bounds, index.dtype)], Reason(Library.ROW_ENDS)
     return b.library_call("aten.searchsorted.Tensor", operands, bounds.shape, torch.int64, reason)
 
 
-def _recipe(index: Node) -> tuple[list[Node], dict[str, Any]]:
-    """The inputs that an index is made of, and how to make it: a kept plan runs that only once."""
+def _kept(b: Composer, plan: ops.Plan, index: Node) -> Node:
+    """A plan that takes the inputs that its index is made of, so that it makes the index only once."""
     nodes = ancestors([index])
-    inputs = [node for node in nodes if node.op == "parameter"]
-    graph = LiteGraph("index", inputs, [node for node in nodes if node.op != "parameter"], [index])
-    symbols = sorted(sizes.symbols_in([[node.shape, node.attrs] for node in nodes]), key=str)
-    return inputs, {"recipe": Interpreted(graph, symbols), "sizes": tuple(symbols)}
+    inputs = [node for node in nodes if isinstance(node.op, ops.Parameter)]
+    recipe = Interpreted(LiteGraph("index", inputs, [node for node in nodes if node not in inputs], [index]))
+    return b.node(replace(plan, recipe=recipe, sizes=tuple(recipe.symbols)), inputs)
 
 
-def row_of_each_edge(b: Composer, scatter: Scatter) -> Node:
+def row_of_each_edge(b: Composer, scatter: ScatterForm) -> Node:
     """Checked, flat row numbers. Edges that are left out go to one more row, which nothing reads."""
-    shape, policy, remaining = scatter.edge_shape, scatter.attrs["policy"], iter(scatter.indices)
+    shape, policy, remaining = scatter.edge_shape, scatter.op.policy, iter(scatter.indices)
     live = b.broadcast_to(unbroadcast(scatter.mask), shape)
     digits = []
     for target in scatter.row_axes:
-        axis, extent = scatter.attrs["axes"][target], scatter.base.shape[target]
+        axis, extent = scatter.op.axes[target], scatter.base.shape[target]
         if axis is not None:
             digits.append(b.along(b.iota(shape[axis]), axis, len(shape)))
             continue
         index = b.cast(next(remaining), torch.int64)
-        if policy == "skip":
+        if policy is Policy.SKIP:
             live = b.bit_and(live, b.bit_and(b.greater_equal(index, 0), b.less(index, extent)))
         else:
-            index = b.take(b.iota(extent), [b.select(live, index, 0)], [None], shape, policy, scatter.attrs["label"])
+            index = b.take(b.iota(extent), [b.select(live, index, 0)], [None], shape, policy, scatter.op.label)
         digits.append(index)
     steps = sizes.dense_strides([scatter.base.shape[axis] for axis in scatter.row_axes])
     return b.select(live, reduce(b.add, map(b.mul, digits, steps)), scatter.rows)

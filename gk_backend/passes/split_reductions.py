@@ -10,12 +10,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from gk_backend.base.causes import Motive
 from gk_backend.base.context import Context
+from gk_backend.base.decisions import Decision, Rule, Verdict
 from gk_backend.base.machine import Machine
+from gk_backend.ir import ops, primitives
 from gk_backend.ir.composer import Composer
 from gk_backend.ir.folding import fill_value, unbroadcast
 from gk_backend.ir.graph import LiteGraph, Node
-from gk_backend.ir.ops import combiner_of, replaced
+from gk_backend.ir.primitives import Combiner, Primitive
+from gk_backend.ir.spec import replaced
 from gk_backend.symbolic import sizes
 
 #: A reduction of fewer elements is not worth a second launch.
@@ -30,32 +34,34 @@ WHOLE_ROWS_CHUNK = 4
 
 def split_reductions(graph: LiteGraph, context: Context) -> LiteGraph:
     def is_large(node: Node) -> bool:
-        return node.op.startswith("reduce_") and graph.hint(node.inputs[0].numel) >= SMALL
+        return isinstance(node.op, ops.Reduce) and graph.hint(node.inputs[0].numel) >= SMALL
 
     large = list(filter(is_large, graph.ops))
 
     def rule(b: Composer, node: Node, inputs: list[Node]) -> Node | None:
         if not is_large(node):
             return None
-        axes = list(node.attrs["axes"])
+        op = node.op_as(ops.Reduce)
+        axes = list(op.axes)
         whole_rows = any(_crosses(node, other) for other in large)
         pieces = _pieces(b, inputs[0].shape, axes, context.machine(node.device), whole_rows)
         if pieces is None:
             return None
-        context.decide("split_reductions", node.name, "split", "its rows are too few or not contiguous")
+        context.record(Decision(Rule.SPLIT_REDUCTIONS, (node.name,), Verdict.SPLIT, Motive.FEW_ROWS))
         if offset := _offset_from_statistic(node):
             x, centre = (b.rebuilt[operand] for operand in (offset.inputs[0], unbroadcast(offset.inputs[1])))
-            partial = _CENTRED[node.inputs[0].op](b, pieces, x, centre)
+            partial = _CENTRED[node.inputs[0].op_as(Primitive)](b, pieces, x, centre)
         else:
-            partial = pieces.reduced(combiner_of(node), inputs[0])
-        return b.reduce(combiner_of(node), partial, axes, keep_dims=True)
+            partial = pieces.reduced(op.combiner, inputs[0])
+        return b.reduce(op.combiner, partial, axes, keep_dims=True)
 
     return Composer().rebuild(graph, rule) if large else graph
 
 
 def _crosses(one: Node, other: Node) -> bool:
     """Whether two reductions run along different axes of one shape, as in a norm's backward. They tend to fuse."""
-    return one.inputs[0].shape == other.inputs[0].shape and set(one.attrs["axes"]).isdisjoint(other.attrs["axes"])
+    ours, theirs = one.op_as(ops.Reduce).axes, other.op_as(ops.Reduce).axes
+    return one.inputs[0].shape == other.inputs[0].shape and set(ours).isdisjoint(theirs)
 
 
 @dataclass(frozen=True)
@@ -67,7 +73,7 @@ class _Rows:
     axes: list[int]
     machine: Machine
 
-    def reduced(self, combiner: str, x: Node) -> Node:
+    def reduced(self, combiner: Combiner, x: Node) -> Node:
         smaller = _pieces(self.b, self.shape, self.axes, self.machine)
         return self.b.reduce(combiner, smaller.reduced(combiner, x) if smaller else x, self.axes, keep_dims=True)
 
@@ -92,10 +98,8 @@ class _Strips:
         ones = tuple(1 if axis in self.axes else extent for axis, extent in enumerate(self.shape))
         return replaced(ones, self.axes[0], sizes.product(self.shape[axis] for axis in self.axes))
 
-    def reduced(self, combiner: str, x: Node) -> Node:
-        return self.b.node(
-            "strips", [self.b.reshape(x, self.flat)], combiner=combiner, axis=self.axes[0], chunk=self.chunk
-        )
+    def reduced(self, combiner: Combiner, x: Node) -> Node:
+        return self.b.node(ops.Strips(combiner, self.axes[0], self.chunk), [self.b.reshape(x, self.flat)])
 
     def spread(self, partial: Node) -> Node:
         """Each strip's value at each of its elements."""
@@ -138,49 +142,49 @@ def _pieces(
 
 def _offset_from_statistic(total: Node) -> Node | None:
     """The difference in `sum(exp(x - max(x)))`, `sum(x - mean(x))` or `sum((x - mean(x))**2)`, if this is one."""
-    term = total.inputs[0]
-    if total.op != "reduce_sum" or term.op not in _CENTRED:
+    term, op = total.inputs[0], total.op_as(ops.Reduce)
+    if op.combiner is not Combiner.SUM or not isinstance(term.op, Primitive) or term.op not in _CENTRED:
         return None
-    offset = term if term.op == "sub" else term.inputs[0]
-    if offset.op != "sub" or (term.op == "mul" and offset is not term.inputs[1]):
+    offset = term if term.op is primitives.SUB else term.inputs[0]
+    if offset.op is not primitives.SUB or (term.op is primitives.MUL and offset is not term.inputs[1]):
         return None
     statistic = unbroadcast(offset.inputs[1])
-    if term.op != "exp" and statistic.op == "div":
+    if term.op is not primitives.EXP and statistic.op is primitives.DIV:
         statistic = statistic.inputs[0]
-    elif term.op == "exp" and statistic.op == "select" and fill_value(statistic.inputs[1]) == 0:
+    elif term.op is primitives.EXP and isinstance(statistic.op, ops.Select) and fill_value(statistic.inputs[1]) == 0:
         statistic = statistic.inputs[2]  # 0 stands in for an infinite maximum
-    elif term.op != "exp":
+    elif term.op is not primitives.EXP:
         return None
-    fits = statistic.op == ("reduce_max" if term.op == "exp" else "reduce_sum") and statistic.attrs == total.attrs
+    fits = statistic.op == ops.Reduce(Combiner.MAX if term.op is primitives.EXP else Combiner.SUM, op.axes)
     return offset if fits and statistic.inputs[0] is offset.inputs[0] else None
 
 
 def _exponentials(b: Composer, pieces: _Rows | _Strips, x: Node, centre: Node) -> Node:
-    top = pieces.reduced("max", x)
+    top = pieces.reduced(Combiner.MAX, x)
     shift = b.select(b.equal(b.abs(top), float("inf")), 0, top)
-    return b.mul(pieces.reduced("sum", b.exp(b.sub(x, pieces.spread(shift)))), b.exp(b.sub(top, centre)))
+    return b.mul(pieces.reduced(Combiner.SUM, b.exp(b.sub(x, pieces.spread(shift)))), b.exp(b.sub(top, centre)))
 
 
 def _recentred(b: Composer, pieces: _Rows | _Strips, x: Node, centre: Node) -> tuple[Node, Node, Node]:
     """x less the mean of its piece; how far that mean is from the centre; and that distance for a whole piece."""
     lengths = pieces.lengths()
     lengths = b.cast(lengths, x.dtype) if isinstance(lengths, Node) else b.constant(lengths, x.dtype)
-    mean = b.div(pieces.reduced("sum", x), lengths)
+    mean = b.div(pieces.reduced(Combiner.SUM, x), lengths)
     moved = b.sub(mean, centre)
     return b.sub(x, pieces.spread(mean)), moved, b.mul(lengths, moved)
 
 
 def _offsets(b: Composer, pieces: _Rows | _Strips, x: Node, centre: Node) -> Node:
     offset, _, all_moved = _recentred(b, pieces, x, centre)
-    return b.add(pieces.reduced("sum", offset), all_moved)
+    return b.add(pieces.reduced(Combiner.SUM, offset), all_moved)
 
 
 def _squares(b: Composer, pieces: _Rows | _Strips, x: Node, centre: Node) -> Node:
     """Chan, Golub and LeVeque's formula. The sum of the offsets makes up for the rounding of each piece's mean."""
     offset, moved, all_moved = _recentred(b, pieces, x, centre)
-    slope = b.add(b.mul(pieces.reduced("sum", offset), 2), all_moved)
-    return b.add(pieces.reduced("sum", b.mul(offset, offset)), b.mul(moved, slope))
+    slope = b.add(b.mul(pieces.reduced(Combiner.SUM, offset), 2), all_moved)
+    return b.add(pieces.reduced(Combiner.SUM, b.mul(offset, offset)), b.mul(moved, slope))
 
 
 #: By the op that is summed, each piece's share of the sum.
-_CENTRED = {"exp": _exponentials, "sub": _offsets, "mul": _squares}
+_CENTRED = {primitives.EXP: _exponentials, primitives.SUB: _offsets, primitives.MUL: _squares}

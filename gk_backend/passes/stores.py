@@ -9,9 +9,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gk_backend.base.context import Context
+from gk_backend.ir import ops
 from gk_backend.ir.composer import Composer
 from gk_backend.ir.graph import LiteGraph, Node
-from gk_backend.ir.ops import kind
+from gk_backend.ir.spec import Declaration
 from gk_backend.ir.views import coordinates_of, through_views
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import flatten
@@ -21,24 +22,31 @@ def store_results(graph: LiteGraph, context: Context) -> LiteGraph:
     """Put in memory what is written to an input, with that input's strides."""
     if not graph.writes:
         return graph
-    stores = [
-        Node("store", (value,), {"strides": target.strides, "private": True}, target.shape, target.dtype, target.device,
-             target.strides, f"new_{target.name}", value.origin)
-        for target, value in graph.writes
-    ]  # fmt: skip
+    stores = [_new_value(target, value) for target, value in graph.writes]
     writes = [(target, store) for (target, _), store in zip(graph.writes, stores, strict=True)]
     return replace(graph, ops=graph.ops + stores, writes=writes)
 
 
+def _new_value(target: Node, value: Node) -> Node:
+    assert target.strides is not None
+    op = ops.Store(target.strides, private=True)
+    return replace(target, op=op, inputs=(value,), name=f"new_{target.name}", origin=value.origin)
+
+
 def settle_stores(graph: LiteGraph, context: Context) -> LiteGraph:
     nodes = graph.ordered_nodes()
-    buffers = {node.inputs[0] for node in nodes if node.op == "scatter"}  # a scatter changes these
-    buffers |= {node.inputs[node.attrs["overwrites"]] for node in nodes if "overwrites" in node.attrs}
+    buffers = {node.inputs[0] for node in nodes if isinstance(node.op, ops.Scatter)}  # a scatter changes these
+    for node in nodes:
+        if isinstance(node.op, ops.Extern) and node.op.overwrites is not None:
+            buffers.add(node.inputs[node.op.overwrites])
     homes: dict[Node, Node] = {}
     for node in nodes:
-        if node.op == "store" and node not in buffers:
-            source = node.inputs[0].inputs[0] if node.inputs[0].op == "reshape" else node.inputs[0]
-            if kind(source) in ("map", "concat", "reduce", "take") and source.device == node.device:
+        if isinstance(node.op, ops.Store) and node not in buffers:
+            source = node.inputs[0].inputs[0] if isinstance(node.inputs[0].op, ops.Reshape) else node.inputs[0]
+            if (
+                isinstance(source.op, (ops.Elementwise, ops.Concat, ops.Reduction, ops.Take))
+                and source.device == node.device
+            ):
                 homes.setdefault(source, node)
     written = {value for _, value in graph.writes}
     placed: dict[Node, Node] = {}
@@ -49,15 +57,19 @@ def settle_stores(graph: LiteGraph, context: Context) -> LiteGraph:
             home = homes[node]
             placed[home] = b.copy(home, [b.reshape(b.copy(node, inputs), home.shape)])
             return b.reshape(placed[home], node.shape)
-        if node.op != "store" or node in buffers:
+        if not isinstance(node.op, ops.Store) or node in buffers:
             return None
         if node in placed:
             return placed[node]
-        if not node.attrs["private"]:
+        if not node.op.private:
             return _in_place(b, inputs[0], node)
         # The buffer of a scatter or a scan belongs to no other result until one claims it.
-        source = inputs[0].inputs[0] if inputs[0].op == "reshape" and node not in written else inputs[0]
-        view = _in_place(b, inputs[0], node) if source.op in ("scatter", "scan") and source not in claimed else None
+        source = inputs[0].inputs[0] if isinstance(inputs[0].op, ops.Reshape) and node not in written else inputs[0]
+        view = (
+            _in_place(b, inputs[0], node)
+            if isinstance(source.op, (ops.Scatter, ops.Scan)) and source not in claimed
+            else None
+        )
         claimed.update([source] if view else [])
         return view
 
@@ -75,5 +87,4 @@ def _in_place(b: Composer, value: Node, store: Node) -> Node | None:
         return None
     if source is value and sizes.same_layout(value.shape, source.strides, store.strides):
         return source
-    layout = {"shape": value.shape, "dtype": value.dtype, "strides": store.strides}
-    return b.node("as_strided", [source], offset=address.constant, **layout)
+    return b.node(ops.AsStrided(Declaration(value.shape, value.dtype, store.strides), address.constant), [source])

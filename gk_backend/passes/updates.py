@@ -10,12 +10,17 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from gk_backend.base.causes import Motive
 from gk_backend.base.context import Context
-from gk_backend.ir import dtypes
+from gk_backend.base.decisions import Decision, Rule, Verdict
+from gk_backend.ir import dtypes, ops, primitives
 from gk_backend.ir.composer import Composer
 from gk_backend.ir.folding import fill_value
 from gk_backend.ir.graph import LiteGraph, Node
-from gk_backend.ir.ops import replaced
+from gk_backend.ir.ops import Policy
+from gk_backend.ir.permissions import forbidden
+from gk_backend.ir.primitives import Combiner
+from gk_backend.ir.spec import replaced
 from gk_backend.ir.views import coordinates_of, through_views
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import reshaped
@@ -23,7 +28,7 @@ from gk_backend.symbolic.sizes import Shape, Size
 
 
 def absorb_updates(graph: LiteGraph, context: Context) -> LiteGraph:
-    if context.options.forbids("scatter"):
+    if forbidden(ops.Scatter, context.options):
         return graph
     users, results = graph.users(), set(graph.results)
     written: dict[Node, tuple[Node, _Patch]] = {}
@@ -39,11 +44,11 @@ def absorb_updates(graph: LiteGraph, context: Context) -> LiteGraph:
             lone = users[old] == [node] and old not in results and base is not scatter
             if (
                 lone
-                and scatter.op == "scatter"
-                and scatter.attrs["combiner"] == "sum"
+                and isinstance(scatter.op, ops.Scatter)
+                and scatter.op.combiner is Combiner.SUM
                 and fill_value(scatter.inputs[0]) == 0
             ):
-                context.decide("updates", scatter.name, "absorbs an add", f"it sums into {base.name} instead of zeros")
+                context.record(Decision(Rule.ABSORB_UPDATES, (scatter.name,), Verdict.ABSORBS, Motive.NO_ZEROS))
                 return b.copy(scatter, [base, *scatter.inputs[1:]])
         return None
 
@@ -51,7 +56,7 @@ def absorb_updates(graph: LiteGraph, context: Context) -> LiteGraph:
 
 
 def _may_be_reordered(node: Node) -> bool:
-    return node.op == "add" and (node.origin.adds_gradients or node.dtype not in dtypes.FLOATS)
+    return node.op is primitives.ADD and (node.origin.adds_gradients or node.dtype not in dtypes.FLOATS)
 
 
 class _Patch(NamedTuple):
@@ -65,8 +70,8 @@ class _Patch(NamedTuple):
 def _trace_write(parameter: Node, value: Node, written: dict[Node, tuple[Node, _Patch]]) -> None:
     """Note each concat in a chain of updates that starts at the parameter, with its base and its new part."""
     chain = {}
-    while value.op in ("concat", "scatter", "cast"):
-        if value.op != "concat":
+    while isinstance(value.op, (ops.Concat, ops.Scatter, ops.Cast)):
+        if not isinstance(value.op, ops.Concat):
             value = value.inputs[0]
             continue
         sources = [through_views(part, coordinates_of(part.shape))[0] for part in value.inputs]
@@ -86,11 +91,13 @@ def _patches(box: _Patch, base: Node) -> list[_Patch]:
     source, read = through_views(node, reshaped(at, box.shape, node.shape))
     if source is base and read == tuple(index + start for index, start in zip(at, box.starts, strict=True)):
         return []
-    inner = node.inputs[0] if node.op == "reshape" else node
+    inner = node.beneath(ops.Reshape)
     real = [axis for axis, extent in enumerate(box.shape) if extent != 1]
-    if inner.op != "concat" or [box.shape[axis] for axis in real] != [extent for extent in inner.shape if extent != 1]:
+    if not isinstance(inner.op, ops.Concat) or [box.shape[axis] for axis in real] != [
+        extent for extent in inner.shape if extent != 1
+    ]:
         return [box]
-    joined = inner.attrs["axis"]
+    joined = inner.op.axis
     axis = real[sum(extent != 1 for extent in inner.shape[:joined])]
     found, start = [], box.starts[axis]
     for part in inner.inputs:
@@ -106,4 +113,4 @@ def _as_scatter(b: Composer, base: Node, rows: Node, patch: _Patch) -> Node:
         for axis, (extent, start, length) in enumerate(zip(base.shape, patch.starts, patch.shape, strict=True))
     ]
     rows = b.reshape(rows, patch.shape)
-    return b.scatter("replace", base, rows, indices, [None] * base.rank, "reject", "slice", unique=True)
+    return b.scatter(Combiner.REPLACE, base, rows, indices, [None] * base.rank, Policy.REJECT, "slice", unique=True)

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from torch import fx
 
 from gk_backend.compat.operators import operator_name
-from gk_backend.frontend.externs import traits
+from gk_backend.frontend.externs import is_idle
 
 
 class AsTraced:
@@ -16,7 +16,7 @@ class AsTraced:
 
     def __init__(self, module: fx.GraphModule) -> None:
         self.forward = module.forward
-        calls = (step for step in module.graph.nodes if step.op == "call_function" and "reason" in traits(step, ""))
+        calls = (step for step in module.graph.nodes if step.op == "call_function" and not is_idle(step))
         self.ops = [operator_name(step.target) or step.name for step in calls]
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:

@@ -11,9 +11,12 @@ import re
 import sympy
 import torch
 
+from gk_backend.base.causes import Hazard, Reason
 from gk_backend.compat import operators
+from gk_backend.ir import ops
 from gk_backend.ir.graph import Node
-from gk_backend.program.steps import Call, Program
+from gk_backend.ir.spec import Declared
+from gk_backend.program.steps import Call, Program, is_library_call
 
 _FAMILIES = (
     r"(add|b|badd|addb|_int_|_scaled_)?mm|(add)?mv|v?dot|addr",
@@ -36,28 +39,32 @@ def gpu_of(program: Program) -> int | None:
     """The one GPU that holds all of a program's tensors, if there is one."""
     tensors = [value for value in program.values().values() if value.dtype is not None]
     # A kernel takes such a constant by value.
-    devices = {value.device for value in tensors if value.op != "tensor" or value.rank or value.device.type != "cpu"}
+    devices = {
+        value.device
+        for value in tensors
+        if not isinstance(value.op, ops.Tensor) or value.rank or value.device.type != "cpu"
+    }
     device = devices.pop() if len(devices) == 1 else None
     return (device.index or 0) if device is not None and device.type == "cuda" else None
 
 
-def refusal(program: Program) -> str | None:
+def refusal(program: Program) -> Reason | None:
     values = program.values()
     if program.options.verify:
-        return "verify compares on the host"
-    for call in (step for step in program.steps if isinstance(step, Call) and "reason" in step.value.attrs):
+        return Reason(Hazard.VERIFIES)
+    for call in (step for step in program.steps if isinstance(step, Call) and is_library_call(step.value)):
         if _may_wait(call.value, [values[name] for name in call.operands]):
-            return f"{call.value.origin.op or call.value.name} may wait for the device, or do work on the host"
+            return Reason(Hazard.MAY_WAIT, call.value.origin.op or call.value.name)
     if gpu_of(program) is None:
-        return "its tensors are not all on one GPU"
+        return Reason(Hazard.NOT_ONE_GPU)
     if not all(map(_is_tensor_or_size, (*program.inputs, *(values[name] for name in program.outputs)))):
-        return "it takes or returns something that is neither a dense tensor nor a size"
+        return Reason(Hazard.NOT_A_TENSOR)
     return None
 
 
 def _may_wait(call: Node, operands: list[Node]) -> bool:
-    name = call.attrs["target"]
-    if not isinstance(name, str) or call.attrs.get("final") or any(v.attrs.get("sparse") for v in (call, *operands)):
+    name = call.op_as(ops.Extern).target
+    if not isinstance(name, str) or call.is_final or any(map(_is_sparse, (call, *operands))):
         return True
     if "index" in name and any(operand.dtype in (torch.bool, torch.uint8) for operand in operands):
         return True  # a mask becomes a list of positions, whose length the host must know
@@ -72,6 +79,10 @@ def never_waits(op: str) -> bool:
 
 
 def _is_tensor_or_size(value: Node) -> bool:
-    if value.op == "tuple":
-        return isinstance(value.attrs["value"], (int, sympy.Expr, type(None)))
-    return "size" in value.attrs or (value.dtype is not None and not value.attrs.get("sparse"))
+    if isinstance(value.op, ops.Tuple):
+        return isinstance(value.op.value, (int, sympy.Expr, type(None)))
+    return value.size is not None or (value.dtype is not None and not _is_sparse(value))
+
+
+def _is_sparse(value: Node) -> bool:
+    return isinstance(value.op, Declared) and value.op.result.sparse

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from gk_backend.compat.profiler import is_profiling, named_range
+from gk_backend.ir import ops
 from gk_backend.pipeline import progress
 from gk_backend.program.steps import Call, Launch, Program, Step
 from gk_backend.runtime import kernels, plans
@@ -81,7 +82,11 @@ class CompiledGraph:
     def _native_plan_dtypes(self) -> set[tuple[Any, torch.dtype]]:
         """Of the index and of the plan."""
         values, calls = self.program.values(), (step for step in self.program.steps if isinstance(step, Call))
-        return {(values[c.operands[0]].dtype, c.value.attrs["dtype"]) for c in calls if is_native_plan(c, self.program)}
+        return {
+            (values[c.operands[0]].dtype, c.value.op_as(ops.Plan).dtype)
+            for c in calls
+            if is_native_plan(c, self.program)
+        }
 
     def _planner(self) -> plans.Planner:
         if not self._native_plan_dtypes():
@@ -96,5 +101,5 @@ class CompiledGraph:
 
 def is_native_plan(step: Step, program: Program) -> bool:
     """Whether a step plans an index with the CPU target's own code, and not with a library sort."""
-    is_plan = isinstance(step, Call) and step.value.op == "plan" and step.value.device.type == "cpu"
+    is_plan = isinstance(step, Call) and isinstance(step.value.op, ops.Plan) and step.value.device.type == "cpu"
     return is_plan and program.options.target == "auto"

@@ -10,7 +10,9 @@ from functools import cache
 
 from torch import fx
 
-from gk_backend.base.context import Context, Decision, Declared
+from gk_backend.base.causes import Drawback, Motive, Reason
+from gk_backend.base.context import Context, Declared
+from gk_backend.base.decisions import Decision, Rule, Verdict
 from gk_backend.base.errors import CompileError, GraphKernelWarning, warn_once
 from gk_backend.base.options import Options
 from gk_backend.compat.aot import Boxed
@@ -69,11 +71,11 @@ def compile_fx(
 def _will_replay(program: Program, kind: str, inputs: Inputs) -> bool:
     refusal = capture.refusal(program)
     if kind == "backward" and inputs.replayed_on is None:
-        refusal = refusal or "its forward is not replayed, so every saved tensor would have to be copied"
+        refusal = refusal or Reason(Drawback.FORWARD_NOT_REPLAYED)
     if kind == "forward" and not refusal:
         inputs.replayed_on = capture.gpu_of(program)
-    verdict = ("refused", refusal) if refusal else ("a CUDA graph", "the mode asks for it")
-    program.decisions.append(Decision("replay", kind, *verdict))
+    verdict, reason = (Verdict.REFUSED, refusal) if refusal else (Verdict.REPLAYED, Reason(Motive.MODE_ASKS))
+    program.decisions.append(Decision(Rule.REPLAY, (kind,), verdict, reason.cause, reason.detail))
     return not refusal
 
 

@@ -18,6 +18,7 @@ from gk_backend.passes.stores import settle_stores, store_results
 from gk_backend.passes.updates import absorb_updates
 from gk_backend.program.assemble import assemble
 from gk_backend.program.checker import check
+from gk_backend.program.libraries import choose_libraries
 from gk_backend.program.memory import free_values
 from gk_backend.program.pack import pack
 from gk_backend.program.set_infer_shape import set_infer_shape
@@ -34,7 +35,7 @@ GRAPH_PASSES = (
     store_results,
     settle_stores,
 )
-PROGRAM_PASSES = (tensor_inplace, pack, free_values, set_infer_shape)
+PROGRAM_PASSES = (tensor_inplace, pack, choose_libraries, free_values, set_infer_shape)
 
 #: Called after each pass, with its name and its result.
 Observer = Callable[[str, "LiteGraph | Program"], None]

@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 import sympy
 
 from gk_backend.compat.aot import Boxed
+from gk_backend.ir import ops
 from gk_backend.ir.extents import upper_bounds
 from gk_backend.ir.graph import LiteGraph
 from gk_backend.passes import segments
-from gk_backend.passes.scatter_form import Scatter
+from gk_backend.passes.scatter_form import ScatterForm
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.binding import solve
 from gk_backend.symbolic.shape_function import ShapeFunction, function_of, variable
@@ -47,7 +48,7 @@ class BySizes:
     def __init__(self, graph: LiteGraph, first: Boxed, compile_for: Callable[[LiteGraph], Boxed | None]) -> None:
         self.graph, self.compile_for, self.bounds = graph, compile_for, upper_bounds(graph)
         self.readings, nodes = _readings(graph), graph.ordered_nodes()
-        scatters = (Scatter.of(node.inputs, node.attrs) for node in nodes if node.op == "scatter")
+        scatters = (ScatterForm.of(node) for node in nodes if isinstance(node.op, ops.Scatter))
         self.edges = ShapeFunction.of("edges", self._foreseen([scatter.edges for scatter in scatters]))
         counts = [each.numel for node in nodes for each in (node, *node.inputs)]
         tables = {table.numel for table, _ in graph.writes if isinstance(table.numel, int)}
@@ -133,7 +134,7 @@ def _undominated(counts: Sequence[Size]) -> list[Size]:
 
 def _readings(graph: LiteGraph) -> dict[sympy.Symbol, str]:
     """For each symbol that the list `inputs` shows, the Python that reads it."""
-    seen = [(node.attrs["size"], f"inputs[{at}]") for at, node in enumerate(graph.inputs) if "size" in node.attrs]
+    seen = [(node.size, f"inputs[{at}]") for at, node in enumerate(graph.inputs) if node.size is not None]
     for at, node in enumerate(graph.inputs):
         seen += [(extent, f"inputs[{at}].size({axis})") for axis, extent in enumerate(node.shape)]
     found: dict[sympy.Expr, Size] = {}

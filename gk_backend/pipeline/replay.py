@@ -9,7 +9,7 @@ from typing import Any
 from gk_backend.compat import cuda_graphs
 from gk_backend.compat.aot import Boxed
 from gk_backend.compat.cuda_graphs import ALIGNMENT
-from gk_backend.ir import dtypes
+from gk_backend.ir import dtypes, ops
 from gk_backend.pipeline import capture
 from gk_backend.pipeline.compiled import CompiledGraph, Run
 from gk_backend.program.steps import Call, Free, Program, Step, View, is_kept_plan
@@ -37,10 +37,10 @@ class _Replayed:
         self.graph, self.settings, self.gpu = graph, settings, capture.gpu_of(program) or 0
         self.written = [position for position, value in enumerate(program.inputs) if value.name in program.writes]
         # The trees tell recordings apart by integer inputs alone, and backward is not given every size as one.
-        given = {value.attrs.get("size") for value in program.inputs}
+        given = {value.size for value in program.inputs}
         layouts = enumerate((value.shape, value.strides) for value in program.inputs)
         self.resizable = [position for position, layout in layouts if not sizes.symbols_in(layout) <= given]
-        self.integers = [position for position, value in enumerate(program.inputs) if "size" in value.attrs]
+        self.integers = [position for position, value in enumerate(program.inputs) if value.size is not None]
         self.borrowed = _borrowed_indices(program) if settings.kind == "forward" else {}
         self._launchers: tuple[Run | None, Run, Run] | None = None
         self._replays: dict[Hashable, Callable[[list[Any]], Any]] = {}
@@ -77,7 +77,7 @@ class _Replayed:
     def _replaying(self, run: Run, inputs: list[Any]) -> Callable[[list[Any]], Any]:
         program, kind, static = self.graph.program, self.settings.kind, self.settings.static
         values = program.values()
-        constants = [value.attrs["value"] for value in program.constants if value.op == "tensor"]
+        constants = [value.op.value for value in program.constants if isinstance(value.op, ops.Tensor)]
         sources = [values[name].origin.source for name in program.outputs]
         return cuda_graphs.replaying(run, inputs, kind, self.gpu, static, self.written, constants, sources)
 

@@ -9,19 +9,22 @@ from typing import Any
 
 import torch
 
-from gk_backend.base.context import Context, Decision
+from gk_backend.base.causes import Motive
+from gk_backend.base.context import Context
+from gk_backend.base.decisions import Decision, Estimates, Rule, Trial
+from gk_backend.base.strategy import Strategy
 from gk_backend.compat.aot import Boxed
+from gk_backend.ir import ops
 from gk_backend.ir.graph import LiteGraph
-from gk_backend.passes.scatter_strategy import UNSPLIT
 from gk_backend.pipeline.compiled import CompiledGraph
 from gk_backend.pipeline.passes import run_passes
 from gk_backend.pipeline.trace import source_of
 from gk_backend.program.steps import Program
 from gk_backend.runtime import cache
 
-STRATEGIES = ("segmented", UNSPLIT, "partials", "serial", "atomic", "runs")
+STRATEGIES = Strategy.SEGMENTED, Strategy.UNSPLIT, Strategy.PARTIALS, Strategy.SERIAL, Strategy.ATOMIC, Strategy.RUNS
 #: Without one of these passes, the same work gets another schedule.
-SCHEDULING_PASSES = ("split_reductions", "merge")
+SCHEDULING_RULES = Rule.SPLIT_REDUCTIONS, Rule.MERGE
 ROUNDS = 5
 #: An alternative must take at most this share of the default's time, so that noise does not decide.
 MARGIN = 0.95
@@ -34,20 +37,20 @@ def tuned(default: CompiledGraph, graph: LiteGraph, context: Context, finish: Fi
     """`default` was planned from `graph` under `context`. Only the winner is finished."""
     program = default.program
     # Timing runs a graph many times, and makes the order of sums depend on chance.
-    unrepeatable = any(v.attrs.get("effect") and v.attrs.get("aliases") for v in program.values().values())
+    unrepeatable = any(v.is_effect and v.aliases for v in program.values().values())
     if unrepeatable or context.deterministic:
         return finish(default)
     options = program.options
-    scatters = any(node.op == "scatter" for node in graph.ordered_nodes())
-    contexts = {f"{name} scatters": replace(context, strategy=name) for name in STRATEGIES if scatters}
-    for name in SCHEDULING_PASSES:
-        contexts[f"no {name}"] = replace(
-            context, options=replace(options, disable_passes=(*options.disable_passes, name))
+    scatters = any(isinstance(node.op, ops.Scatter) for node in graph.ordered_nodes())
+    trials = [Trial(strategy) for strategy in STRATEGIES if scatters] + [Trial(without=r) for r in SCHEDULING_RULES]
+    distinct = {_fingerprint(program): (Trial(), default)}
+    for trial in trials:
+        disabled = (*options.disable_passes, trial.without.value) if trial.without else options.disable_passes
+        changed = replace(
+            context, options=replace(options, disable_passes=disabled), strategy=trial.strategy, decisions=[]
         )
-    distinct = {_fingerprint(program): ("the default", default)}
-    for name, trial in contexts.items():
-        other = replace(run_passes(graph, replace(trial, decisions=[])), guarded=program.guarded)
-        distinct.setdefault(_fingerprint(other), (name, CompiledGraph(other)))
+        other = replace(run_passes(graph, changed), guarded=program.guarded)
+        distinct.setdefault(_fingerprint(other), (trial, CompiledGraph(other)))
     return (
         TunedGraph(dict(distinct.values()), cache.digest(*distinct), finish) if len(distinct) > 1 else finish(default)
     )
@@ -59,7 +62,7 @@ def _fingerprint(program: Program) -> str:
 
 
 class TunedGraph:
-    def __init__(self, candidates: dict[str, CompiledGraph], key: str, finish: Finish) -> None:
+    def __init__(self, candidates: dict[Trial, CompiledGraph], key: str, finish: Finish) -> None:
         """The default comes first."""
         self.candidates, self.key, self.finish = candidates, key, finish
         self.winner: Boxed | None = None
@@ -68,23 +71,25 @@ class TunedGraph:
         return (self.winner or self._choose(inputs))(inputs)
 
     def _choose(self, inputs: list[Any]) -> Boxed:
-        stored = cache.read(self.key)
-        name, reason = (stored.decode(), "it won an earlier timing") if stored else self._race(inputs)
-        if not stored:
-            cache.write(self.key, name.encode())
-        default, *_ = self.candidates.values()
-        default.program.decisions.append(Decision("autotune", default.program.name, name, reason))
-        self.winner = self.finish(self.candidates[name])
+        trials, stored = list(self.candidates), cache.read(self.key)
+        if stored:
+            best: Estimates = {}
+            winner, motive = trials[int(stored)], Motive.TIMED_EARLIER
+        else:
+            best, motive = self._race(inputs), Motive.TIMED
+            fastest = min(trials, key=best.__getitem__)
+            winner = fastest if best[fastest] < MARGIN * best[trials[0]] else trials[0]
+            cache.write(self.key, b"%d" % trials.index(winner))
+        default = self.candidates[trials[0]].program
+        default.decisions.append(Decision(Rule.AUTOTUNE, (default.name,), winner, motive, estimates=best))
+        self.winner = self.finish(self.candidates[winner])
         return self.winner
 
-    def _race(self, inputs: list[Any]) -> tuple[str, str]:
+    def _race(self, inputs: list[Any]) -> Estimates:
         gpus = list({value.device for value in inputs if isinstance(value, torch.Tensor) and value.is_cuda})
         with torch.random.fork_rng(gpus), torch.no_grad():
             rounds = [{n: _seconds(graph, inputs, gpus) for n, graph in self.candidates.items()} for _ in range(ROUNDS)]
-        best = {name: min(times[name] for times in rounds) for name in self.candidates}
-        default, fastest = next(iter(best)), min(best, key=best.__getitem__)
-        reason = ", ".join(f"{name} took {seconds * 1e3:.3g} ms" for name, seconds in best.items())
-        return fastest if best[fastest] < MARGIN * best[default] else default, reason
+        return {trial: min(times[trial] for times in rounds) for trial in self.candidates}
 
 
 def _seconds(graph: CompiledGraph, inputs: list[Any], gpus: list[torch.device]) -> float:

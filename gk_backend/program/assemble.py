@@ -8,22 +8,24 @@ from dataclasses import replace
 from gk_backend.base.context import Context
 from gk_backend.fusion.groups import buffer_of
 from gk_backend.fusion.partition import Fused
-from gk_backend.ir.graph import CONSTANTS, LiteGraph, Node
+from gk_backend.ir import ops
+from gk_backend.ir.graph import LiteGraph, Node
 from gk_backend.program.steps import Alloc, Call, Copy, Launch, Program, Step, View
 from gk_backend.program.units import Units
+from gk_backend.symbolic.sizes import Shape
 
 
 def assemble(graph: LiteGraph, order: list[Fused | Node], context: Context) -> Program:
     values: dict[Node, Node] = {}
     constants: list[Node] = []
 
-    def define(node: Node, **changes: object) -> Node:
+    def define(node: Node, strides: Shape | None = None) -> Node:
         name = f"t{len(values)}_{re.sub(r'[^A-Za-z0-9]+', '_', node.name).strip('_')}"
-        values[node] = replace(node, inputs=(), name=name, **changes)  # type: ignore[arg-type]
+        values[node] = replace(node, inputs=(), name=name, strides=node.strides if strides is None else strides)
         return values[node]
 
     def name(node: Node) -> str:
-        if node.op in CONSTANTS and node not in values:
+        if node.is_constant and node not in values:
             constants.append(define(node))
         return values[buffer_of(node)].name
 
@@ -36,15 +38,15 @@ def assemble(graph: LiteGraph, order: list[Fused | Node], context: Context) -> P
             fresh = [
                 (node, strides)
                 for node, strides in zip(item.outputs, item.layouts, strict=True)
-                if node.op != "scatter"
+                if not isinstance(node.op, ops.Scatter)
             ]
-            steps += [Alloc(define(node, strides=strides, attrs={})) for node, strides in fresh]
+            steps += [Alloc(define(node, strides)) for node, strides in fresh]
             buffers = (*map(name, item.inputs), *(name(node) for node, _ in fresh))
             steps.append(Launch(units.of(item), buffers, item.sizes))
-        elif item.op == "as_strided":
-            steps.append(View(define(item), name(item.inputs[0]), item.attrs["offset"]))
+        elif isinstance(item.op, ops.AsStrided):
+            steps.append(View(define(item), name(item.inputs[0]), item.op.offset))
         else:
-            (last if item.attrs.get("final") else steps).append(Call(define(item), tuple(map(name, item.inputs))))
+            (last if item.is_final else steps).append(Call(define(item), tuple(map(name, item.inputs))))
     writes = {name(parameter): name(value) for parameter, value in graph.writes}
     steps += [*(Copy(*pair) for pair in writes.items()), *last]
     outputs = [name(node) for node in graph.outputs]

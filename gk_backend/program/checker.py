@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gk_backend.base.errors import CompileError
+from gk_backend.ir import ops
 from gk_backend.ir.graph import Node
 from gk_backend.kernel.values import Access, Nest, Store, Value, reachable
 from gk_backend.program.steps import Alloc, Call, Copy, Free, Launch, Program, Reuse, Step, View
@@ -134,23 +135,23 @@ class _Replay:
             self.write(old, node.name)
 
     def call(self, node: Node, operands: tuple[str, ...]) -> None:
-        if node.op == "tuple_get_item":
+        if isinstance(node.op, ops.TupleGetItem):
             results = self.find(operands[0])
             item = _Tensor(
                 node, _Storage(node.name, node.name, results.storage.writable), node.name, 0, results.borrows
             )
-            self.tensors[node.name] = self.items.setdefault((operands[0], node.attrs["index"]), item)
+            self.tensors[node.name] = self.items.setdefault((operands[0], node.op.index), item)
             return
         given = [self.read(name) for name in operands]
-        if "overwrites" in node.attrs:
-            changed = given[node.attrs["overwrites"]]
+        if isinstance(node.op, ops.Extern) and node.op.overwrites is not None:
+            changed = given[node.op.overwrites]
             shared = sum(tensor.storage is changed.storage for tensor in given) > 1
             _demand(not shared, f"{node.name} overwrites {changed.node.name}, which it also reads as another operand")
             self.write(changed, node.name)
-        aliases = bool(node.attrs.get("aliases"))
+        aliases = node.aliases
         borrows = {id(each): each for tensor in given for each in (tensor, *tensor.borrows) if aliases}
         # A plan may be kept for later calls.
-        storage = _Storage(node.name, node.name, writable=not aliases and node.op != "plan")
+        storage = _Storage(node.name, node.name, writable=not aliases and not isinstance(node.op, ops.Plan))
         self.tensors[node.name] = _Tensor(node, storage, node.name, 0, tuple(borrows.values()))
 
     def launch(self, step: Launch) -> None:

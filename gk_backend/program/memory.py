@@ -6,8 +6,9 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 
 from gk_backend.base.context import Context
+from gk_backend.ir import ops
 from gk_backend.ir.graph import Node
-from gk_backend.program.steps import Alloc, Call, Free, Program, Reuse, Step, View, names_used
+from gk_backend.program.steps import Alloc, Call, Free, Program, Reuse, Step, View, is_library_call, names_used
 from gk_backend.symbolic import sizes
 
 
@@ -37,7 +38,7 @@ def held_bytes(program: Program) -> list[int]:
     held, history = 0, []
     for step in with_views(program).steps:
         match step:
-            case Alloc(value) | Call(value) if not value.attrs.get("aliases") or "reason" in value.attrs:
+            case Alloc(value) | Call(value) if not value.aliases or is_library_call(value):
                 storage[value.name], references[value.name] = value.name, 1
                 nbytes[value.name] = _size_in_bytes(value, program)
                 held += nbytes[value.name]
@@ -57,9 +58,9 @@ def with_views(program: Program) -> Program:
     steps: list[Step] = []
     views: set[str] = set()
     for step in program.steps:
-        if isinstance(step, Call) and step.operands and "reason" not in step.value.attrs:
-            is_item = step.value.op == "tuple_get_item"
-            if step.operands[0] in views if is_item else step.value.attrs.get("aliases"):
+        if isinstance(step, Call) and step.operands and not is_library_call(step.value):
+            is_item = isinstance(step.value.op, ops.TupleGetItem)
+            if step.operands[0] in views if is_item else step.value.aliases:
                 views.add(step.value.name)
                 step = View(step.value, step.operands[0], 0)
         steps.append(step)

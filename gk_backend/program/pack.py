@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from gk_backend.base.causes import Motive
 from gk_backend.base.context import Context
+from gk_backend.base.cost import Work
+from gk_backend.base.decisions import Decision, Rule, Verdict
 from gk_backend.ir.graph import CPU
 from gk_backend.kernel.dag import Dag, Rewriter
 from gk_backend.kernel.values import Buffer, Kernel, Nest
@@ -44,18 +47,16 @@ def pack(program: Program, context: Context) -> Program:
             return False  # an error is raised only once the whole launch has run
         new = [values[name] for name in launch.writes if name not in storage and name not in launch.reads]
         nbytes = sum(sizes.hint(value.numel, program.hints) * value.dtype.itemsize for value in new)
-        small = nbytes <= SMALL_LAUNCHES * machine.launch_seconds * machine.bytes_per_second
+        small = Work(traffic=nbytes).seconds(machine) <= Work(launches=SMALL_LAUNCHES).seconds(machine)
         # A CPU saves little on a launch, and would build a kernel again for each of its neighbours.
-        alike = machine.target == "triton" or kernel.sources[-1:] == bundle[-1].unit.kernel.sources[-1:]
+        alike = machine.is_gpu or kernel.sources[-1:] == bundle[-1].unit.kernel.sources[-1:]
         return is_fill(launch.unit.parts[0].graph) or (small and alike) or updates.issuperset(launch.writes)
 
     for step in program.steps:
         if isinstance(step, Launch) and joins(step):
             steps.append(steps.pop(next(i for i in reversed(range(len(steps))) if steps[i] is bundle)))
             bundle.append(step)
-            context.decide(
-                "pack", step.unit.kernel.name, "shares a launch", "it is independent of the kernel before it"
-            )
+            context.record(Decision(Rule.PACK, (step.unit.kernel.name,), Verdict.PACKED, Motive.INDEPENDENT))
         elif isinstance(step, Launch):
             bundle = [step]
             steps.append(bundle)

@@ -12,7 +12,9 @@ from itertools import count
 
 import sympy
 
+from gk_backend.base.causes import Motive
 from gk_backend.base.context import Context
+from gk_backend.base.decisions import Decision, Rule, Verdict
 from gk_backend.program.steps import Alloc, Free, InferShapes, Launch, Program, Reuse, Step, View
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.shape_function import ShapeFunction
@@ -36,9 +38,8 @@ def set_infer_shape(program: Program, context: Context) -> Program:
             results = {size: sizes.symbol(f"_{next(numbers)}", signed=True) for size in needed}
             hints.update({symbol: sizes.hint(size, program.hints) for size, symbol in results.items()})
             pending = [InferShapes(function, tuple(results.values())), *(_named(each, results) for each in pending)]
-            context.decide(
-                "set_infer_shape", step.unit.kernel.name, function.name, f"it needs {', '.join(map(str, needed))}"
-            )
+            names, listed = (step.unit.kernel.name,), ", ".join(map(str, needed))
+            context.record(Decision(Rule.INFER_SHAPE, names, Verdict.SHAPE_FUNCTION, Motive.SYMBOLIC_SIZES, listed))
         steps += pending
         pending = []
     return replace(program, steps=steps + pending, hints=hints)

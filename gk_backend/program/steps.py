@@ -10,9 +10,10 @@ from typing import TypeAlias
 
 import sympy
 
-from gk_backend.base.context import Decision
+from gk_backend.base.decisions import Decision
 from gk_backend.base.machine import Machine
 from gk_backend.base.options import Options
+from gk_backend.ir import ops
 from gk_backend.ir.graph import LiteGraph, Node
 from gk_backend.kernel.values import Kernel
 from gk_backend.symbolic.shape_function import ShapeFunction
@@ -61,7 +62,7 @@ class View:
 
 @dataclass(frozen=True)
 class Call:
-    """A library call, a plan, or an item of the tuple that one returned; `value.attrs` says which."""
+    """A library call, a plan, or an item of the tuple that one returned; `value.op` says which."""
 
     value: Node
     operands: tuple[str, ...]
@@ -137,9 +138,14 @@ class Program:
         return "\n".join([*lines, f"  return {', '.join(self.outputs)}"])
 
 
+def is_library_call(value: Node) -> bool:
+    """One that does work, unlike a view or an allocation."""
+    return isinstance(value.op, ops.Extern) and not value.op.idle
+
+
 def is_kept_plan(value: Node) -> bool:
     """Whether a call gives the plan of a constant index, and so does no work after the first time."""
-    return value.op == "plan" and "recipe" in value.attrs
+    return isinstance(value.op, ops.Plan) and value.op.recipe is not None
 
 
 def names_used(step: Step) -> tuple[str, ...]:
@@ -160,8 +166,9 @@ def _text(step: Step) -> str:
         case Reuse(value, base) | View(value, base):
             return f"{value!r} = {type(step).__name__.lower()} {base}"
         case Call(value, operands):
-            target = value.attrs.get("target", value.op)
-            return f"{value!r} = {getattr(target, '__name__', target)}({', '.join(operands)})"
+            if not isinstance(value.op, ops.Extern):
+                return f"{value!r} = {value.op.name}({', '.join(operands)})"
+            return f"{value!r} = {value.op.target_name}({', '.join(operands)}){' in oneDNN' * value.op.onednn}"
         case Launch(unit):
             return f"launch {unit.kernel.name}({', '.join(step.reads)}) -> {', '.join(step.writes)}"
         case Copy(destination, source):

@@ -10,9 +10,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from gk_backend.base.causes import Hazard, Motive
 from gk_backend.base.context import Context
+from gk_backend.base.decisions import Decision, Rule, Verdict
+from gk_backend.fusion.groups import may_check_an_index
+from gk_backend.ir import ops
 from gk_backend.ir.graph import CPU, Node
-from gk_backend.ir.ops import may_check_an_index
 from gk_backend.kernel.values import Nest, Store, Value
 from gk_backend.program.steps import Alloc, Call, Copy, Launch, Program, Reuse, Step, Unit, View
 from gk_backend.symbolic import sizes
@@ -26,12 +29,11 @@ def tensor_inplace(program: Program, context: Context) -> Program:
         if isinstance(launch, Launch):
             for output in (name for name in launch.writes if name not in launch.reads):
                 for source in planner.candidates(launch, output):
-                    refusal = planner.refusal(number, launch, output, source)
-                    verdict = "refused" if refusal else "in place"
-                    context.decide(
-                        "tensor_inplace", f"{output} over {source}", verdict, refusal or f"{source} dies there"
-                    )
-                    if not refusal:
+                    hazard = planner.hazard(number, launch, output, source)
+                    verdict, cause = (Verdict.REFUSED, hazard) if hazard else (Verdict.IN_PLACE, Motive.DIES_THERE)
+                    reader = planner.last_read[planner.storage[source]][1] if hazard is Hazard.READ_LATER else ""
+                    context.record(Decision(Rule.REUSE, (output, source), verdict, cause, obstacle=reader))
+                    if not hazard:
                         planner.taken.add(planner.storage[source])
                         reuses[output] = Reuse(planner.values[output], source, _is_copy_of(launch, source))
                         if source in launch.buffers and not reuses[output].as_is:
@@ -75,13 +77,14 @@ class _Planner:
         self.escaped: set[str] = set()
         self.taken: set[str] = set()
         self.last_read: dict[str, tuple[int, str]] = {}
+        self.end = len(program.steps)  # when the caller reads the outputs
         self.last_error = -1  # the last step that may raise one
         for number, step in enumerate(program.steps):
             self._note(number, step)
             self.last_error = number if program.writes and self._may_raise(step) else self.last_error
         for name in program.outputs:
             if self.storage[name] not in program.writes:  # a written input is returned with its new value
-                self.last_read[self.storage[name]] = len(program.steps), "the caller"
+                self.last_read[self.storage[name]] = self.end, ""
         self.copied: dict[str, str] = {}  # each buffer on the way to an input's new value, and the one before it
         for number, step in reversed(list(enumerate(program.steps))):
             if isinstance(step, Launch) and len(step.reads) == 1 and step.writes[0] in self.destinations:
@@ -94,7 +97,7 @@ class _Planner:
         if (
             is_free
             and (old.shape, old.strides) == (new.shape, new.strides)
-            and not self.refusal(number, launch, output, source)
+            and not self.hazard(number, launch, output, source)
         ):
             self.copied[output], self.destinations[source] = source, self.destinations[output]
 
@@ -109,15 +112,15 @@ class _Planner:
             case Launch(unit):
                 read, reader = step.reads, unit.kernel.name
             case Copy(destination, source):
-                read, reader = [source], f"the write to {destination}"
-            case Call(value, operands) if value.op == "tuple_get_item":
+                read, reader = [source], destination
+            case Call(value, operands) if isinstance(value.op, ops.TupleGetItem):
                 self.ours.update([value.name] if operands[0] in self.ours else [])
                 self.last_read[value.name] = number, value.name
             case Call(value, operands):
                 read, reader = list(operands), value.name
-                if value.attrs.get("aliases"):
+                if value.aliases:
                     self.escaped.update(self.storage[name] for name in operands)
-                elif value.op == "extern":
+                elif isinstance(value.op, ops.Extern):
                     self.ours.add(value.name)
         self.last_read.update({self.storage[name]: (number, reader) for name in read})
 
@@ -134,29 +137,29 @@ class _Planner:
             name for name in launch.reads if self.storage[name] in self.ours and _same_size(self.values[name], wanted)
         ]
 
-    def refusal(self, number: int, launch: Launch, output: str, source: str) -> str | None:
+    def hazard(self, number: int, launch: Launch, output: str, source: str) -> Hazard | None:
         storage = self.storage[source]
-        last, reader = self.last_read.get(storage, (-1, ""))
+        last, _ = self.last_read.get(storage, (-1, ""))
         if last > number:
-            return f"{source} is read again by {reader}"
+            return Hazard.RETURNED if last == self.end else Hazard.READ_LATER
         if storage in self.escaped:
-            return f"a library call may have kept a view of {source}"
+            return Hazard.ESCAPED
         if storage in self.taken or any(self.storage[name] == storage for name in launch.writes):
-            return f"another output is written to {source}"
+            return Hazard.TAKEN
         if not _same_size(self.values[storage], self.values[output]):
-            return f"{source} is part of a larger buffer"
+            return Hazard.PART_OF_BUFFER
         if any(self.storage[name] == storage and name != source for name in launch.reads):
-            return f"the kernel also reads {source} through another view"
+            return Hazard.OTHER_VIEW
         if output in self.destinations and launch.unit.kernel.may_fail:
-            return f"the kernel may raise an error, which must leave {source} as it was"
+            return Hazard.KERNEL_MAY_RAISE
         # A value may be computed long before the program writes it. Scatters wait for their checks instead.
         is_early = launch.unit.kernel.device == CPU and number < self.last_error
         if output in self.destinations and is_early and not _is_copy_of(launch, source):
-            return f"a later step may raise an error, which must leave {source} as it was"
+            return Hazard.LATER_STEP_MAY_RAISE
         if source not in launch.buffers:
             return None
         slots = launch.buffers.index(source), launch.buffers.index(output)
-        return _overlap(launch.unit.kernel.nests[0], *slots, source, tabulates=launch.unit.machine.target == "cpu")
+        return _overlap(launch.unit.kernel.nests[0], *slots, tabulates=launch.unit.machine.target == "cpu")
 
 
 def _same_size(a: Node, b: Node) -> bool:
@@ -165,21 +168,21 @@ def _same_size(a: Node, b: Node) -> bool:
     return a.dtype.itemsize == b.dtype.itemsize and sizes.span(a.shape, a.strides) == sizes.span(b.shape, b.strides)
 
 
-def _overlap(nest: Nest, source: int, output: int, name: str, tabulates: bool) -> str | None:
+def _overlap(nest: Nest, source: int, output: int, tabulates: bool) -> Hazard | None:
     """Why a kernel could read an element of the source after it has stored over it, if it could."""
     (store,) = (store for store in nest.stores if store.access.slot == output)
     if any(load.slot == source and load.address != store.access.address for load in nest.loads()):
-        return f"{name} is not read at the very address that is written"
+        return Hazard.OTHER_ADDRESS
     tainted: set[Value] = set()
     for value in nest.values:
         if (value.op == "load" and value.attr.slot == source) or not tainted.isdisjoint(value.operands):
             tainted.add(value)
     if any(not value.axes <= store.access.address.axes for value in tainted):
-        return f"{name} is broadcast, so several threads read each element"
+        return Hazard.BROADCAST
     if any(_sweeps_apart(store, other) and not tainted.isdisjoint(other.operands) for other in nest.stores):
-        return f"another sweep of the kernel reads {name}"
+        return Hazard.OTHER_SWEEP
     if not tabulates and any(_crosses(store, value, nest) for value in tainted):
-        return f"a reduction across the rows of {name} may be repeated after some are written"
+        return Hazard.REPEATED_REDUCTION
     return None
 
 

@@ -9,10 +9,9 @@ from collections.abc import Callable, Hashable
 from gk_backend.base.context import Context
 from gk_backend.fusion.groups import buffer_of
 from gk_backend.fusion.partition import Fused
-from gk_backend.ir.emitter import frozen
+from gk_backend.ir import ops
 from gk_backend.ir.folding import fill_value
 from gk_backend.ir.graph import LiteGraph, Node
-from gk_backend.ir.ops import combiner_of, kind
 from gk_backend.kernel.lowering import Lowering
 from gk_backend.kernel.values import Access, Buffer, Kernel
 from gk_backend.program.steps import Part, Unit
@@ -38,7 +37,7 @@ class Units:
         stem = _describe(graph)
         graph.name = f"{stem}_{self._names[stem]}"
         self._names[stem] += 1
-        fresh = [node for node in graph.outputs if node.op != "scatter"]
+        fresh = [node for node in graph.outputs if not isinstance(node.op, ops.Scatter)]
         slots = {node: slot for slot, node in enumerate([*graph.inputs, *fresh])}
         outputs = tuple(slots[buffer_of(node)] for node in graph.outputs)
 
@@ -70,13 +69,10 @@ class Units:
 def _structure(fused: Fused) -> Hashable:
     graph, frame = fused.graph, fused.frame
     nodes = [*graph.inputs, *graph.ops]
-    scalars = [operand for node in graph.ops for operand in node.inputs if operand.op == "scalar"]
+    scalars = [operand for node in graph.ops for operand in node.inputs if isinstance(operand.op, ops.Scalar)]
     axes = {axis for at in frame.coordinates.values() for index in at for axis in index.axes}.union(frame.owner)
     return (
-        tuple(
-            (n.name, n.op, repr(n.inputs), frozen(n.attrs), n.shape, n.dtype, n.strides, n.device)
-            for n in nodes + scalars
-        ),
+        tuple((n.name, n.op.key(), repr(n.inputs), n.shape, n.dtype, n.strides, n.device) for n in nodes + scalars),
         tuple(node.name for node in graph.outputs),
         repr((frame.owner, frame.coordinates)),
         tuple((axis.extent, repr(axis.limits)) for axis in sorted(axes, key=lambda axis: axis.number)),
@@ -87,10 +83,10 @@ def _describe(graph: LiteGraph) -> str:
     """A name from the ops, such as "index_mul_segment_sum"."""
     words: dict[str, None] = {}
     for node in graph.ops:
-        if node.op in ("segment", "scatter"):
-            words[f"{node.op}_{combiner_of(node)}"] = None
-        elif kind(node) not in ("view", "store"):
-            words[node.origin.op.split(".")[1] if node.origin.op.count(".") == 2 else node.op] = None
+        if isinstance(node.op, (ops.Segment, ops.Scatter)):
+            words[f"{node.op.name}_{node.op.combiner}"] = None
+        elif not isinstance(node.op, (ops.View, ops.Store)):
+            words[node.origin.op.split(".")[1] if node.origin.op.count(".") == 2 else node.op.name] = None
     chosen = [word.removeprefix("_").removeprefix("native_") for word in words]
     if len(chosen) > MOST_NAME_WORDS:
         del chosen[MOST_NAME_WORDS // 2 : -(MOST_NAME_WORDS + 1) // 2]
@@ -98,7 +94,7 @@ def _describe(graph: LiteGraph) -> str:
 
 
 def is_fill(graph: LiteGraph) -> bool:
-    return all(node.op == "store" and fill_value(node.inputs[0]) is not None for node in graph.outputs)
+    return all(isinstance(node.op, ops.Store) and fill_value(node.inputs[0]) is not None for node in graph.outputs)
 
 
 def _comment(text: str) -> str:

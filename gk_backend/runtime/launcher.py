@@ -13,9 +13,11 @@ import torch
 
 from gk_backend.base.errors import CompileError
 from gk_backend.compat import operators, tensors
-from gk_backend.ir.graph import CPU, Node, Operand
+from gk_backend.ir import ops
+from gk_backend.ir.graph import CPU, Node
+from gk_backend.ir.ops import Operand, Policy
 from gk_backend.program import steps as ir
-from gk_backend.runtime import matmul
+from gk_backend.runtime import onednn
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.binding import solve
 from gk_backend.symbolic.shape_function import variable
@@ -69,11 +71,9 @@ class Launcher:
             self.namespace["empty_anywhere"] = partial(_empty, self._gpu)
             self._lines.append(f"empty_cuda = empty_here if current_gpu() == {self._gpu.index} else empty_anywhere")
         self._lines += [f"[{', '.join(value.name for value in inputs)}] = inputs", "inputs.clear()"]
-        self.namespace.update({value.name: value.attrs["value"] for value in self.program.constants})
+        self.namespace.update({value.name: value.op_as(ops.Constant).value for value in self.program.constants})
         # The others reveal nothing, and an effect token, traced as an empty tensor, arrives as None.
-        symbolic = [
-            value for value in inputs if sizes.symbols_in((value.shape, value.strides, value.attrs.get("size")))
-        ]
+        symbolic = [value for value in inputs if sizes.symbols_in((value.shape, value.strides, value.size))]
         self._observe(symbolic, check=bool(self.program.equalities))
         for value in () if self.program.guarded else inputs:
             self._conform(value)
@@ -94,9 +94,9 @@ class Launcher:
                 self._view(value, self.values[base], offset)
             case ir.Call(value, operands):
                 self._lines.append(f"{value.name} = {self._call(value, list(map(self._reference, operands)))}")
-                if value.attrs.get("barrier"):
+                if value.is_barrier:
                     self._observe([value], check=True)
-                if value.op != "plan":
+                if not isinstance(value.op, ops.Plan):
                     self._conform(value)
             case ir.Launch(unit, buffers, values):
                 self._lines.append(f"{unit.kernel.name}({', '.join(map(self._text, values))})({', '.join(buffers)})")
@@ -122,31 +122,21 @@ class Launcher:
         self._lines.append(f"{value.name} = {text}" + f".view({self._text(value.dtype)})" * (value.dtype != base.dtype))
 
     def _call(self, value: Node, operands: list[str]) -> str:
-        attrs = value.attrs
-        if value.op == "tuple_get_item":
-            return f"{operands[0]}[{attrs['index']}]"
-        if value.op == "plan":
-            settings = tuple(attrs[key] for key in ("count", "policy", "label", "dtype"))
-            if "recipe" not in attrs:
-                return f"plan({operands[0]}, {self._text(settings)[1:-1]})"
-            recipe, values = self._constant(attrs["recipe"], "recipe"), self._text(attrs["sizes"])
-            return f"kept_plan({recipe}, [{', '.join(operands)}], {values}, {self._text(settings)})"
-        target = attrs["target"]
-        function = self._product(value, operands) or operators.resolve(target)
-        name = self._constant(function, target if isinstance(target, str) else "function")
-        arguments = [self._text(arg, operands) for arg in attrs["args"]]
-        arguments += [f"**{self._text(attrs['kwargs'], operands)}"] if attrs["kwargs"] else []
+        op = value.op
+        if isinstance(op, ops.TupleGetItem):
+            return f"{operands[0]}[{op.index}]"
+        if isinstance(op, ops.Plan):
+            settings = self._text((op.count, op.policy, op.label, op.dtype))
+            if op.recipe is None:
+                return f"plan({operands[0]}, {settings[1:-1]})"
+            recipe = self._constant(op.recipe, "recipe")
+            return f"kept_plan({recipe}, [{', '.join(operands)}], {self._text(op.sizes)}, {settings})"
+        assert isinstance(op, ops.Extern)
+        function = onednn.PRODUCTS[op.target] if op.onednn else operators.resolve(op.target)
+        name = self._constant(function, op.target if isinstance(op.target, str) else "function")
+        arguments = [self._text(arg, operands) for arg in op.args]
+        arguments += [f"**{self._text(op.kwargs, operands)}"] if op.kwargs else []
         return f"{name}({', '.join(arguments)})"
-
-    def _product(self, value: Node, operands: list[str]) -> Callable[..., Any] | None:
-        """The function that picks a library, for a matrix product that is large at the hinted sizes."""
-        target, plain = value.attrs["target"], value.device == CPU and value.dtype == torch.float32
-        if not (isinstance(target, str) and target in matmul.PRODUCTS and plain) or value.attrs["kwargs"]:
-            return None
-        if self.program.options.opt_level < 2 or any(self.values[name].opaque for name in operands):
-            return None
-        work = sizes.hint(sizes.mul(value.numel, self.values[operands[-1]].shape[0]), self.program.hints)
-        return matmul.PRODUCTS[target] if work >= matmul.LARGE else None
 
     def _conform(self, value: Node) -> None:
         """Kernels address memory by the traced layout and dtype, which a library call need not keep to."""
@@ -162,7 +152,7 @@ class Launcher:
 
     def _observe(self, values: list[Node], check: bool) -> None:
         """Define the symbols that these values reveal, and check what is assumed of them."""
-        extents = [(value.attrs["size"], value.name) for value in values if "size" in value.attrs]
+        extents = [(value.size, value.name) for value in values if value.size is not None]
         extents += [(n, f"{value.name}.size({axis})") for value in values for axis, n in enumerate(value.shape)]
         strides = [
             (n, f"{value.name}.stride({axis})") for value in values for axis, n in enumerate(value.strides or ())
@@ -182,7 +172,7 @@ class Launcher:
 
     def _reference(self, name: str) -> str:
         value = self.values[name]
-        return self._text(value.attrs["value"]) if value.op == "tuple" else name
+        return self._text(value.op.value) if isinstance(value.op, ops.Tuple) else name
 
     def _text(self, tree: Any, operands: list[str] | None = None) -> str:
         if isinstance(tree, Operand) and operands is not None:
@@ -198,7 +188,7 @@ class Launcher:
             return f"[{items}]" if type(tree) is list else f"({items}{',' * (len(tree) == 1)})"
         if type(tree) in (int, bool, str, type(None)) or (type(tree) is float and math.isfinite(tree)):
             return repr(tree)
-        return self._constant(tree, str(tree) if isinstance(tree, torch.dtype) else "constant")
+        return self._constant(tree, str(tree) if isinstance(tree, (torch.dtype, Policy)) else "constant")
 
     def _constant(self, value: Any, stem: str) -> str:
         if id(value) not in self._constants:
@@ -220,7 +210,7 @@ def _visibly_shared(program: ir.Program) -> set[str]:
     sources: dict[str, tuple[str, ...]]
     sources = {step.value.name: (step.base,) for step in program.steps if isinstance(step, ir.View)}
     for call in (step for step in program.steps if isinstance(step, ir.Call)):
-        if call.value.attrs.get("aliases") or call.value.op == "tuple_get_item":
+        if call.value.aliases or isinstance(call.value.op, ops.TupleGetItem):
             sources[call.value.name] = call.operands
     behind = {}
     for output in program.outputs:

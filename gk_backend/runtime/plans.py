@@ -14,14 +14,15 @@ import torch
 
 from gk_backend.base.context import Declared
 from gk_backend.compat import tensors
-from gk_backend.ir import dtypes, interpreter
+from gk_backend.ir import dtypes, ops
 from gk_backend.ir.interpreter import Interpreted
+from gk_backend.ir.ops import Policy
 from gk_backend.passes.segments import piece_length
 from gk_backend.symbolic import sizes
 
 Plan = tuple[torch.Tensor, torch.Tensor]
 #: (index, number of rows, policy, op to name in an error, dtype of the plan) -> (offsets, order)
-Planner = Callable[[torch.Tensor, int, str, str, torch.dtype], Plan]
+Planner = Callable[[torch.Tensor, int, Policy, str, torch.dtype], Plan]
 #: Has a GPU assert that two vectors are equal, without waiting for it.
 Assertion = Callable[[torch.Tensor, torch.Tensor], None]
 
@@ -123,7 +124,7 @@ def kept_plan(
     recipe: Interpreted,
     operands: list[torch.Tensor],
     values: tuple[int, ...],
-    settings: tuple[int, str, str, torch.dtype],
+    settings: tuple[int, Policy, str, torch.dtype],
 ) -> Plan:
     """The plan of an index that is computed from constant indices alone. `values` are those of its sizes."""
     declared = [kept for operand in operands if (kept := _kept.get(operand.untyped_storage()))]
@@ -145,13 +146,15 @@ def _copies(recipe: Interpreted, operands: list[torch.Tensor], values: Sequence[
     """Of each operand, from the first entry that a recipe reads to the last: often one row of an edge list."""
     known, users, copies = dict(zip(recipe.symbols, values, strict=True)), recipe.graph.users(), []
     for parameter, view in zip(recipe.graph.inputs, operands, strict=True):
-        read = {"starts": [0] * view.dim(), "steps": [1] * view.dim(), "shape": view.shape}
-        if [user.op for user in users[parameter]] == ["slice"]:
-            read = sizes.map_sizes(users[parameter][0].attrs, lambda size: sizes.evaluate(size, known))
-        axes = zip(read["starts"], read["steps"], read["shape"], view.stride(), strict=True)
+        match [user.op for user in users[parameter]]:
+            case [ops.Slice() as only]:
+                read = only.resized(lambda size: sizes.evaluate(size, known))
+            case _:
+                read = ops.Slice((0,) * view.dim(), (1,) * view.dim(), view.shape)
+        axes = zip(read.starts, read.steps, read.shape, view.stride(), strict=True)
         ends = [(start * stride, (start + step * (extent - 1)) * stride) for start, step, extent, stride in axes]
         first, last = sum(map(min, ends)), sum(map(max, ends))
-        length = last - first + 1 if all(read["shape"]) else 0
+        length = last - first + 1 if all(read.shape) else 0
         copies.append((first, tensors.reinterpret(view, (length,), (1,), first).clone()))
     return copies
 
@@ -159,7 +162,7 @@ def _copies(recipe: Interpreted, operands: list[torch.Tensor], values: Sequence[
 def keeping(planner: Planner) -> Planner:
     """A planner that reuses the plans of constant indices on a CPU. All programs share those."""
 
-    def plan(index: torch.Tensor, count: int, policy: str, label: str, dtype: torch.dtype) -> Plan:
+    def plan(index: torch.Tensor, count: int, policy: Policy, label: str, dtype: torch.dtype) -> Plan:
         kept = _kept.get(index.untyped_storage()) if _kept and index.is_cpu else None
         if kept is None:
             return planner(index, count, policy, label, dtype)
@@ -173,12 +176,12 @@ def keeping(planner: Planner) -> Planner:
     return plan
 
 
-def plan_by_sorting(index: torch.Tensor, count: int, policy: str, label: str, dtype: torch.dtype) -> Plan:
+def plan_by_sorting(index: torch.Tensor, count: int, policy: Policy, label: str, dtype: torch.dtype) -> Plan:
     """With library calls; on a GPU, without waiting for the device."""
     require_room(index, dtype)
     if index.is_cpu:
-        return interpreter.plan(index, count, policy, label, dtype)
-    rows = torch.where(index < 0, index + count, index) if policy == "wrap" else index
+        return ops.Plan(count, policy, label, dtype).reference(index.device, index)
+    rows = torch.where(index < 0, index + count, index) if policy is Policy.WRAP else index
     tensors.assert_on_device(
         ((rows >= 0) & (rows < count)).all(), f"{label}: an index is out of range for size {count}"
     )

@@ -5,9 +5,9 @@ SymPy is slow, but a graph has few distinct sizes: every operation is cached, an
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache, reduce
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import sympy
 
@@ -261,18 +261,39 @@ def span(shape: Sequence[Size], strides: Sequence[Size]) -> Size:
     return 0 if 0 in shape else reduce(add, (mul(sub(n, 1), s) for n, s in zip(shape, strides, strict=True)), 1)
 
 
+SomeRecord = TypeVar("SomeRecord", bound="Record")
+
+
+class Record:
+    """A dataclass whose fields may hold sizes."""
+
+    def resized(self: SomeRecord, change: Callable[[Size], Size]) -> SomeRecord:
+        return type(self)(**map_sizes(vars(self), change))
+
+
 def map_sizes(tree: Any, change: Any) -> Any:
-    """Apply `change` to each symbolic size in nested tuples, lists and dicts."""
+    """Apply `change` to each symbolic size in nested tuples, lists, dicts and records."""
     if isinstance(tree, sympy.Expr):
         return change(tree)
     if type(tree) in (tuple, list):
         return type(tree)(map_sizes(item, change) for item in tree)
     if type(tree) is dict:
         return {key: map_sizes(item, change) for key, item in tree.items()}
-    return tree
+    return tree.resized(change) if isinstance(tree, Record) else tree
+
+
+def sizes_in(tree: Any) -> list[sympy.Expr]:
+    """The symbolic sizes that `map_sizes` would reach."""
+    found, pending = [], [tree]
+    for item in pending:
+        if type(item) in (tuple, list):
+            pending += item
+        elif isinstance(item, sympy.Expr):
+            found.append(item)
+        elif type(item) is dict or isinstance(item, Record):
+            pending += (item if type(item) is dict else vars(item)).values()
+    return found
 
 
 def symbols_in(tree: Any) -> set[sympy.Symbol]:
-    found: set[sympy.Symbol] = set()
-    map_sizes(tree, lambda value: found.update(symbols(value)))
-    return found
+    return {symbol for value in sizes_in(tree) for symbol in symbols(value)}

@@ -11,19 +11,19 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import Any
 
 import sympy
 import torch
 
-from gk_backend.ir import dtypes
+from gk_backend.ir import dtypes, ops
+from gk_backend.ir import primitives as p
 from gk_backend.ir.graph import LiteGraph, Node
-from gk_backend.ir.interpreter import interpret
-from gk_backend.ir.ops import combiner_of, kind
-from gk_backend.ir.primitives import PRIMITIVES
+from gk_backend.ir.primitives import Accuracy, Combiner, Primitive
+from gk_backend.ir.spec import Op
+from gk_backend.symbolic import sizes
 
 Tensor = torch.Tensor
-#: Applies a node's op to other operands; keywords replace its attributes.
+#: Applies a node's op to other operands.
 Apply = Callable[..., Tensor]
 
 #: How far a transcendental function may be from PyTorch's.
@@ -31,20 +31,13 @@ ULPS = 16
 #: A dense reduction may round as a serial sum of this many terms does. Eager's does far better.
 LONGEST_CHAIN = 4096
 
-_EXACT = {"fmod", "nextafter"}
-_ROUNDED = {name for name, op in PRIMITIVES.items() if op.cost >= 5 and torch.float32 in op.dtypes} - _EXACT | {"fma"}
 #: Within a range of operands, these can jump or turn anywhere. The others have their extremes at the ends or at 0.
-_ERRATIC = {"fmod", "bitcast", "random_bits", "shift_left", "shift_right", "bit_and", "bit_or", "bit_xor"}
+_ERRATIC = {p.FMOD, p.RANDOM_BITS, p.SHIFT_LEFT, p.SHIFT_RIGHT, p.BIT_AND, p.BIT_OR, p.BIT_XOR}
 #: These are smooth only over a short range.
-_WAVY = {"sin", "cos", "tan", "lgamma"}
+_WAVY = {p.SIN, p.COS, p.TAN, p.LGAMMA}
 #: These jump where the operand at this position is 0.
-_JUMPS_AT_ZERO = {"div": 1, "trunc_div": 1, "copysign": 1, "pow": 0, "atan2": 0}
-#: Where the reference is no guide: the sign and bits of a NaN are not kept, and PyTorch's fmod may overflow.
-_UNSPECIFIED: dict[str, Callable[..., Tensor]] = {
-    "copysign": lambda size, sign: sign.isnan(),
-    "bitcast": torch.isnan,
-    "fmod": lambda a, b: (a / b).isinf() & a.isfinite() & (b != 0),
-}
+_JUMPS_AT_ZERO: dict[Op, int] = {p.DIV: 1, p.TRUNC_DIV: 1, p.COPYSIGN: 1, p.POW: 0, p.ATAN2: 0}
+_ROUNDING_COMBINERS = Combiner.SUM, Combiner.PROD
 
 
 @dataclass(frozen=True)
@@ -73,66 +66,69 @@ class Range:
 
 def ranges(graph: LiteGraph, inputs: Sequence[Tensor], known: Mapping[sympy.Symbol, int]) -> list[Range]:
     """One for each output. They may share memory with the inputs."""
+
+    def numeric(node: Node) -> Op:
+        return node.op.resized(lambda size: sizes.evaluate(size, known))
+
     found = {node: Range.of(tensor) for node, tensor in zip(graph.inputs, inputs, strict=True)}
     nodes = graph.ordered_nodes()
     last_reader = {operand: node for node in nodes for operand in node.inputs if operand not in graph.outputs}
     for node in nodes:
-        operands = [found.get(operand) or Range.of(_apply(operand, known)) for operand in node.inputs]
-        found[node] = _range(node, partial(_apply, node, known), operands)
+        operands = [found.get(x) or Range.of(numeric(x).reference(x.device)) for x in node.inputs]
+        found[node] = _range(node, numeric(node), operands)
         for operand in node.inputs:
             if last_reader.get(operand) is node:
                 found.pop(operand, None)
     return [found[node] for node in graph.outputs]
 
 
-def _apply(node: Node, known: Mapping[sympy.Symbol, int], *operands: Tensor, **attrs: Any) -> Tensor:
-    slots = [Node("parameter", (), {}, (), None) for _ in operands]
-    op = f"reduce_{attrs.get('combiner', combiner_of(node))}" if node.op.startswith("reduce_") else node.op
-    step = replace(node, op=op, inputs=tuple(slots), attrs={k: attrs.get(k, v) for k, v in node.attrs.items()})
-    return interpret(LiteGraph(node.name, slots, [step], [step]), operands, known)[0]
-
-
-def _range(node: Node, apply: Apply, operands: list[Range]) -> Range:
+def _range(node: Node, op: Op, operands: list[Range]) -> Range:
+    """`op` is the node's, with numbers for its sizes."""
+    apply = partial(op.reference, node.device)
     value = apply(*(x.value for x in operands))
-    combiner = combiner_of(node) if kind(node) in ("reduce", "scan", "scatter") else None
-    rounds = value.is_floating_point() and (node.op in _ROUNDED or combiner in ("sum", "prod"))
-    if not rounds and node.op not in _UNSPECIFIED and all(x.is_exact for x in operands):
+    if isinstance(op, ops.Elementwise):
+        return _mapped(op, apply, operands, value)
+    combiner = op.combiner if isinstance(op, ops.COMBINING) else None
+    if not (value.is_floating_point() and combiner in _ROUNDING_COMBINERS) and all(x.is_exact for x in operands):
         return Range.of(value)
-    if kind(node) == "map":
-        return _mapped(node, apply, operands, value)
-    count = len(operands) if node.op == "concat" else 2 if node.op == "scatter" else 1
+    count = len(operands) if isinstance(op, ops.Concat) else 2 if isinstance(op, ops.Scatter) else 1
     data, indices = operands[:count], operands[count:]
 
-    def over(part: Callable[[Range], Tensor], **attrs: Any) -> Tensor:
-        return apply(*map(part, data), *(x.value for x in indices), **attrs)
+    def over(part: Callable[[Range], Tensor], op: Op = op) -> Tensor:
+        return op.reference(node.device, *map(part, data), *(x.value for x in indices))
 
-    def total(part: Callable[[Range], Tensor], combiner: str = "sum") -> Tensor:
-        return over(lambda x: part(x).double(), combiner=combiner, dtype=torch.float64)
+    def total(part: Callable[[Range], Tensor], combiner: Combiner = Combiner.SUM) -> Tensor:
+        assert isinstance(op, ops.COMBINING)
+        wide = replace(op, dtype=torch.float64) if isinstance(op, ops.Scan) else op
+        return over(lambda x: part(x).double(), replace(wide, combiner=combiner))
 
     free = total(lambda x: x.free) > 0 if combiner else over(lambda x: x.free)
     for index in indices:
-        free = free | (index.in_doubt if node.op == "take" else index.in_doubt.any())
-    if combiner in ("sum", "prod"):
-        low, high, overflows = _combined(node, combiner, total, data[0].value.dtype)
+        free = free | (index.in_doubt if isinstance(op, ops.Take) else index.in_doubt.any())
+    if combiner in _ROUNDING_COMBINERS:
+        low, high, overflows = _combined(op, combiner, total, data[0].value.dtype)
         return _settled(value, low.to(value.dtype), high.to(value.dtype), free | overflows)
     return _settled(value, over(lambda x: x.low), over(lambda x: x.high), free)
 
 
-def _combined(node: Node, combiner: str, total: Apply, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+def _combined(op: Op, combiner: Combiner, total: Apply, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     """The ends of a sum or product in any order, and where some order would overflow or underflow."""
     if not dtype.is_floating_point:
         doubtful = total(lambda x: x.in_doubt) > 0
         low, high = total(lambda x: x.low, combiner), total(lambda x: x.high, combiner)
-        return low, high, doubtful if combiner == "prod" else doubtful & (total(_size) > 2**31)
-    info, steps = torch.finfo(dtype), total(lambda x: x.value != (combiner == "prod") if x.is_exact else ~x.free) - 1
-    if combiner == "sum":
+        return low, high, doubtful if combiner is Combiner.PROD else doubtful & (total(_size) > 2**31)
+    info, steps = (
+        torch.finfo(dtype),
+        total(lambda x: x.value != (combiner is Combiner.PROD) if x.is_exact else ~x.free) - 1,
+    )
+    if combiner is Combiner.SUM:
         size = total(lambda x: _size(x).nan_to_num(0, 0))
-        slack = steps.clamp(0, LONGEST_CHAIN if node.op in ("reduce_sum", "strips") else None) * info.eps * size
+        slack = steps.clamp(0, LONGEST_CHAIN if isinstance(op, (ops.Reduce, ops.Strips)) else None) * info.eps * size
         return total(lambda x: x.low) - slack, total(lambda x: x.high) + slack, size > info.max
-    centre = total(lambda x: x.value, "prod")
-    slack = (total(_size, "prod") * (1 + steps.clamp(min=0) * info.eps) - centre.abs()).nan_to_num(0, torch.inf)
-    grown = total(lambda x: _size(x).nan_to_num(1, 1).clamp(min=1), "prod")
-    shrunk = total(lambda x: x.value.abs().nan_to_num(1).clamp(max=1).where(x.value != 0, 1), "prod")
+    centre = total(lambda x: x.value, Combiner.PROD)
+    slack = (total(_size, Combiner.PROD) * (1 + steps.clamp(min=0) * info.eps) - centre.abs()).nan_to_num(0, torch.inf)
+    grown = total(lambda x: _size(x).nan_to_num(1, 1).clamp(min=1), Combiner.PROD)
+    shrunk = total(lambda x: x.value.abs().nan_to_num(1).clamp(max=1).where(x.value != 0, 1), Combiner.PROD)
     return centre - slack, centre + slack, (grown > info.max) | (shrunk < info.tiny)
 
 
@@ -140,36 +136,51 @@ def _size(x: Range) -> Tensor:
     return torch.maximum(x.low.abs(), x.high.abs())
 
 
-def _mapped(node: Node, apply: Apply, operands: list[Range], value: Tensor) -> Range:
+def _unspecified(op: Op, *operands: Tensor) -> Tensor | None:
+    """Where the reference is no guide: the sign and bits of a NaN are not kept, and PyTorch's fmod may overflow."""
+    if op is p.COPYSIGN or isinstance(op, ops.Bitcast):
+        return operands[-1].isnan()
+    if op is p.FMOD:
+        a, b = operands
+        return (a / b).isinf() & a.isfinite() & (b != 0)
+    return None
+
+
+def _mapped(op: Op, apply: Apply, operands: list[Range], value: Tensor) -> Range:
+    was_exact = all(x.is_exact for x in operands)
     # A GPU kernel may read a CPU scalar.
     operands = [x if x.value.device == value.device else _moved(x, value.device) for x in operands]
+    unspecified = _unspecified(op, *(x.value for x in operands))
+    is_inexact = isinstance(op, Primitive) and op.accuracy is Accuracy.FEW_ULP and value.is_floating_point()
+    if not is_inexact and unspecified is None and was_exact:
+        return Range.of(value)
     ends = [(x.value,) if x.is_exact else (x.low, x.high) for x in operands]
     samples = [value, *itertools.starmap(apply, itertools.product(*ends))]
     first, last = operands[0], operands[-1]
     free = reduce(torch.logical_or, (x.free for x in operands))
-    if node.op == "select":
+    if isinstance(op, ops.Select):
         chosen = torch.where(first.value, operands[1].free, last.free)
         free = torch.where(first.in_doubt, free, chosen)
-    elif node.op in ("equal", "not_equal"):
+    elif op in (p.EQUAL, p.NOT_EQUAL):
         samples.append(
             apply(first.low.maximum(last.low).minimum(first.high), last.low.maximum(first.low).minimum(last.high))
         )
-    elif node.op in ("abs", "cosh", "hypot", "cast") and first.value.dtype != torch.bool:
+    elif (op in (p.ABS, p.COSH, p.HYPOT) or isinstance(op, ops.Cast)) and first.value.dtype != torch.bool:
         samples.append(apply(*(x.low.clamp(min=0).minimum(x.high) for x in operands)))
-    elif node.op in _ERRATIC and first.value.dtype != torch.bool:
+    elif (op in _ERRATIC or isinstance(op, ops.Bitcast)) and first.value.dtype != torch.bool:
         free = reduce(torch.logical_or, (x.in_doubt for x in operands))
-    elif node.op in _JUMPS_AT_ZERO and not (x := operands[_JUMPS_AT_ZERO[node.op]]).is_exact:
+    elif op in _JUMPS_AT_ZERO and not (x := operands[_JUMPS_AT_ZERO[op]]).is_exact:
         free = free | ((x.low <= 0) & (x.high >= 0))
-    if node.op in _UNSPECIFIED:
-        free = free | _UNSPECIFIED[node.op](*(x.value for x in operands))
+    if unspecified is not None:
+        free = free | unspecified
     low, high = reduce(torch.minimum, samples), reduce(torch.maximum, samples)
     free = free | (low.isnan() & ~reduce(torch.logical_and, map(torch.isnan, samples)))
-    if node.op in _ROUNDED and value.is_floating_point():
+    if is_inexact:
         info, size = torch.finfo(value.dtype), torch.maximum(low.abs(), high.abs())
-        if node.op in ("fma", "lgamma"):  # their references cancel
-            size = size + (_size(last) if node.op == "fma" else 1)
+        if op in (p.FMA, p.LGAMMA):  # their references cancel
+            size = size + (_size(last) if op is p.FMA else 1)
         slack = (size + info.tiny) * max(ULPS * torch.finfo(dtypes.wide(value.dtype)).eps, info.eps)
-        if node.op in _WAVY and not first.is_exact:
+        if op in _WAVY and not first.is_exact:
             width = first.high - first.low
             slack, free = slack + width * width, free | (width > 1) | ((low < -1) & (high > 1))
         low, high = low - slack.nan_to_num(0, 0), high + slack.nan_to_num(0, 0)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import gk_backend
-from gk_backend.ir.primitives import PRIMITIVES
+from gk_backend.ir import primitives
 from support import check, check_generated, compile_strictly, launches, library_ops
 
 
@@ -27,7 +27,7 @@ def test_a_long_running_sum_is_as_accurate_as_eager():
 
 def test_the_generator_is_threefry():
     zero = torch.zeros((), dtype=torch.int32)
-    assert PRIMITIVES["random_bits"].reference(zero, zero, zero, zero) == 0x6B200159  # Random123's known answer
+    assert primitives.RANDOM_BITS.function(zero, zero, zero, zero) == 0x6B200159  # Random123's known answer
 
 
 def two_dropouts(x):

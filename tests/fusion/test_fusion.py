@@ -6,7 +6,6 @@ import torch.nn.functional as F
 
 import gk_backend
 from gk_backend.program.steps import Alloc, Copy, Reuse
-from gk_backend.runtime import matmul
 from support import check, compile_strictly, launches, library_ops
 
 
@@ -229,14 +228,6 @@ def test_backward_can_run_twice(target):
     y = compile_strictly(lambda x: (x @ x).tanh().softmax(1).square().sum(), target=target)(x)
     first, second = (torch.autograd.grad(y, x, retain_graph=True)[0] for _ in range(2))
     assert torch.equal(first, second)
-
-
-@pytest.mark.parametrize("rows", [40, 700])
-def test_products_are_right_in_either_library(rows, monkeypatch):
-    monkeypatch.setattr(matmul, "_onednn_is_faster", lambda: True)
-    monkeypatch.setattr(matmul, "LARGE", 1)
-    x, weight, bias = (torch.randint(-3, 4, shape).float() for shape in ((rows, 24), (300, 24), (300,)))
-    check(lambda x, w, b: (F.linear(x, w, b), x[:, ::2] @ w.t()[::2]), x, weight, bias, grad=True, exact=True)
 
 
 @pytest.mark.parametrize("foreach", [False, True])

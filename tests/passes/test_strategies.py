@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import gk_backend
+from gk_backend.ir import ops
+from gk_backend.ir.ops import Policy
 from gk_backend.passes import segment_atomic_add
 from gk_backend.passes.scatter_strategy import Choice
 from gk_backend.targets.cpu.planner import NativePlanner
@@ -25,7 +27,7 @@ def forced(strategy):
 
 
 def plans_of(graph):
-    return sum(value.op == "plan" for value in graph.program.values().values())
+    return sum(isinstance(value.op, ops.Plan) for value in graph.program.values().values())
 
 
 @st.composite
@@ -169,7 +171,7 @@ def test_a_sum_and_its_count_share_a_pass(target):
 
     (graph,) = check(mean, whole(500, 16), *torch.randint(500, (2, 2000)), target=target).graphs
     scatters = [
-        [op for part in unit.parts for op in part.graph.ops if op.op in ("scatter", "segment")]
+        [op for part in unit.parts for op in part.graph.ops if isinstance(op.op, (ops.Scatter, ops.Segment))]
         for unit in graph.program.units
     ]
     assert [len(found) for found in scatters if found] == [2]
@@ -219,9 +221,9 @@ def test_a_constant_index_is_planned_once():
 def test_threads_share_a_plan(monkeypatch, threads, rows):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     index = torch.randint(-rows, rows, (130_001,))
-    offsets, order = NativePlanner(strict=True)(index, rows, "wrap", "index_put", torch.int32)
+    offsets, order = NativePlanner(strict=True)(index, rows, Policy.WRAP, "index_put", torch.int32)
     assert torch.equal(order.long(), (index % rows).argsort(stable=True))
     assert offsets.tolist() == [0, *(index % rows).bincount(minlength=rows).cumsum(0).tolist()]
     index[-2] = rows
     with pytest.raises(IndexError, match=f"index_put: index {rows} is out of range"):
-        NativePlanner(strict=True)(index, rows, "wrap", "index_put", torch.int32)
+        NativePlanner(strict=True)(index, rows, Policy.WRAP, "index_put", torch.int32)

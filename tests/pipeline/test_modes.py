@@ -5,6 +5,7 @@ from unittest import mock
 import torch
 
 from gk_backend import constant_index, record
+from gk_backend.ir import ops
 from gk_backend.pipeline import tuning
 from support import check, compile_strictly
 
@@ -30,7 +31,7 @@ def test_timing_leaves_written_inputs_alone(target):
 
 def test_the_fastest_program_wins_and_is_not_timed_again(target):
     def planned_is_fastest(graph, inputs, gpus):
-        return 1.0 if any(value.op == "plan" for value in graph.program.values().values()) else 2.0
+        return 1.0 if any(isinstance(value.op, ops.Plan) for value in graph.program.values().values()) else 2.0
 
     with mock.patch.object(tuning, "_seconds", side_effect=planned_is_fastest) as timer:
         first = check(accumulate, *arguments(9), target=target, options=TUNE, exact=True)
@@ -56,8 +57,9 @@ def test_the_tuner_times_every_way_to_scatter_on_a_gpu():
     constant_index(dst)
     with mock.patch.object(tuning, "_seconds", return_value=1.0) as timer, record() as report:
         compile_strictly(accumulate, target="triton", options=TUNE)(total, x, src, dst)
-    (race,) = (decision.reason for decision in report.graphs[0].decisions if decision.stage == "autotune")
+    (race,) = (decision for decision in report.graphs[0].decisions if decision.stage == "autotune")
     # The default is `runs`.
-    assert all(f", {name} scatters took" in race for name in ("segmented", "unsplit segmented", "partials", "atomic"))
+    assert {trial.strategy for trial in race.estimates} >= {"segmented", "unsplit segmented", "partials", "atomic"}
+    assert ", unsplit segmented scatters: 1,000,000.0 us" in race.reason
     plans = (value for call in timer.call_args_list for value in call.args[0].program.values().values())
-    assert {"recipe" in value.attrs for value in plans if value.op == "plan"} == {True}
+    assert {value.op.recipe is not None for value in plans if isinstance(value.op, ops.Plan)} == {True}

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import gk_backend
+from gk_backend.ir import ops
 from gk_backend.passes import segments
 from gk_backend.pipeline import replanning
 from gk_backend.runtime import kernels
@@ -113,8 +114,8 @@ def test_more_edges_than_int32_counts_get_a_wider_plan(fn, dtypes, monkeypatch):
     monkeypatch.setattr(segments, "MOST_INT32_EDGES", 5000)
     monkeypatch.setattr(replanning, "MOST_PROGRAMS", 1)
     planned = plans_of(fn, [graph(3000, 4000), graph(3000, 5000), graph(3000, 5001), graph(3000, 4000)])
-    plans = (value for each in planned for value in each.program.values().values() if value.op == "plan")
-    assert [str(value.attrs["dtype"]).removeprefix("torch.") for value in plans] == dtypes
+    plans = (value for each in planned for value in each.program.values().values() if isinstance(value.op, ops.Plan))
+    assert [str(value.op.dtype).removeprefix("torch.") for value in plans] == dtypes
 
 
 @pytest.mark.parametrize("batch, most", [(13, 2), (5000, 8)], ids=["small", "large"])

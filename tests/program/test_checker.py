@@ -5,9 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
+from gk_backend.base.causes import Library, Reason
 from gk_backend.base.context import Context
 from gk_backend.base.options import Options
+from gk_backend.ir import ops
 from gk_backend.ir.composer import Composer
+from gk_backend.ir.ops import Policy
+from gk_backend.ir.primitives import Combiner
 from gk_backend.pipeline import passes
 from gk_backend.program.checker import UnsafeProgram, check
 from gk_backend.program.pack import _as_one
@@ -22,14 +26,14 @@ def planned(body, phase="partition", shape=(N, N)):
     b, phases = Composer(), {}
     x = b.parameter(shape, F32, "x")
     b.hints[N] = 64
-    b.set_outputs([b.store(y, private=y.op != "extern") for y in body(b, x, library(b, x))])
+    b.set_outputs([b.store(y, private=not isinstance(y.op, ops.Extern)) for y in body(b, x, library(b, x))])
     passes.run_passes(b.get(), Context(Options(target="triton")), phases.__setitem__)
     check(phases[phase])
     return phases[phase]
 
 
 def library(b, x):
-    return b.library_call("aten.cumsum.default", [x, 0], x.shape, x.dtype, "it is a scan")
+    return b.library_call("aten.cumsum.default", [x, 0], x.shape, x.dtype, Reason(Library.NO_FORMULA))
 
 
 def planted(program, victim="cumsum", allocations=(0,), as_is=False):
@@ -56,7 +60,7 @@ def softmax(b, x, h):
 def scattering(values):
     def body(b, x, h):
         index = b.reshape(b.cast(b.narrow(x, 1, 0, 1), torch.int64), [N, 1])
-        return [b.scatter("sum", h, values(x, h), [index], [None, 1], "skip", "scatter")]
+        return [b.scatter(Combiner.SUM, h, values(x, h), [index], [None, 1], Policy.SKIP, "scatter")]
 
     return body
 
@@ -79,7 +83,11 @@ def test_a_later_step_reads_the_value_or_a_view_of_it():
 
         def body(b, x, h, view=view):
             first = library(b, b.exp(h))
-            return [b.library_call("aten.add.Tensor", [view(b, first), view(b, h)], view(b, h).shape, F32, "late")]
+            return [
+                b.library_call(
+                    "aten.add.Tensor", [view(b, first), view(b, h)], view(b, h).shape, F32, Reason(Library.NO_FORMULA)
+                )
+            ]
 
         rejected(planted(planned(body)), "still needed")
 
@@ -88,7 +96,7 @@ def test_a_library_call_may_return_a_view():
     program = planned(lambda b, x, h: [library(b, h), b.exp(h)])
     check(planted(program))
     calls = [step for step in program.steps if isinstance(step, Call)]
-    calls[1].value.attrs["aliases"] = True
+    calls[1].value.op = replace(calls[1].value.op, aliases=True)
     rejected(planted(program), "still needed")
 
 
@@ -106,7 +114,7 @@ def test_equal_hints_prove_nothing():
         lambda b, x, h: b.transpose(h, [1, 0]),
         lambda b, x, h: b.broadcast_to(b.narrow(h, 0, 0, 1), h.shape),
         lambda b, x, h: b.concat([b.narrow(h, 0, 1, N - 1), b.narrow(x, 0, 0, 1)], 0),
-        lambda b, x, h: b.take(h, [b.cast(x, torch.int64)], [None, 1], h.shape, "skip", "gather"),
+        lambda b, x, h: b.take(h, [b.cast(x, torch.int64)], [None, 1], h.shape, Policy.SKIP, "gather"),
     ],
     ids=["transpose", "broadcast", "shift", "gather"],
 )
@@ -135,7 +143,7 @@ def test_a_later_sweep_may_not_read_the_input():
 
 def test_a_reduction_that_is_repeated_inside_the_stores_loops():
     def body(b, x, h):
-        return [b.sub(h, b.add(*(b.reduce("max", h, [axis], keep_dims=True) for axis in (1, 2))))]
+        return [b.sub(h, b.add(*(b.reduce(Combiner.MAX, h, [axis], keep_dims=True) for axis in (1, 2))))]
 
     rejected(planted(planned(body, shape=(300, 20, 20))), "again after part of it is overwritten")
 

@@ -69,6 +69,16 @@ def a_result_outlives_its_last_use(x, first, second):
     return hidden, hidden @ second
 
 
+@cases.of("choose_libraries", floats(256, 256), floats(256, 256))
+def a_large_product(x, weight):
+    return x @ weight
+
+
+@cases.of("choose_libraries", floats(8, 4), floats(4, 4), changes=False)
+def a_small_product(x, weight):
+    return x @ weight
+
+
 @cases.of("free_values", changes=False)
 def nothing_dies():
     return torch.arange(8) * 2

@@ -11,6 +11,7 @@ import torch
 
 from card.venue import GPU_SCALE, Venue
 from gk_backend.base.machine import SECTOR
+from gk_backend.ir.ops import Policy
 from measure import seconds
 from workloads import Size
 
@@ -81,7 +82,7 @@ def sorted_per_second(size: Size, venue: Venue) -> float:
     from gk_backend.runtime.plans import plan_by_sorting
 
     rows, index = _index(size)
-    return len(index) / _seconds(plan_by_sorting, (index, rows, "reject", "calibration", torch.int32), venue)
+    return len(index) / _seconds(plan_by_sorting, (index, rows, Policy.REJECT, "calibration", torch.int32), venue)
 
 
 FIGURES: tuple[Callable[[Size, Venue], float], ...] = (

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 
+from gk_backend.base.causes import Library
 from gk_backend.frontend.expanders.arithmetic import clamped
 from gk_backend.frontend.expanders.promotion import checked, formula
 from gk_backend.frontend.expanders.terms import Scalar, Term, where
 from gk_backend.frontend.registry import Unsupported
-from gk_backend.ir import dtypes
+from gk_backend.ir import dtypes, primitives
 from gk_backend.symbolic import sizes
 
 _GELU_SLOPE = math.sqrt(2 / math.pi)
@@ -96,7 +97,7 @@ def hardshrink(x: Term, width: Scalar = 0.5) -> Term:
 def softshrink(x: Term, width: Scalar = 0.5) -> Term:
     if not (isinstance(width, (int, float)) and width >= 0):
         raise Unsupported("the width may be negative")
-    return where(x.abs() <= _held(x, width), 0, x - _held(x, width).map("copysign", x))
+    return where(x.abs() <= _held(x, width), 0, x - _held(x, width).map(primitives.COPYSIGN, x))
 
 
 @formula("hardshrink_backward", "softshrink_backward")
@@ -116,7 +117,7 @@ def sigmoid_backward(grad: Term, y: Term) -> Term:
 
 @formula("tanh_backward")
 def tanh_backward(grad: Term, y: Term) -> Term:
-    return grad * (-y).map("fma", y, 1)
+    return grad * (-y).map(primitives.FMA, y, 1)
 
 
 @formula("silu")
@@ -223,7 +224,7 @@ def logit(x: Term, eps: Scalar | None = None) -> Term:
 @formula("logit_backward")
 def logit_backward(grad: Term, x: Term, eps: Scalar | None = None) -> Term:
     if not (eps is None or isinstance(eps, (int, float))):
-        raise Unsupported("eps is known only at run time")
+        raise Unsupported(Library.RUN_TIME_ARGUMENT, "eps")
     margin, outside = (0, math.nan) if eps is None or eps < 0 else (eps, 0)
     return where((x < margin) | (x > 1 - x.like(margin)), outside, grad / (x * (1 - x)))
 

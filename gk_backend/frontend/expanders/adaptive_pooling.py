@@ -11,6 +11,9 @@ from gk_backend.frontend.expanders.pooling import pooled_axes
 from gk_backend.frontend.expanders.promotion import formula
 from gk_backend.frontend.expanders.terms import Term, where
 from gk_backend.frontend.registry import Unsupported
+from gk_backend.ir import primitives
+from gk_backend.ir.ops import Policy
+from gk_backend.ir.primitives import Combiner
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Shape, Size
 
@@ -31,8 +34,8 @@ class _Windows:
         lengths, wanted, self.coordinates = [], [], []
         for axis, within in zip(axes, self.within, strict=True):
             whole, count, window = x.shape[axis], pooled[axis], self._positions(within - 1)
-            start = (window * whole).map("trunc_div", count)
-            last = ((window + 1) * whole - 1).map("trunc_div", count)
+            start = (window * whole).map(primitives.TRUNC_DIV, count)
+            last = ((window + 1) * whole - 1).map(primitives.TRUNC_DIV, count)
             lengths.append(last - start + 1)
             wanted.append(start + self._positions(within))
             self.coordinates.append(wanted[-1].minimum(last))  # a short window repeats its last element
@@ -46,7 +49,10 @@ class _Windows:
         if self.tiled:
             return self.x.reshape(self.shape)
         indices = [coordinate.node for coordinate in self.coordinates]
-        return Term(self.x.b, self.x.b.take(self.x.node, indices, self.axes, self.shape, "reject", "adaptive_pool"))
+        return Term(
+            self.x.b,
+            self.x.b.take(self.x.node, indices, self.axes, self.shape, Policy.REJECT, "adaptive_pool", computed=True),
+        )
 
 
 @formula("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
@@ -65,7 +71,18 @@ def adaptive_average_pool_backward(grad: Term, x: Term) -> Term:
         return share.reshape(x.shape)
     zeros, indices = b.constant(0, x.dtype, x.shape), [coordinate.node for coordinate in windows.coordinates]
     return Term(
-        b, b.scatter("sum", zeros, share.node, indices, windows.axes, "reject", "adaptive_pool", windows.inside.node)
+        b,
+        b.scatter(
+            Combiner.SUM,
+            zeros,
+            share.node,
+            indices,
+            windows.axes,
+            Policy.REJECT,
+            "adaptive_pool",
+            windows.inside.node,
+            computed=True,
+        ),
     )
 
 
@@ -75,6 +92,6 @@ def adaptive_max_pool(x: Term, size: Sequence[Size]) -> tuple[Term, Term]:
     windows = _Windows(x, x.b.result_shape())
     contents, steps = windows.contents(), sizes.dense_strides(x.shape[pooled_axes(x)[0] :])
     position = reduce(operator.add, map(operator.mul, windows.coordinates, steps))
-    top = contents.reduce("max", windows.within)
+    top = contents.reduce(Combiner.MAX, windows.within)
     rank = where(contents.is_nan(), position, where(contents.eq(top), -position, sizes.mul(-1, x.node.numel)))
-    return top, rank.reduce("max", windows.within).abs()
+    return top, rank.reduce(Combiner.MAX, windows.within).abs()

@@ -11,41 +11,43 @@ import torch
 from gk_backend.frontend.expanders.promotion import checked, formula, is_number, operand, term, working_dtype
 from gk_backend.frontend.expanders.terms import Scalar, Term, where
 from gk_backend.frontend.registry import Expansion, Unsupported, expander
-from gk_backend.ir import dtypes
+from gk_backend.ir import dtypes, primitives
 from gk_backend.ir.composer import Value
 from gk_backend.ir.graph import Node
+from gk_backend.ir.primitives import PRIMITIVES, Primitive
 
 #: A power by repeated multiplication may round this often and stay within a few ulp.
 _ROUNDINGS_ALLOWED = 7
 _LARGEST_UNROLLED_EXPONENT = 64
 
+#: ATen ops that are the primitive of their name.
 _SAME_NAME = (
     *("neg", "abs", "sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "lgamma"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
     *("maximum", "minimum", "copysign", "atan2", "hypot", "fmod"),
 )
 _PRIMITIVE_OF = {
-    **{name: name for name in _SAME_NAME},
-    "max.other": "maximum",
-    "min.other": "minimum",
-    "pow.Tensor_Tensor": "pow",
-    "pow.Scalar": "pow",
-    "prims.fma": "fma",
+    **{name: PRIMITIVES[name] for name in _SAME_NAME},
+    "max.other": primitives.MAXIMUM,
+    "min.other": primitives.MINIMUM,
+    "pow.Tensor_Tensor": primitives.POW,
+    "pow.Scalar": primitives.POW,
+    "prims.fma": primitives.FMA,
 }
 
 
-def _primitive(op: str) -> Callable[..., Term]:
+def _primitive(op: Primitive) -> Callable[..., Term]:
     return lambda x, *others: x.map(op, *others)
 
 
-def _to_whole_number(op: str) -> Callable[[Term], Term]:
+def _to_whole_number(op: Primitive) -> Callable[[Term], Term]:
     return lambda x: x.map(op) if x.floating else x
 
 
 for _name, _op in _PRIMITIVE_OF.items():
     formula(_name, promotes=True)(_primitive(_op))
-for _name in ("floor", "ceil", "trunc", "round"):
-    formula(f"{_name}.default")(_to_whole_number(_name))
+for _op in (primitives.FLOOR, primitives.CEIL, primitives.TRUNC, primitives.ROUND):
+    formula(f"{_op.name}.default")(_to_whole_number(_op))
 
 
 def _on_host(value: Value) -> bool:
@@ -64,7 +66,7 @@ def _operands(b: Expansion, x: Value, y: Value, scaling: bool = False) -> tuple[
 
 def _multiply_add(x: Term, y: Scalar, addend: Term) -> Term:
     """Within one op, eager's compilers contract these."""
-    return x.map("fma", y, addend) if x.floating else x * y + addend
+    return x.map(primitives.FMA, y, addend) if x.floating else x * y + addend
 
 
 def _alpha(b: Expansion, alpha: Value) -> Term:
@@ -99,7 +101,7 @@ def mul(b: Expansion, x: Value, y: Value) -> Node:
 def div(b: Expansion, x: Value, y: Value, rounding_mode: str | None = None) -> Node:
     top, bottom = _operands(b, x, y, scaling=True)
     if not top.floating:
-        whole = top.map("trunc_div", bottom)
+        whole = top.map(primitives.TRUNC_DIV, bottom)
         if rounding_mode == "floor":
             whole = where(_opposes(top - whole * bottom, bottom), whole - 1, whole)
         return whole.node
@@ -111,7 +113,7 @@ def div(b: Expansion, x: Value, y: Value, rounding_mode: str | None = None) -> N
         quotient = top * top.like(1 / y if isinstance(y, (int, float)) and y else 1 / term(b, y, torch.float64))
     else:
         quotient = top / bottom
-    return (quotient.map("trunc") if rounding_mode else quotient).node
+    return (quotient.map(primitives.TRUNC) if rounding_mode else quotient).node
 
 
 @expander("floor_divide")
@@ -126,16 +128,18 @@ def _opposes(rest: Term, divisor: Term) -> Term:
 
 def _floored_quotient(top: Term, bottom: Term) -> Term:
     """Python's `//`. The floor of the quotient is wrong where that quotient rounds up to a whole number."""
-    rest = top.map("fmod", bottom)
+    rest = top.map(primitives.FMOD, bottom)
     near = (top - rest) / bottom
     near = where(_opposes(rest, bottom), near - 1, near)
     whole = where(near - near.floor() > 0.5, near.floor() + 1, near.floor())
-    return where(bottom.eq(0), top / bottom, where(near.eq(0), top.like(0).map("copysign", top / bottom), whole))
+    return where(
+        bottom.eq(0), top / bottom, where(near.eq(0), top.like(0).map(primitives.COPYSIGN, top / bottom), whole)
+    )
 
 
 @formula("remainder", promotes=True)
 def remainder(x: Term, y: Term) -> Term:
-    rest = x.map("fmod", y)
+    rest = x.map(primitives.FMOD, y)
     return where(_opposes(rest, y), rest + y, rest)
 
 
@@ -149,7 +153,7 @@ def power(b: Expansion, x: Node, exponent: Any) -> Node:
         return b.constant(1, dtype, x.shape)
     if dtype != torch.float16 or b.device.type != "cpu":  # which has no special exponents
         if isinstance(exponent, Node):  # a float that is known only at run time
-            given, general = Term(b, exponent), base.map("pow", operand(b, exponent, dtype))
+            given, general = Term(b, exponent), base.map(primitives.POW, operand(b, exponent, dtype))
             return where(given.eq(0.5), base.sqrt(), where(given.eq(-0.5), rsqrt(base), general)).node
         if is_number(exponent, 0.5, -0.5):
             return (base.sqrt() if exponent > 0 else rsqrt(base)).node
@@ -164,7 +168,7 @@ def power(b: Expansion, x: Node, exponent: Any) -> Node:
             factor = base if short else base.to(torch.float64)
             # Inverting first keeps every partial product between 1 and the result, so none overflows early.
             return repeated_product(factor if exponent > 0 else 1 / factor, count).to(base.dtype).node
-    return base.map("pow", operand(b, checked(b, exponent, dtype), dtype)).node
+    return base.map(primitives.POW, operand(b, checked(b, exponent, dtype), dtype)).node
 
 
 def repeated_product(x: Term, count: int) -> Term:
@@ -215,7 +219,7 @@ def clamped(x: Term, low: Scalar | None = None, high: Scalar | None = None) -> T
 def clamp(b: Expansion, x: Node, low: Any = None, high: Any = None) -> Node:
     dtype = b.result_dtype()
     result = operand(b, x, dtype)
-    for bound, side, op in ((low, "low", "maximum"), (high, "high", "minimum")):
+    for bound, side, op in ((low, "low", primitives.MAXIMUM), (high, "high", primitives.MINIMUM)):
         if bound is not None:
             limit = operand(b, checked(b, bound, dtype), dtype)
             if is_number(bound) and math.isnan(bound):
@@ -246,7 +250,7 @@ def sign(x: Term) -> Term:
 
 @formula("frac")
 def frac(x: Term) -> Term:
-    return x - x.map("trunc")
+    return x - x.map(primitives.TRUNC)
 
 
 @formula("round.decimals")
@@ -254,7 +258,7 @@ def round_to_decimals(x: Term, *, decimals: int) -> Term:
     if not x.floating or abs(decimals) > 300:
         raise Unsupported("only floats are rounded to decimals, and only within their range")
     scale = 10.0 ** abs(decimals)
-    return (x * scale).map("round") / scale if decimals >= 0 else (x / scale).map("round") * scale
+    return (x * scale).map(primitives.ROUND) / scale if decimals >= 0 else (x / scale).map(primitives.ROUND) * scale
 
 
 @formula("nan_to_num")
@@ -294,7 +298,7 @@ def logaddexp(x: Term, y: Term) -> Term:
 
 @formula("logaddexp2", promotes=True)
 def logaddexp2(x: Term, y: Term) -> Term:
-    excess = (-(x - y).abs()).map("exp2").log1p() * (1 / math.log(2))
+    excess = (-(x - y).abs()).map(primitives.EXP2).log1p() * (1 / math.log(2))
     return where(x.eq(y) & x.abs().eq(math.inf), x, x.maximum(y) + excess)
 
 
@@ -305,14 +309,14 @@ def heaviside(x: Term, at_zero: Term) -> Term:
 
 @formula("sinc")
 def sinc(x: Term) -> Term:
-    return where(x.eq(0), 1, (x * math.pi).map("sin") / (x * math.pi))
+    return where(x.eq(0), 1, (x * math.pi).map(primitives.SIN) / (x * math.pi))
 
 
 @formula("angle")
 def angle(x: Term) -> Term:
     # PyTorch's releases differ on whether -0.0 counts as negative.
     signed_zero = x.floating and bool(torch.tensor(-0.0, device="cpu").angle())
-    sign = x.like(1).map("copysign", x) if signed_zero else x
+    sign = x.like(1).map(primitives.COPYSIGN, x) if signed_zero else x
     return where(x.is_nan(), x, where(sign < 0, x.like(math.pi), 0))
 
 
@@ -320,14 +324,14 @@ def angle(x: Term) -> Term:
 def nextafter(x: Term, toward: Term) -> Term:
     if x.dtype != x.b.result_dtype() or not x.floating:
         raise Unsupported("kernels step only through float32 and float64")
-    return x.map("nextafter", toward)
+    return x.map(primitives.NEXTAFTER, toward)
 
 
 @expander("ldexp.Tensor")
 def ldexp(b: Expansion, x: Node, exponent: Node) -> Node:
     if x.dtype not in dtypes.FLOATS or exponent.dtype != x.dtype:
         raise Unsupported("eager's rounding of the power depends on the two dtypes")
-    return mul(b, x, b.cast(b.map("exp2", b.widen(exponent)), x.dtype))
+    return mul(b, x, b.cast(b.map(primitives.EXP2, b.widen(exponent)), x.dtype))
 
 
 @formula("frexp.Tensor")
@@ -335,8 +339,8 @@ def frexp(x: Term) -> tuple[Term, Term]:
     limits, whole = torch.finfo(x.dtype), torch.int32 if x.dtype == torch.float32 else torch.int64
     digits, bias = round(-math.log2(limits.eps)), round(-math.log2(limits.tiny))
     subnormal = x.abs() < limits.tiny
-    bits = Term(x.b, x.b.node("bitcast", [where(subnormal, x / limits.eps, x).abs().node], dtype=whole))
-    fraction = Term(x.b, x.b.node("bitcast", [(bits & (1 << digits) - 1 | bias << digits).node], dtype=x.dtype))
-    exponent = bits.map("shift_right", digits) - where(subnormal, bits.like(bias + digits), bias)
+    bits = Term(x.b, x.b.bitcast(where(subnormal, x / limits.eps, x).abs().node, whole))
+    fraction = Term(x.b, x.b.bitcast((bits & (1 << digits) - 1 | bias << digits).node, x.dtype))
+    exponent = bits.map(primitives.SHIFT_RIGHT, digits) - where(subnormal, bits.like(bias + digits), bias)
     ordinary = x.ne(0) & (x.abs() < math.inf)
-    return where(ordinary, fraction.map("copysign", x), x), where(ordinary, exponent, 0)
+    return where(ordinary, fraction.map(primitives.COPYSIGN, x), x), where(ordinary, exponent, 0)

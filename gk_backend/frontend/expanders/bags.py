@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from gk_backend.base.causes import Library, Reason
 from gk_backend.frontend.expanders.gathers import subscripts
 from gk_backend.frontend.expanders.promotion import checked
 from gk_backend.frontend.expanders.scans import running
@@ -13,10 +14,12 @@ from gk_backend.frontend.expanders.scatters import COMBINER_OF
 from gk_backend.frontend.expanders.terms import Term
 from gk_backend.frontend.expanders.views import converted
 from gk_backend.frontend.registry import Expansion, Unsupported, expander, require_valid
-from gk_backend.ir import dtypes
+from gk_backend.ir import dtypes, primitives
 from gk_backend.ir.composer import Value, axis_of
 from gk_backend.ir.graph import Node
-from gk_backend.ir.ops import replaced
+from gk_backend.ir.ops import Policy
+from gk_backend.ir.primitives import Combiner
+from gk_backend.ir.spec import replaced
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Size
 
@@ -50,7 +53,7 @@ class Segments:
     def ids(self) -> Node:
         return _segment_ids(self.b, self.offsets, self.rows)
 
-    def reduce(self, combiner: str, values: Node) -> Node:
+    def reduce(self, combiner: Combiner, values: Node) -> Node:
         b, batch, inner = self.b, self.offsets.shape[:-1], values.shape[self.offsets.rank :]
         if not batch:
             return b.segment(combiner, values, self.offsets, self.label)
@@ -63,12 +66,12 @@ class Segments:
         return b.narrow(b.reshape(combined, shifted.shape + inner), self.axis, 0, self.count)
 
     def tally(self, flags: Node) -> Node:
-        return self.reduce("sum", self.b.cast(flags, torch.int32))
+        return self.reduce(Combiner.SUM, self.b.cast(flags, torch.int32))
 
     def spread(self, x: Node) -> Node:
         """Each segment's value at every one of its rows, and 0 at rows outside all segments."""
         ids, axes = _leading(self.b, self.ids(), x.rank), replaced(range(x.rank), self.axis, None)
-        return self.b.take(x, [ids], axes, replaced(x.shape, self.axis, self.rows), "skip", self.label)
+        return self.b.take(x, [ids], axes, replaced(x.shape, self.axis, self.rows), Policy.SKIP, self.label)
 
 
 def _leading(b: Expansion, x: Node, rank: int) -> Node:
@@ -79,28 +82,32 @@ def _leading(b: Expansion, x: Node, rank: int) -> Node:
 def _running_sum(b: Expansion, x: Node) -> Node:
     x = b.cast(x, torch.int64)
     try:
-        return running("sum", Term(b, x), -1).node
+        return running(Combiner.SUM, Term(b, x), -1).node
     except Unsupported as refusal:
-        return b.library_call("aten.cumsum.default", [x, -1], x.shape, torch.int64, f"a running sum: {refusal}")
+        return b.library_call(
+            "aten.cumsum.default", [x, -1], x.shape, torch.int64, Reason(Library.RUNNING_SUM, str(refusal.reason))
+        )
 
 
 def _segment_ids(b: Expansion, offsets: Node, rows: Size) -> Node:
     """For each row, the position of the last offset at or before it; -1 if there is none."""
     zeros, ones = b.constant(0, torch.int64, (*offsets.shape[:-1], rows)), b.constant(1, torch.int64, offsets.shape)
-    marks = b.scatter("sum", zeros, ones, [offsets], (*range(offsets.rank - 1), None), "skip", "segment_ids")
+    marks = b.scatter(
+        Combiner.SUM, zeros, ones, [offsets], (*range(offsets.rank - 1), None), Policy.SKIP, "segment_ids"
+    )
     return b.sub(_running_sum(b, marks), 1)
 
 
 def _checked_zero(b: Expansion, x: Node, label: str) -> Node:
     """x, with a bounds error if it is not 0: the only valid index into one element."""
-    return b.take(b.constant(0, x.dtype, [1]), [x], [None], x.shape, "reject", label)
+    return b.take(b.constant(0, x.dtype, [1]), [x], [None], x.shape, Policy.REJECT, label)
 
 
 def _segments(b: Expansion, data: Node, axis: int, lengths: Node | None, offsets: Node | None, check: bool) -> Segments:
     given = offsets or lengths
     if given is None or given.rank != axis_of(axis, data.rank) + 1 or data.dtype not in dtypes.FLOATS:
         raise Unsupported("it needs floats, and lengths or offsets whose last axis is the reduced one")
-    require_valid(given.dtype in (torch.int32, torch.int64))
+    require_valid(given.dtype in dtypes.INDICES)
     last, rows = given.rank - 1, data.shape[axis]
     if offsets is None:
         ends, first = _running_sum(b, given), b.constant(0, torch.int64, replaced(given.shape, last, 1))
@@ -158,11 +165,11 @@ def segment_reduce_backward(
     grad, output, data = b.widen(grad), b.widen(output), b.widen(data)
     if reduce == "mean":
         grad = b.div(grad, _leading(b, b.cast(segments.lengths(), grad.dtype), grad.rank))
-    if COMBINER_OF[reduce] == "sum":
+    if COMBINER_OF[reduce] is Combiner.SUM:
         return segments.spread(grad)
-    if COMBINER_OF[reduce] == "prod":
+    if COMBINER_OF[reduce] is Combiner.PROD:
         return _product_backward(b, segments, grad, output, data, 1 if initial is None else initial)
-    wins = b.bit_or(b.map("is_nan", data), b.equal(data, segments.spread(output)))
+    wins = b.bit_or(b.map(primitives.IS_NAN, data), b.equal(data, segments.spread(output)))
     # As in eager, tied winners share a positive gradient, but each gets the whole of a negative one.
     share = b.select(b.greater(grad, 0), b.div(grad, b.cast(segments.tally(wins), grad.dtype)), grad)
     return b.select(wins, segments.spread(share), 0)
@@ -170,13 +177,13 @@ def segment_reduce_backward(
 
 def _product_backward(b: Expansion, segments: Segments, grad: Node, output: Node, data: Node, initial: Value) -> Node:
     """The gradient times the other factors. A zero or a NaN cannot be divided out of the product."""
-    is_zero, is_nan = b.equal(data, 0), b.map("is_nan", data)
+    is_zero, is_nan = b.equal(data, 0), b.map(primitives.IS_NAN, data)
     stuck = b.bit_or(is_zero, is_nan)
 
     def elsewhere(flags: Node) -> Node:
         return b.greater(segments.spread(segments.tally(flags)), b.cast(flags, torch.int32))
 
-    ordinary = b.mul(segments.reduce("prod", b.select(stuck, 1, data)), converted(b, initial, data.dtype))
+    ordinary = b.mul(segments.reduce(Combiner.PROD, b.select(stuck, 1, data)), converted(b, initial, data.dtype))
     rest = segments.spread(b.mul(grad, ordinary))
     others = b.select(elsewhere(is_nan), NAN, b.select(elsewhere(is_zero), b.mul(rest, 0), rest))
     return b.select(stuck, others, b.div(segments.spread(b.mul(grad, output)), data))
@@ -190,14 +197,14 @@ def _column(b: Expansion, row: Node) -> Node:
     return b.along(row, 0, 2)
 
 
-def _rows(b: Expansion, table: Node, index: Node, policy: str = "reject") -> Node:
+def _rows(b: Expansion, table: Node, index: Node, policy: Policy = Policy.REJECT) -> Node:
     return subscripts(b, table, [index], "embedding_bag", policy).read(table)
 
 
 def _bags(b: Expansion, offsets: Node, rows: Size, include_last_offset: bool, stretch_last: bool) -> Segments:
     offsets, count = b.cast(offsets, torch.int64), b.result_shape()[0]
     starts, is_first = b.narrow(offsets, 0, 0, count), b.equal(b.iota(count), 0)
-    earlier = b.take(offsets, [b.sub(b.iota(count), 1)], [None], [count], "skip", "embedding_bag")
+    earlier = b.take(offsets, [b.sub(b.iota(count), 1)], [None], [count], Policy.SKIP, "embedding_bag")
     misplaced = b.select(is_first, starts, b.minimum(b.sub(starts, earlier), 0))
     starts = b.add(starts, _checked_zero(b, misplaced, "embedding_bag (first offset, or a fall in the offsets)"))
     end = b.narrow(offsets, 0, count, 1) if include_last_offset else b.constant(rows, torch.int64, [1])
@@ -231,7 +238,7 @@ def embedding_bag(
     if mode == MAX:
         pooled, winners = _first_maximum(b, bags, weight, indices, counted)
     else:
-        pooled = bags.reduce("sum", b.select(_column(b, counted), rows, 0))
+        pooled = bags.reduce(Combiner.SUM, b.select(_column(b, counted), rows, 0))
         if mode == MEAN:
             pooled = b.div(pooled, _column(b, b.cast(b.maximum(bag_size, 1), pooled.dtype)))
         elif b.device.type == "cpu":
@@ -252,15 +259,15 @@ def _first_maximum(b: Expansion, bags: Segments, weight: Node, indices: Node, co
     """A row displaces the bag's leader only by being greater: ties go to the first, and so does a NaN there."""
     rows, position = b.widen(_rows(b, weight, indices)), b.iota(bags.rows)
     competes = b.bit_and(_column(b, counted), b.equal(rows, rows))
-    top = bags.reduce("max", b.select(competes, rows, -INFINITY))
+    top = bags.reduce(Combiner.MAX, b.select(competes, rows, -INFINITY))
     at_top = b.bit_and(competes, b.equal(rows, bags.spread(top)))
-    winner = bags.reduce("min", b.select(at_top, _column(b, position), bags.rows))
+    winner = bags.reduce(Combiner.MIN, b.select(at_top, _column(b, position), bags.rows))
 
-    first = bags.reduce("min", b.select(counted, position, bags.rows))
-    leader = b.widen(_rows(b, weight, _rows(b, indices, first, "skip"), "skip"))
-    stays = b.map("is_nan", leader)
+    first = bags.reduce(Combiner.MIN, b.select(counted, position, bags.rows))
+    leader = b.widen(_rows(b, weight, _rows(b, indices, first, Policy.SKIP), Policy.SKIP))
+    stays = b.map(primitives.IS_NAN, leader)
     pooled = b.select(_column(b, b.less(first, bags.rows)), b.select(stays, leader, top), 0)
-    return pooled, _rows(b, indices, b.select(stays, _column(b, first), winner), "skip")
+    return pooled, _rows(b, indices, b.select(stays, _column(b, first), winner), Policy.SKIP)
 
 
 def _bag_of(b: Expansion, grad: Node, indices: Node, offsets: Node, offset2bag: Node, mode: int) -> Node:
@@ -321,14 +328,16 @@ def embedding_bag_dense_backward(
     grad, label = b.widen(grad), "embedding_bag_backward"
     zeros, bag_size = b.constant(0, grad.dtype, b.result_shape()), _column(b, b.narrow(bag_size, 0, 0, grad.shape[0]))
     if mode == MAX:
-        return b.scatter("sum", zeros, grad, [maximum_indices], (None, 1), "reject", label, b.greater(bag_size, 0))
+        return b.scatter(
+            Combiner.SUM, zeros, grad, [maximum_indices], (None, 1), Policy.REJECT, label, b.greater(bag_size, 0)
+        )
     if mode == MEAN:
         grad = b.div(grad, b.cast(bag_size, grad.dtype))
-    updates = _rows(b, grad, offset2bag, "skip")
+    updates = _rows(b, grad, offset2bag, Policy.SKIP)
     if per_sample_weights is not None:
         updates = b.mul(updates, _column(b, b.cast(per_sample_weights, grad.dtype)))
-    rows = subscripts(b, zeros, [indices], label, "reject")
-    total = rows.write("sum", zeros, updates, _column(b, _not_padding(b, indices, padding_idx)))
+    rows = subscripts(b, zeros, [indices], label, Policy.REJECT)
+    total = rows.write(Combiner.SUM, zeros, updates, _column(b, _not_padding(b, indices, padding_idx)))
     return b.div(total, b.cast(b.maximum(rows.count(zeros.shape), 1), total.dtype)) if scale_grad_by_freq else total
 
 
@@ -343,6 +352,6 @@ def per_sample_weights_backward(
     mode: int,
     padding_idx: int = -1,
 ) -> Node:
-    bag_grad = _rows(b, grad, _bag_of(b, grad, indices, offsets, offset2bag, mode), "skip")
+    bag_grad = _rows(b, grad, _bag_of(b, grad, indices, offsets, offset2bag, mode), Policy.SKIP)
     dot = b.reduce_sum(b.mul(b.widen(bag_grad), b.widen(_rows(b, weight, indices))), [1])
     return b.select(_not_padding(b, indices, padding_idx), dot, 0)

@@ -14,6 +14,7 @@ from gk_backend.frontend.expanders.arithmetic import clamped
 from gk_backend.frontend.expanders.promotion import formula
 from gk_backend.frontend.expanders.series import Reference, on_half_line, on_interval
 from gk_backend.frontend.expanders.terms import Term, where
+from gk_backend.ir import primitives
 
 _I = torch.special.i0, torch.special.i1
 _SCALED_I = torch.special.i0e, torch.special.i1e
@@ -65,7 +66,7 @@ def oscillating(order: int, second_kind: bool, x: Term) -> Term:
     j, y, size = _exact(sympy.besselj, order), _exact(sympy.bessely, order), x.abs()
     p = on_half_line(_shifted(lambda v: (j(v) * v.cos() + y(v) * v.sin()) * v.sqrt()), size - 1, 3)
     q = on_half_line(_shifted(lambda v: (j(v) * v.sin() - y(v) * v.cos()) * v.sqrt()), size - 1, 3)
-    cos, sin = size.map("cos") / size.sqrt(), size.map("sin") / size.sqrt()
+    cos, sin = size.map(primitives.COS) / size.sqrt(), size.map(primitives.SIN) / size.sqrt()
     if second_kind:
         return where(x < 1, _near_pole(order, y, j, 2 / math.pi, -math.inf, x), p * sin - q * cos)
     near, far = _even(lambda v: j(v) / v**order, x), p * cos + q * sin
@@ -83,4 +84,4 @@ for _order in (0, 1):
 
 @formula("special_spherical_bessel_j0")
 def spherical_j0(x: Term) -> Term:
-    return where(x.eq(0), 1, where(x.abs().eq(math.inf), 0, x.map("sin") / x))
+    return where(x.eq(0), 1, where(x.abs().eq(math.inf), 0, x.map(primitives.SIN) / x))

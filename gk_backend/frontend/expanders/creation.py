@@ -12,7 +12,7 @@ from torch.utils import deterministic
 from gk_backend.frontend.expanders.promotion import checked, term, working_dtype
 from gk_backend.frontend.expanders.terms import Term, positions, where
 from gk_backend.frontend.registry import Expansion, Unsupported, expander, require_valid
-from gk_backend.ir import dtypes
+from gk_backend.ir import dtypes, primitives
 from gk_backend.ir.composer import Value
 from gk_backend.ir.graph import Node
 from gk_backend.symbolic import sizes
@@ -79,7 +79,7 @@ def _evenly_spaced(b: Expansion, start: Value, end: Value, count: Size, dtype: t
     step = (last - first).to(dtype) / sizes.maximum(sizes.sub(count, 1), 1)
     early = Term(b, b.iota(count)) < sizes.maximum(sizes.floor_div(count, 2), 1)
     origin = where(early, first, last).to(dtype)
-    return step.map("fma", where(early, position, position - sizes.sub(count, 1)), origin)
+    return step.map(primitives.FMA, where(early, position, position - sizes.sub(count, 1)), origin)
 
 
 @expander("linspace")
@@ -92,7 +92,7 @@ def linspace(b: Expansion, start: Value, end: Value, count: Size, **options: Any
 def logspace(b: Expansion, start: Value, end: Value, count: Size, base: Value = 10.0, **options: Any) -> Node:
     _require_ordinary_memory(options)
     dtype = torch.float64 if b.device.type == "cpu" else b.result_dtype()
-    return term(b, base, dtype).map("pow", _evenly_spaced(b, start, end, count, dtype)).node
+    return term(b, base, dtype).map(primitives.POW, _evenly_spaced(b, start, end, count, dtype)).node
 
 
 def _above_diagonal(b: Expansion) -> Term:

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 
 from gk_backend.frontend.registry import Expansion, expander
+from gk_backend.ir import primitives
 from gk_backend.ir.graph import Node
-from gk_backend.ir.primitives import PRIMITIVES
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Size
 
@@ -21,13 +21,13 @@ def dropout_mask(b: Expansion, seed: Node, number: int, shape: Sequence[Size], p
     first, second = (b.reshape(b.narrow(seed, 0, i, 1), ()) for i in (0, 1))
     rows, columns = (b.cast(b.iota(sizes.product(part)), torch.int32) for part in (shape[:-1], shape[-1:]))
     rows, columns = b.reshape(rows, (*shape[:-1], 1)), b.reshape(columns, tuple(shape[-1:]))
-    bits = b.reshape(b.map("random_bits", first, b.add(second, number), rows, columns), tuple(shape))
+    bits = b.reshape(b.map(primitives.RANDOM_BITS, first, b.add(second, number), rows, columns), tuple(shape))
     return b.less(b.bit_and(bits, RESOLUTION - 1), round((1 - p) * RESOLUTION))
 
 
 def _as_library_call(seed: torch.Tensor, number: int, shape: Sequence[int], p: float) -> torch.Tensor:
     rows, columns = (torch.arange(math.prod(part), device=seed.device).int() for part in (shape[:-1], shape[-1:]))
-    bits = PRIMITIVES["random_bits"].reference(seed[0], seed[1] + number, rows[:, None], columns)
+    bits = primitives.RANDOM_BITS.function(seed[0], seed[1] + number, rows[:, None], columns)
     return (bits & RESOLUTION - 1).view(shape) < round((1 - p) * RESOLUTION)
 
 

@@ -7,13 +7,16 @@ from dataclasses import dataclass
 
 import torch
 
+from gk_backend.base.causes import Library
 from gk_backend.frontend.expanders.views import converted
 from gk_backend.frontend.registry import Expansion, Unsupported, expander, require_valid
 from gk_backend.ir import dtypes
 from gk_backend.ir.composer import Value, axis_of
 from gk_backend.ir.folding import unbroadcast
 from gk_backend.ir.graph import Node
-from gk_backend.ir.ops import replaced
+from gk_backend.ir.ops import Policy
+from gk_backend.ir.primitives import Combiner
+from gk_backend.ir.spec import replaced
 from gk_backend.symbolic.sizes import Shape
 
 MASKS = (torch.bool, torch.uint8)
@@ -27,13 +30,13 @@ class Selection:
     indices: Sequence[Node]
     axes: Sequence[int | None]
     shape: Shape
-    policy: str
+    policy: Policy
     label: str
 
     def read(self, x: Node) -> Node:
         return self.b.take(at_least_1d(self.b, x), self.indices, self.axes, self.shape, self.policy, self.label)
 
-    def write(self, combiner: str, base: Node, values: Node, mask: Node | None = None) -> Node:
+    def write(self, combiner: Combiner, base: Node, values: Node, mask: Node | None = None) -> Node:
         b = self.b
         values = b.broadcast_to(values, self.shape)
         result = b.scatter(
@@ -48,7 +51,7 @@ class Selection:
         uniform = {axis: kept for axis, kept in enumerate(self.axes) if kept is not None and varying[kept] == 1}
         zeros = b.constant(0, torch.int32, [1 if axis in uniform else extent for axis, extent in enumerate(extents)])
         ones = b.constant(1, torch.int32, [1 if axis in uniform.values() else n for axis, n in enumerate(self.shape)])
-        count = b.scatter("sum", zeros, ones, self.indices, self.axes, self.policy, self.label)
+        count = b.scatter(Combiner.SUM, zeros, ones, self.indices, self.axes, self.policy, self.label)
         for axis, kept in uniform.items():
             if not b.proves_le(b.canonical(extents[axis]), b.canonical(self.shape[kept])):
                 reached = b.less(b.iota(extents[axis]), self.shape[kept])
@@ -60,7 +63,7 @@ def at_least_1d(b: Expansion, x: Node) -> Node:
     return b.reshape(x, x.shape or (1,))
 
 
-def slices(b: Expansion, x: Node, dim: int, index: Node, label: str, policy: str = "reject") -> Selection:
+def slices(b: Expansion, x: Node, dim: int, index: Node, label: str, policy: Policy = Policy.REJECT) -> Selection:
     """Whole slices along one axis, as in `index_select`."""
     require_valid(index.rank <= 1 and index.dtype in dtypes.INDICES)
     axis, extents = axis_of(dim, x.rank), x.shape or (1,)
@@ -71,14 +74,18 @@ def slices(b: Expansion, x: Node, dim: int, index: Node, label: str, policy: str
 def elements(b: Expansion, x: Node, dim: int, index: Node, label: str) -> Selection:
     """One element for each entry of the index, as in `gather`."""
     index = at_least_1d(b, index)
-    return Selection(b, [index], replaced(range(index.rank), axis_of(dim, x.rank), None), index.shape, "reject", label)
+    return Selection(
+        b, [index], replaced(range(index.rank), axis_of(dim, x.rank), None), index.shape, Policy.REJECT, label
+    )
 
 
-def subscripts(b: Expansion, x: Node, indices: Sequence[Node | None], label: str, policy: str = "wrap") -> Selection:
+def subscripts(
+    b: Expansion, x: Node, indices: Sequence[Node | None], label: str, policy: Policy = Policy.WRAP
+) -> Selection:
     """`x[indices]`. The indices' joint shape replaces their axes if those are adjacent, and else comes first."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     if any(index.dtype in MASKS for index in given.values()):
-        raise Unsupported("the number of elements under a boolean mask depends on data")
+        raise Unsupported(Library.BOOLEAN_MASK)
     if not given:
         raise Unsupported("it has no index tensor")
     require_valid(all(index.dtype in dtypes.INDICES for index in given.values()))
@@ -137,4 +144,4 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Node:
-    return subscripts(b, weight, [indices], "embedding", "reject").read(weight)
+    return subscripts(b, weight, [indices], "embedding", Policy.REJECT).read(weight)

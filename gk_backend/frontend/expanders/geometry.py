@@ -10,7 +10,8 @@ from gk_backend.frontend.expanders.promotion import formula, is_number
 from gk_backend.frontend.expanders.reductions import Dims, vector_norm
 from gk_backend.frontend.expanders.terms import Scalar, Term, where
 from gk_backend.frontend.registry import Unsupported, require_valid
-from gk_backend.ir import dtypes
+from gk_backend.ir import dtypes, primitives
+from gk_backend.ir.ops import Policy
 from gk_backend.symbolic import sizes
 
 
@@ -78,8 +79,8 @@ def pdist(x: Term, order: Any = 2) -> Term:
     # Counted from the end, the rows of the upper triangle hold 1, 2, 3, ... pairs.
     back = -Term(b, b.iota(pairs)) + sizes.sub(pairs, 1)
     row = (((back * 8 + 1).to(torch.float64).sqrt() - 1) / 2).to(torch.int64)
-    ends = -row - 1 + last, (row * (row + 1)).map("shift_right", 1) - back + last
+    ends = -row - 1 + last, (row * (row + 1)).map(primitives.SHIFT_RIGHT, 1) - back + last
     first, second = (
-        b.take(x.node, [i.along(0, 2).node], [None, 1], (pairs, x.shape[1]), "skip", "pdist") for i in ends
+        b.take(x.node, [i.along(0, 2).node], [None, 1], (pairs, x.shape[1]), Policy.SKIP, "pdist") for i in ends
     )
     return _distance(Term(b, first), Term(b, second), order)

@@ -8,6 +8,8 @@ from typing import Any
 from gk_backend.frontend.expanders.gathers import Selection, elements
 from gk_backend.frontend.registry import Expansion, expander
 from gk_backend.ir.graph import Node
+from gk_backend.ir.ops import Policy
+from gk_backend.ir.primitives import Combiner
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Shape, Size
 
@@ -44,7 +46,7 @@ def _patches(b: Expansion, image: Shape, *geometry: Sequence[Size]) -> Selection
         counts.append(sizes.add(sizes.floor_div(slack, stride), 1))
         within = b.along(b.mul(b.iota(width), dilation), axis, 4)
         indices.append(b.add(within, b.along(b.sub(b.mul(b.iota(counts[-1]), stride), padding), axis + 2, 4)))
-    return Selection(b, indices, [*range(kept), None, None], (*image[:kept], *widths, *counts), "skip", "unfold")
+    return Selection(b, indices, [*range(kept), None, None], (*image[:kept], *widths, *counts), Policy.SKIP, "unfold")
 
 
 @expander("im2col")
@@ -57,4 +59,4 @@ def max_unpool(b: Expansion, x: Node, indices: Node, size: Sequence[Size], *_: A
     planes = x.shape[: -len(size)]
     x, indices = (b.reshape(node, (*planes, sizes.product(x.shape[-len(size) :]))) for node in (x, indices))
     zeros = b.constant(0, x.dtype, (*planes, sizes.product(size)))
-    return b.reshape(elements(b, zeros, -1, indices, "max_unpool").write("replace", zeros, x), b.result_shape())
+    return b.reshape(elements(b, zeros, -1, indices, "max_unpool").write(Combiner.REPLACE, zeros, x), b.result_shape())

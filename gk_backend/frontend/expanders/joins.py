@@ -10,9 +10,12 @@ import torch
 from gk_backend.frontend.expanders.promotion import checked
 from gk_backend.frontend.expanders.views import converted, exists, slice_start, wrapped
 from gk_backend.frontend.registry import Expansion, Unsupported, expander, require_valid
+from gk_backend.ir import primitives
 from gk_backend.ir.composer import Value, axis_of
 from gk_backend.ir.graph import Node
-from gk_backend.ir.ops import replaced
+from gk_backend.ir.ops import Policy
+from gk_backend.ir.primitives import Combiner
+from gk_backend.ir.spec import replaced
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Size
 
@@ -104,7 +107,7 @@ def _resampled(b: Expansion, x: Node, positions: dict[int, Node], label: str) ->
     """x, read at a row of positions along each of some axes."""
     indices = [b.along(positions[axis], axis, x.rank) for axis in sorted(positions)]
     axes = [None if axis in positions else axis for axis in range(x.rank)]
-    return b.take(x, indices, axes, b.result_shape(), "reject", label) if indices else x
+    return b.take(x, indices, axes, b.result_shape(), Policy.REJECT, label, computed=True) if indices else x
 
 
 def _updated(b: Expansion, base: Node, value: Node, axis: int, start: Size) -> Node:
@@ -145,9 +148,9 @@ def _with_slice(b: Expansion, x: Node, src: Node, axis: int, start: Size | None,
     if step == 1 or src.shape[axis] in (0, 1):
         return _updated(b, x, src, axis, first)
     offset = b.along(b.sub(b.iota(x.shape[axis]), first), axis, x.rank)
-    row = b.map("trunc_div", offset, step)
+    row = b.map(primitives.TRUNC_DIV, offset, step)
     inside = b.bit_and(b.greater_equal(offset, 0), b.less(row, src.shape[axis]))
-    spread = b.take(src, [row], replaced(range(x.rank), axis, None), x.shape, "skip", "slice_scatter")
+    spread = b.take(src, [row], replaced(range(x.rank), axis, None), x.shape, Policy.SKIP, "slice_scatter")
     return b.select(b.bit_and(inside, b.equal(b.mul(row, step), offset)), b.cast(spread, x.dtype), x)
 
 
@@ -160,7 +163,9 @@ def select_scatter(b: Expansion, x: Node, src: Node, dim: int, index: Size) -> N
     if exists(b, index, x.shape[axis]):
         return _updated(b, x, row, axis, wrapped(b, index, x.shape[axis]))
     axes = replaced(range(x.rank), axis, None)
-    return b.scatter("replace", x, row, [b.constant(index, torch.int64)], axes, "wrap", "select", unique=True)
+    return b.scatter(
+        Combiner.REPLACE, x, row, [b.constant(index, torch.int64)], axes, Policy.WRAP, "select", unique=True
+    )
 
 
 @expander("diagonal_scatter")
@@ -171,7 +176,7 @@ def diagonal_scatter(b: Expansion, x: Node, src: Node, offset: int = 0, dim1: in
     _require_shape(b, src, [*(n for axis, n in enumerate(x.shape) if axis not in plane), _positive_part(b, length)])
     row, column = (b.along(b.iota(x.shape[axis]), axis, x.rank) for axis in plane)
     axes = [*(axis for axis in range(x.rank) if axis not in plane), None]
-    spread = b.take(src, [row if offset >= 0 else column], axes, x.shape, "skip", "diagonal_scatter")
+    spread = b.take(src, [row if offset >= 0 else column], axes, x.shape, Policy.SKIP, "diagonal_scatter")
     return b.select(b.equal(b.add(row, offset), column), b.cast(spread, x.dtype), x)
 
 

@@ -12,8 +12,10 @@ import torch
 from gk_backend.frontend.expanders.promotion import checked, common_dtype, operand, term
 from gk_backend.frontend.expanders.terms import Term, where
 from gk_backend.frontend.registry import Expansion, Unsupported, expander
+from gk_backend.ir import primitives
 from gk_backend.ir.composer import Value
 from gk_backend.ir.graph import Node
+from gk_backend.ir.primitives import PRIMITIVES, Primitive
 
 _COMPARISONS: dict[str, Callable[..., Term]] = {
     "eq": Term.eq,
@@ -26,16 +28,20 @@ _COMPARISONS: dict[str, Callable[..., Term]] = {
     "isinf": lambda x: _equals_infinity(x.abs(), math.inf),
     "isposinf": lambda x: _equals_infinity(x, math.inf),
     "isneginf": lambda x: _equals_infinity(x, -math.inf),
-    "signbit": lambda x: (x.like(1).map("copysign", x) if x.floating else x) < 0,
+    "signbit": lambda x: (x.like(1).map(primitives.COPYSIGN, x) if x.floating else x) < 0,
 }
 
 #: Their operands have the result's dtype, which for the logical ops is bool.
 _BIT_OPS = {
-    **{f"{family}_{op}": f"bit_{op}" for family in ("bitwise", "logical") for op in ("and", "or", "xor", "not")},
-    "bitwise_left_shift": "shift_left",
-    "bitwise_right_shift": "shift_right",
-    "__lshift__": "shift_left",
-    "__rshift__": "shift_right",
+    **{
+        f"{family}_{op}": PRIMITIVES[f"bit_{op}"]
+        for family in ("bitwise", "logical")
+        for op in ("and", "or", "xor", "not")
+    },
+    "bitwise_left_shift": primitives.SHIFT_LEFT,
+    "bitwise_right_shift": primitives.SHIFT_RIGHT,
+    "__lshift__": primitives.SHIFT_LEFT,
+    "__rshift__": primitives.SHIFT_RIGHT,
 }
 
 
@@ -51,9 +57,9 @@ def _comparison(compare: Callable[..., Term]) -> Callable[..., Node]:
     return expand
 
 
-def _bit_op(op: str) -> Callable[..., Node]:
+def _bit_op(op: Primitive) -> Callable[..., Node]:
     def expand(b: Expansion, *values: Value) -> Node:
-        if b.result_dtype().is_floating_point or (op.startswith("shift") and b.result_dtype() == torch.bool):
+        if b.result_dtype() not in op.dtypes:
             raise Unsupported("the operands are not integers")
         return b.map(op, *(term(b, value, b.result_dtype()).node for value in values))
 

@@ -10,6 +10,7 @@ from gk_backend.frontend.expanders.promotion import formula, operand, results, t
 from gk_backend.frontend.expanders.terms import Scalar, Term, positions, where
 from gk_backend.frontend.registry import Expansion, Unsupported, expander
 from gk_backend.ir.graph import Node
+from gk_backend.ir.ops import Policy
 from gk_backend.symbolic.sizes import Size
 
 NONE, MEAN, SUM = range(3)
@@ -90,7 +91,7 @@ def binary_cross_entropy(x: Term, target: Term, weight: Term | None = None, redu
     # A probability outside [0, 1] is an error in eager. Here it becomes an index that is out of range.
     valid = (x >= 0) & (x <= 1) & (target >= 0) & (target <= 1)
     b, label = x.b, "binary_cross_entropy (a probability is outside [0, 1])"
-    zero = b.take(b.iota(1), [(~valid).to(torch.int32).node], [None], valid.shape, "reject", label)
+    zero = b.take(b.iota(1), [(~valid).to(torch.int32).node], [None], valid.shape, Policy.REJECT, label)
     loss = (target - 1) * clamped((-x).log1p(), -100) - target * clamped(x.log(), -100) + term(b, zero, x.dtype)
     return _reduced(loss if weight is None else loss * weight, reduction)
 
@@ -118,7 +119,7 @@ def _targets(b: Expansion, x: Node, target: Node, ignored: Size) -> tuple[Term, 
 
 def _at_class(b: Expansion, table: Node, axis: int, classes: Term) -> Term:
     axes = [None if position == axis else position for position in range(table.rank)]
-    return operand(b, b.take(table, [classes.node], axes, classes.shape, "reject", "nll_loss"), table.dtype)
+    return operand(b, b.take(table, [classes.node], axes, classes.shape, Policy.REJECT, "nll_loss"), table.dtype)
 
 
 @expander("nll_loss_forward", "nll_loss2d_forward")

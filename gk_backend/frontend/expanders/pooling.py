@@ -11,12 +11,15 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from gk_backend.base.causes import Library
 from gk_backend.frontend.expanders.promotion import formula, operand
 from gk_backend.frontend.expanders.terms import Term, positions, where
 from gk_backend.frontend.registry import Expansion, Unsupported, expander, require_valid
-from gk_backend.ir import dtypes
+from gk_backend.ir import dtypes, primitives
 from gk_backend.ir.graph import Node
-from gk_backend.ir.ops import replaced
+from gk_backend.ir.ops import Policy
+from gk_backend.ir.primitives import Combiner
+from gk_backend.ir.spec import replaced
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Shape, Size
 
@@ -41,7 +44,7 @@ class _Slide(NamedTuple):
 
     def first_inside(self, x: Term) -> Term:
         start = self.starts(x)
-        phase = 0 if self.dilation == 1 else (start + self.padding * self.dilation).map("fmod", self.dilation)
+        phase = 0 if self.dilation == 1 else (start + self.padding * self.dilation).map(primitives.FMOD, self.dilation)
         return start.maximum(phase)
 
 
@@ -55,7 +58,7 @@ def _slides(
     axes = pooled_axes(x)
     settings = [_for_each(axes, numbers) for numbers in (window, stride or window, padding, dilation)]
     if not all(isinstance(number, int) for numbers in settings for number in numbers):
-        raise Unsupported("the window is known only at run time")
+        raise Unsupported(Library.RUN_TIME_ARGUMENT, "the window")
     if math.prod(settings[0]) > _LARGEST_UNROLLED_WINDOW:
         raise Unsupported(f"the window has more than {_LARGEST_UNROLLED_WINDOW} elements")
     return [
@@ -98,7 +101,7 @@ def max_pool(
     """The first of equal maxima wins, but the last NaN."""
     x = operand(b, image, image.dtype)
     slides = _slides(x, b.result_shape(), window, stride, padding, dilation, ceil_mode)
-    lowest, steps = dtypes.identity("max", x.dtype), sizes.dense_strides(x.shape[slides[0].axis :])
+    lowest, steps = dtypes.identity(Combiner.MAX, x.dtype), sizes.dense_strides(x.shape[slides[0].axis :])
     best, within = x.like(lowest), Term(b, b.constant(-1, torch.int64))
     for offsets, tap in _taps(x, slides, lowest):
         wins, offset = (tap > best) | tap.is_nan(), reduce(sizes.add, map(sizes.mul, offsets, steps))
@@ -120,7 +123,7 @@ def max_pool_backward(b: Expansion, grad: Node, image: Node, *arguments: Any) ->
     zeros, grad, winners = (
         b.reshape(x, (*x.shape[:first], sizes.product(x.shape[first:]))) for x in (zeros, grad, arguments[-1])
     )
-    total = b.scatter("sum", zeros, grad, [winners], (*range(first), None), "reject", "max_pool_backward")
+    total = b.scatter(Combiner.SUM, zeros, grad, [winners], (*range(first), None), Policy.REJECT, "max_pool_backward")
     return b.reshape(total, image.shape)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import sympy
 import torch
 
+from gk_backend.base.causes import Library
 from gk_backend.frontend.expanders.terms import Term
 from gk_backend.frontend.registry import Expansion, Function, Unsupported, expander
 from gk_backend.ir import dtypes
@@ -52,7 +53,7 @@ def checked(b: Expansion, value: Any, dtype: torch.dtype) -> Any:
         if b.proves_le(low, value) and b.proves_le(value, high):
             return value
         if dtype != torch.int32:
-            raise Unsupported(f"a number that is known only at run time may not fit in {dtypes.name(dtype)}")
+            raise Unsupported(Library.RUN_TIME_ARGUMENT, f"a number that must fit in {dtypes.name(dtype)}")
         # Sizes often bound int32 indices, and almost always fit, so those ops stay fused.
         room = sizes.minimum(sizes.sub(high + 1, value), sizes.sub(value, low - 1))
         b.require_nonzero(sizes.maximum(room, 0), "a value cannot be converted to int32 without overflow")

@@ -10,18 +10,20 @@ from gk_backend.frontend.expanders.gathers import MASKS, Selection, at_least_1d,
 from gk_backend.frontend.expanders.promotion import checked
 from gk_backend.frontend.expanders.views import converted
 from gk_backend.frontend.registry import Expansion, Unsupported, expander, require_valid
-from gk_backend.ir import dtypes
+from gk_backend.ir import dtypes, primitives
 from gk_backend.ir.composer import Value
 from gk_backend.ir.folding import fill_value
 from gk_backend.ir.graph import Node
+from gk_backend.ir.ops import Policy
+from gk_backend.ir.primitives import Combiner
 from gk_backend.symbolic.sizes import Shape, Size
 
 #: The combiner behind each name that PyTorch has for a reduction.
 COMBINER_OF = {
-    **dict.fromkeys(("sum", "add", "mean"), "sum"),
-    **dict.fromkeys(("prod", "multiply"), "prod"),
-    **dict.fromkeys(("amax", "max"), "max"),
-    **dict.fromkeys(("amin", "min"), "min"),
+    **dict.fromkeys(("sum", "add", "mean"), Combiner.SUM),
+    **dict.fromkeys(("prod", "multiply"), Combiner.PROD),
+    **dict.fromkeys(("amax", "max"), Combiner.MAX),
+    **dict.fromkeys(("amin", "min"), Combiner.MIN),
 }
 
 
@@ -46,7 +48,7 @@ def _quotient(b: Expansion, total: Node, count: Node) -> Node:
         return b.div(total, b.cast(count, total.dtype))
     wide = b.widen(total)
     count = b.cast(count, wide.dtype)
-    truncated = b.map("trunc_div", wide, count)
+    truncated = b.map(primitives.TRUNC_DIV, wide, count)
     return b.cast(b.sub(truncated, b.cast(b.less(wide, b.mul(truncated, count)), wide.dtype)), total.dtype)
 
 
@@ -68,7 +70,7 @@ def index_add(b: Expansion, x: Node, dim: int, index: Node, source: Node, alpha:
         source = source if alpha == 1 else b.bit_and(source, converted(b, alpha, torch.bool))
     elif alpha != 1:
         source = b.mul(source, converted(b, checked(b, alpha, x.dtype), x.dtype))
-    return where.write("sum", x, source)
+    return where.write(Combiner.SUM, x, source)
 
 
 @expander("index_reduce.default")
@@ -82,14 +84,14 @@ def index_reduce(
 @expander("index_copy.default")
 def index_copy(b: Expansion, x: Node, dim: int, index: Node, source: Node) -> Node:
     require_valid(index.dtype == torch.int64)
-    return _slices_for(b, x, dim, index, source, "index_copy").write("replace", x, source)
+    return _slices_for(b, x, dim, index, source, "index_copy").write(Combiner.REPLACE, x, source)
 
 
 @expander("index_fill.int_Scalar", "index_fill.int_Tensor")
 def index_fill(b: Expansion, x: Node, dim: int, index: Node, value: Value) -> Node:
     require_valid(index.dtype == torch.int64)
     fill = converted(b, checked(b, value, x.dtype), x.dtype)
-    return slices(b, x, dim, index, "index_fill", "wrap").write("replace", x, fill)
+    return slices(b, x, dim, index, "index_fill", Policy.WRAP).write(Combiner.REPLACE, x, fill)
 
 
 def _scatter_elements(
@@ -100,7 +102,11 @@ def _scatter_elements(
     where, values = elements(b, x, dim, index, label), converted(b, checked(b, src, x.dtype), x.dtype)
     for axis in range(values.rank):  # the source may be larger than the index
         values = b.narrow(values, axis, 0, where.shape[axis])
-    return where.write("replace", x, values) if reduce is None else _reduced(b, where, reduce, x, values, include_self)
+    return (
+        where.write(Combiner.REPLACE, x, values)
+        if reduce is None
+        else _reduced(b, where, reduce, x, values, include_self)
+    )
 
 
 @expander("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce")
@@ -136,7 +142,7 @@ def index_put(
         if accumulate:
             values = b.bit_or(x, values) if x.dtype == torch.bool else b.add(x, values)
         return b.select(mask, values, x)
-    return subscripts(b, x, indices, "index_put").write("sum" if accumulate else "replace", x, values)
+    return subscripts(b, x, indices, "index_put").write(Combiner.SUM if accumulate else Combiner.REPLACE, x, values)
 
 
 @expander("put.default")
@@ -144,14 +150,16 @@ def put(b: Expansion, x: Node, index: Node, source: Node, accumulate: bool = Fal
     require_valid(source.dtype == x.dtype and index.dtype == torch.int64)
     _require_unbroadcast((source.numel,), (index.numel,))
     row, index, source = (b.reshape(node, [node.numel]) for node in (x, index, source))
-    return b.reshape(subscripts(b, row, [index], "put").write("sum" if accumulate else "replace", row, source), x.shape)
+    return b.reshape(
+        subscripts(b, row, [index], "put").write(Combiner.SUM if accumulate else Combiner.REPLACE, row, source), x.shape
+    )
 
 
 @expander("_unsafe_masked_index_put_accumulate")
 def masked_index_put(b: Expansion, x: Node, mask: Node, indices: Sequence[Node | None], values: Node) -> Node:
     if 0 in x.shape:
         return x
-    return subscripts(b, x, clamped(b, x, indices), "index_put").write("sum", x, values, mask)
+    return subscripts(b, x, clamped(b, x, indices), "index_put").write(Combiner.SUM, x, values, mask)
 
 
 @expander("embedding_dense_backward.default")
@@ -159,7 +167,7 @@ def embedding_backward(
     b: Expansion, grad: Node, indices: Node, num_weights: Size, padding_idx: Size, scale_grad_by_freq: bool
 ) -> Node:
     zeros = b.constant(0, dtypes.wide(grad.dtype), (num_weights, grad.shape[-1]))
-    rows = subscripts(b, zeros, [at_least_1d(b, indices)], "embedding_backward", "reject")
+    rows = subscripts(b, zeros, [at_least_1d(b, indices)], "embedding_backward", Policy.REJECT)
     wanted = None if b.proves_le(padding_idx, -1) else b.not_equal(rows.indices[0], padding_idx)
-    total = rows.write("sum", zeros, b.widen(grad), wanted)
+    total = rows.write(Combiner.SUM, zeros, b.widen(grad), wanted)
     return _quotient(b, total, b.maximum(rows.count(zeros.shape), 1)) if scale_grad_by_freq else total

@@ -6,13 +6,17 @@ from typing import Any
 
 import torch
 
+from gk_backend.base.causes import Library
 from gk_backend.frontend.expanders.gathers import subscripts
 from gk_backend.frontend.expanders.promotion import common_dtype, operand, results, term
 from gk_backend.frontend.expanders.scans import running
 from gk_backend.frontend.expanders.terms import Term, where
 from gk_backend.frontend.registry import Expansion, Unsupported, expander, require_valid
+from gk_backend.ir import primitives
 from gk_backend.ir.composer import Value
 from gk_backend.ir.graph import Node
+from gk_backend.ir.ops import Policy
+from gk_backend.ir.primitives import Combiner
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Size
 
@@ -27,12 +31,12 @@ def searchsorted(b: Expansion, table: Node, x: Value, *, right: bool = False, **
     if options.get("sorter") or side not in (None, "right", "right" if right else "left") or dtype == torch.bool:
         raise Unsupported("only a direct search among numbers is expanded")
     if not table.rank or not isinstance(length := table.shape[-1], int):
-        raise Unsupported("the number of steps in the search is known only at run time")
+        raise Unsupported(Library.RUN_TIME_ARGUMENT, "the number of steps in the search")
     shape, wanted = b.result_shape(), operand(b, x, dtype)
     low, high = (term(b, bound, torch.int64).expand(shape) for bound in (0, length))
     for _ in range(length.bit_length()):
-        middle = (low + high).map("shift_right", 1)
-        probe = b.take(table, [middle.node], [*range(table.rank - 1), None], shape, "skip", "searchsorted")
+        middle = (low + high).map(primitives.SHIFT_RIGHT, 1)
+        probe = b.take(table, [middle.node], [*range(table.rank - 1), None], shape, Policy.SKIP, "searchsorted")
         found = operand(b, probe, dtype)
         above = (found > wanted if right or side == "right" else found >= wanted) | low.eq(high)
         low, high = where(above, low, middle + 1), where(above, middle, high)
@@ -58,7 +62,7 @@ def isin(b: Expansion, x: Node, among: Node, *, assume_unique: bool = False, inv
 def _ranks(b: Expansion, mask: Node) -> tuple[Term, Term]:
     """A mask as one row, and the number of true elements before each that is true."""
     row = term(b, mask, torch.bool).reshape([mask.numel])
-    return row, running("sum", row.to(torch.int64), 0) - 1
+    return row, running(Combiner.SUM, row.to(torch.int64), 0) - 1
 
 
 @expander("masked_scatter")
@@ -68,7 +72,7 @@ def masked_scatter(b: Expansion, x: Node, mask: Node, source: Node) -> Node:
         raise Unsupported("the source may be empty")
     shape, supply = b.result_shape(), b.reshape(source, [source.numel])
     chosen, rank = _ranks(b, b.broadcast_to(mask, shape))
-    values = subscripts(b, supply, [where(chosen, rank, 0).node], "masked_scatter", "reject").read(supply)
+    values = subscripts(b, supply, [where(chosen, rank, 0).node], "masked_scatter", Policy.REJECT).read(supply)
     return b.select(mask, b.reshape(values, shape), x)
 
 
@@ -78,7 +82,12 @@ def nonzero_static(b: Expansion, x: Node, *, size: Size, fill_value: int = -1) -
         raise Unsupported("there are no positions to list")
     chosen, rank = _ranks(b, x)
     absent, every = b.constant(-1, torch.int64, [size]), b.iota(x.numel)
-    found = b.scatter("replace", absent, every, [rank.node], [None], "skip", "nonzero_static", chosen.node, unique=True)
+    found = b.scatter(
+        Combiner.REPLACE, absent, every, [rank.node], [None], Policy.SKIP, "nonzero_static", chosen.node, unique=True
+    )
     flat, steps = Term(b, found).along(0, 2), sizes.dense_strides(x.shape)
-    columns = (flat.map("trunc_div", step).map("fmod", extent) for step, extent in zip(steps, x.shape, strict=True))
+    columns = (
+        flat.map(primitives.TRUNC_DIV, step).map(primitives.FMOD, extent)
+        for step, extent in zip(steps, x.shape, strict=True)
+    )
     return b.concat([where(flat < 0, fill_value, column).node for column in columns], 1)

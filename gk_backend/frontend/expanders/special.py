@@ -12,6 +12,7 @@ from gk_backend.frontend.expanders.promotion import formula
 from gk_backend.frontend.expanders.series import on_half_line, on_interval
 from gk_backend.frontend.expanders.terms import Term, where
 from gk_backend.frontend.registry import Unsupported
+from gk_backend.ir import primitives
 
 _HIGHEST_POLYGAMMA = 6
 #: Minus the logarithm of the least float32.
@@ -65,14 +66,14 @@ def mvlgamma(x: Term, p: int) -> Term:
     if not isinstance(p, int) or not 1 <= p <= 16:
         raise Unsupported("only 1 to 16 dimensions are unrolled")
     dtype = x.b.result_dtype()
-    parts = ((x - i / 2).rounded(dtype).map("lgamma").rounded(dtype) for i in range(p))
+    parts = ((x - i / 2).rounded(dtype).map(primitives.LGAMMA).rounded(dtype) for i in range(p))
     return sum(parts, x.like(p * (p - 1) * math.log(math.pi) / 4))
 
 
 def _cot_pi(x: Term) -> Term:
     """Both angles are reduced exactly, so the result is accurate at its poles and at its zeros."""
-    rest = x - x.map("round")
-    return ((0.5 - rest.abs()) * math.pi).map("sin") / (rest * math.pi).map("sin")
+    rest = x - x.map(primitives.ROUND)
+    return ((0.5 - rest.abs()) * math.pi).map(primitives.SIN) / (rest * math.pi).map(primitives.SIN)
 
 
 @formula("digamma")
@@ -93,7 +94,7 @@ def polygamma(n: int, x: Term) -> Term:
     rest = on_half_line(lambda v: torch.special.zeta(n + 1, v + 1) * (v + 1) ** n, y, 2)
     size = (repeated_product(1 / y, n + 1) + rest * repeated_product(1 / (y + 1), n)) * math.factorial(n)
     if n == 1:  # eager does not reduce this angle, so its poles are finite
-        return where(x < 0, repeated_product(math.pi / (x * math.pi).map("sin"), 2) - size, size)
+        return where(x < 0, repeated_product(math.pi / (x * math.pi).map(primitives.SIN), 2) - size, size)
     cot = derivative = sympy.Poly(sympy.Symbol("cot"))
     for _ in range(n):
         derivative = -(1 + cot**2) * derivative.diff()

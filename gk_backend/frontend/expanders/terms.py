@@ -11,19 +11,21 @@ import torch
 
 from gk_backend.frontend.registry import Expansion
 from gk_backend.ir import dtypes
+from gk_backend.ir import primitives as p
 from gk_backend.ir.composer import Value
 from gk_backend.ir.graph import Node
+from gk_backend.ir.primitives import Combiner, Primitive
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Shape, Size
 
 Scalar: TypeAlias = "Term | dtypes.Number | sympy.Expr"
 
 
-def _unary(op: str) -> Callable[[Term], Term]:
+def _unary(op: Primitive) -> Callable[[Term], Term]:
     return lambda x: x.map(op)
 
 
-def _binary(op: str, swap: bool = False) -> Callable[[Term, Scalar], Term]:
+def _binary(op: Primitive, swap: bool = False) -> Callable[[Term, Scalar], Term]:
     return lambda x, y: x.like(y).map(op, x) if swap else x.map(op, y)
 
 
@@ -34,13 +36,13 @@ class Term:
     b: Expansion
     node: Node
 
-    __add__, __sub__, __mul__, __truediv__ = map(_binary, ("add", "sub", "mul", "div"))
-    __radd__, __rmul__, __rsub__, __rtruediv__ = __add__, __mul__, _binary("sub", True), _binary("div", True)
-    __lt__, __le__, eq, ne = map(_binary, ("less", "less_equal", "equal", "not_equal"))
-    __gt__, __ge__ = _binary("less", True), _binary("less_equal", True)
-    __and__, __or__, __xor__, maximum, minimum = map(_binary, ("bit_and", "bit_or", "bit_xor", "maximum", "minimum"))
-    __neg__, __invert__, abs, sqrt, floor = map(_unary, ("neg", "bit_not", "abs", "sqrt", "floor"))
-    exp, expm1, log, log1p, tanh, erf = map(_unary, ("exp", "expm1", "log", "log1p", "tanh", "erf"))
+    __add__, __sub__, __mul__, __truediv__ = map(_binary, (p.ADD, p.SUB, p.MUL, p.DIV))
+    __radd__, __rmul__, __rsub__, __rtruediv__ = __add__, __mul__, _binary(p.SUB, True), _binary(p.DIV, True)
+    __lt__, __le__, eq, ne = map(_binary, (p.LESS, p.LESS_EQUAL, p.EQUAL, p.NOT_EQUAL))
+    __gt__, __ge__ = _binary(p.LESS, True), _binary(p.LESS_EQUAL, True)
+    __and__, __or__, __xor__, maximum, minimum = map(_binary, (p.BIT_AND, p.BIT_OR, p.BIT_XOR, p.MAXIMUM, p.MINIMUM))
+    __neg__, __invert__, abs, sqrt, floor = map(_unary, (p.NEG, p.BIT_NOT, p.ABS, p.SQRT, p.FLOOR))
+    exp, expm1, log, log1p, tanh, erf = map(_unary, (p.EXP, p.EXPM1, p.LOG, p.LOG1P, p.TANH, p.ERF))
 
     def __bool__(self) -> bool:
         raise TypeError("the value of a term is not known until the graph runs")
@@ -61,7 +63,7 @@ class Term:
     def floating(self) -> bool:
         return self.dtype in dtypes.FLOATS
 
-    def map(self, op: str, *others: Scalar) -> Term:
+    def map(self, op: Primitive, *others: Scalar) -> Term:
         return Term(self.b, self.b.map(op, self.node, *map(_value, others)))
 
     def like(self, value: Scalar) -> Term:
@@ -76,7 +78,7 @@ class Term:
         return self.to(dtype).to(self.dtype)
 
     def is_nan(self) -> Term:
-        return self.map("is_nan") if self.floating else Term(self.b, self.b.constant(False, torch.bool, self.shape))
+        return self.map(p.IS_NAN) if self.floating else Term(self.b, self.b.constant(False, torch.bool, self.shape))
 
     def reshape(self, shape: Sequence[Size]) -> Term:
         return Term(self.b, self.b.reshape(self.node, shape))
@@ -90,12 +92,12 @@ class Term:
     def along(self, axis: int, rank: int) -> Term:
         return Term(self.b, self.b.along(self.node, axis, rank))
 
-    def reduce(self, combiner: str, axes: Sequence[int]) -> Term:
+    def reduce(self, combiner: Combiner, axes: Sequence[int]) -> Term:
         """The reduced axes stay, with size 1. No axes means none."""
         return Term(self.b, self.b.reduce(combiner, self.node, axes, keep_dims=True)) if axes else self
 
     def sum(self, axes: Sequence[int]) -> Term:
-        return self.reduce("sum", axes)
+        return self.reduce(Combiner.SUM, axes)
 
     def mean(self, axes: Sequence[int]) -> Term:
         return self.sum(axes) / self.count(axes)

@@ -12,7 +12,8 @@ from gk_backend.compat import single_hit
 from gk_backend.frontend.registry import Expansion, Unsupported, expander
 from gk_backend.ir.composer import Value, axis_of
 from gk_backend.ir.graph import Node
-from gk_backend.ir.ops import replaced
+from gk_backend.ir.ops import Policy
+from gk_backend.ir.spec import replaced
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Size
 
@@ -78,7 +79,7 @@ def view_as_dtype(b: Expansion, x: Node, dtype: torch.dtype) -> Node:
         raise Unsupported("the two dtypes differ in width")
     if dtype == torch.bool != x.dtype:
         raise Unsupported("a byte need not be 0 or 1")
-    return b.cast(x, dtype) if x.dtype == torch.bool else b.node("bitcast", [x], dtype=dtype)
+    return b.cast(x, dtype) if x.dtype == torch.bool else b.bitcast(x, dtype)
 
 
 @expander(*with_copies("expand"))
@@ -124,7 +125,7 @@ def select(b: Expansion, x: Node, dim: int, index: Size) -> Node:
         row = b.narrow(x, axis, wrapped(b, index, x.shape[axis]), 1)
     else:
         axes, shape = replaced(range(x.rank), axis, None), replaced(x.shape, axis, 1)
-        row = b.take(x, [b.constant(index, torch.int64)], axes, shape, "wrap", "select")
+        row = b.take(x, [b.constant(index, torch.int64)], axes, shape, Policy.WRAP, "select")
     return b.reshape(row, b.result_shape())
 
 
@@ -151,7 +152,7 @@ def diagonal(b: Expansion, x: Node, offset: int = 0, dim1: int = 0, dim2: int = 
     others = [axis for axis in range(x.rank) if axis not in starts]
     indices = [b.add(b.iota(shape[-1]), starts[axis]) for axis in sorted(starts)]
     axes = [others.index(axis) if axis in others else None for axis in range(x.rank)]
-    return b.take(x, indices, axes, shape, "reject", "diagonal")
+    return b.take(x, indices, axes, shape, Policy.REJECT, "diagonal", computed=True)
 
 
 @expander(*with_copies("unfold"))
@@ -161,7 +162,7 @@ def unfold(b: Expansion, x: Node, dimension: int, size: Size, step: Size) -> Nod
         return b.broadcast_to(x, shape)
     window_start = b.along(b.mul(b.iota(shape[axis]), step), axis, len(shape))
     axes = replaced(range(x.rank), axis, None)
-    return b.take(x, [b.add(window_start, b.iota(size))], axes, shape, "reject", "unfold")
+    return b.take(x, [b.add(window_start, b.iota(size))], axes, shape, Policy.REJECT, "unfold", computed=True)
 
 
 @expander("flip")

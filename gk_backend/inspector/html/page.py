@@ -11,7 +11,7 @@ from itertools import pairwise
 import jinja2
 from markupsafe import Markup, escape
 
-from gk_backend.base.context import Decision
+from gk_backend.base.decisions import Decision
 from gk_backend.inspector import memory, quantities
 from gk_backend.inspector.html import code, lifetimes
 from gk_backend.inspector.html.drawing import Drawing
@@ -22,8 +22,6 @@ from gk_backend.symbolic import sizes
 
 #: Neighbours differ well, and none is the red of a failure.
 HUES = (215, 150, 32, 280, 180, 330, 85, 250, 52, 200)
-#: The pass that a stage of the decision log belongs to, where their names differ.
-_PASS_OF_STAGE = {"updates": "absorb_updates", "inline": "partition", "merge": "partition"}
 
 
 def report_html(report: ReportData) -> str:
@@ -82,7 +80,7 @@ class _GraphView:
         """Each symbolic size, the input that gives it, and its value at the first call."""
         given = [(value, self.flow.inputs[value.name].name) for value in self.program.inputs]
         places = [(n, f"{name}.shape[{axis}]") for value, name in given for axis, n in enumerate(value.shape)]
-        places += [(value.attrs["size"], name) for value, name in given if "size" in value.attrs]
+        places += [(value.size, name) for value, name in given if value.size is not None]
         found = {size: place for size, place in reversed(places) if getattr(size, "is_Symbol", False)}
         return [(str(size), found[size], sizes.hint(size, self.program.hints)) for size in sorted(found, key=str)]
 
@@ -114,13 +112,12 @@ class _GraphView:
     def passes(self) -> list[_Pass]:
         by_pass: dict[str, list[Decision]] = {}
         for decision in self.graph.decisions:
-            by_pass.setdefault(_PASS_OF_STAGE.get(decision.stage, decision.stage), []).append(decision)
+            by_pass.setdefault(decision.rule.phase, []).append(decision)
         found, before = [], ""
         for name in dict.fromkeys([*self.graph.texts, *by_pass]):
             after = self.graph.texts.get(name, before)
             lines, change = code.diff(before, after)
-            # Without their numbers, the names in a repeated layer are alike.
-            verdicts = Counter((d.verdict, re.sub(r"\bt\d+_|_\d+", "", d.reason)) for d in by_pass.get(name, ()))
+            verdicts = Counter((d.verdict, d.clause) for d in by_pass.get(name, ()))
             found.append(_Pass(name, change, code.excerpt(lines), verdicts))
             before = after
         return found

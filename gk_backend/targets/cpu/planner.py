@@ -10,6 +10,7 @@ import torch
 
 from gk_backend.base.errors import CompileError, warn_once
 from gk_backend.compat.tensors import empty_cpu
+from gk_backend.ir.ops import Policy
 from gk_backend.runtime.plans import Plan, plan_by_sorting, require_room
 from gk_backend.targets.cpu.printing.expressions import STORAGE
 from gk_backend.targets.cpu.toolchain import find_toolchain
@@ -42,7 +43,7 @@ class NativePlanner:
         """A failure is reported by the first call."""
         _built(index, result)
 
-    def __call__(self, index: torch.Tensor, count: int, policy: str, label: str, dtype: torch.dtype) -> Plan:
+    def __call__(self, index: torch.Tensor, count: int, policy: Policy, label: str, dtype: torch.dtype) -> Plan:
         native = _built(index.dtype, dtype)
         if isinstance(native, CompileError):
             if self.strict:
@@ -52,7 +53,7 @@ class NativePlanner:
         require_room(index, dtype)
         edges = index.numel()
         offsets, order = empty_cpu((count + 1,), (1,), dtype), empty_cpu((edges,), (1,), dtype)
-        wrap = count if policy == "wrap" else 0
+        wrap = count if policy is Policy.WRAP else 0
         shares = max(1, min(torch.get_num_threads(), edges // max(FEWEST_SHARED_EDGES, 2 * count)))
         spare = empty_cpu(((shares - 1) * count,), (1,), dtype)
         bad = native(

@@ -48,7 +48,7 @@ def test_primitives(dtype):
     values = {name: s.op(name, *loads[: row.arity]) for name, row in PRIMITIVES.items() if dtype in row.dtypes}
     for name, got in evaluated(s, i, operands, {name: (value, value.dtype) for name, value in values.items()}).items():
         defined = b != 0 if name in ("trunc_div", "fmod") and dtype in dtypes.INTEGERS else slice(None)
-        reference = rounded_sqrt if name == "sqrt" else PRIMITIVES[name].reference
+        reference = rounded_sqrt if name == "sqrt" else PRIMITIVES[name].function
         want = reference(*(x[defined] for x in operands[: PRIMITIVES[name].arity]))
         if name in INEXACT or name in ("maximum", "minimum") or (name, dtype) == ("fma", torch.float64):
             assert_close(got[defined], want, equal_nan=True, msg=lambda text, name=name: f"{name}: {text}")

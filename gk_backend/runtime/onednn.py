@@ -1,35 +1,21 @@
-"""Send large float32 matrix products on a CPU to the faster of PyTorch's two libraries.
-
-Eager always calls BLAS, but on some processors oneDNN, which PyTorch also ships, takes half the time. The two
-round differently, so no timing may choose between them.
-"""
+"""Matrix products in oneDNN. A call whose sizes or settings have come to rule that out goes to BLAS, as in eager."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
 
 import torch
 from torch.backends import mkldnn
 
 from gk_backend.compat.operators import onednn_linear
-
-#: Multiply-adds from which a product outweighs oneDNN's set-up.
-LARGE = 1 << 22
-
-
-@cache
-def _onednn_is_faster() -> bool:
-    """MKL leaves AVX-512 unused on AMD's processors. That matters from Zen 5 on, the first of them with AVX-VNNI."""
-    processor, has_both = torch.cpu.get_capabilities(), torch.backends.mkl.is_available() and mkldnn.is_available()
-    return has_both and all(processor.get(feature) for feature in ("sse4a", "avx512_f", "avx_vnni"))  # SSE4a is AMD's
+from gk_backend.program.libraries import LARGE
 
 
 def _suits(a: torch.Tensor, b: torch.Tensor) -> bool:
     if a.numel() * b.size(1) < LARGE or torch.are_deterministic_algorithms_enabled():
         return False
     dense = all(x.is_contiguous() or x.t().is_contiguous() for x in (a, b))
-    return dense and bool(mkldnn.enabled) and _onednn_is_faster()
+    return dense and bool(mkldnn.enabled)
 
 
 def mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -47,4 +33,4 @@ def addmm(bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return torch.addmm(bias, a, b)
 
 
-PRODUCTS: dict[str, Callable[..., torch.Tensor]] = {"aten.mm.default": mm, "aten.addmm.default": addmm}
+PRODUCTS: dict[object, Callable[..., torch.Tensor]] = {"aten.mm.default": mm, "aten.addmm.default": addmm}

@@ -1,0 +1,195 @@
+"""Why the compiler did a thing, or did not. Code names a cause; its words stand here alone, and nothing reads them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, unique
+
+
+class Cause(Enum):
+    """A member is a clause that can follow "because", and perhaps what the user could change."""
+
+    def __init__(self, clause: str, advice: str = "") -> None:
+        self.clause, self.advice = clause, advice
+
+
+@dataclass(frozen=True)
+class Reason:
+    cause: Cause
+    detail: str = ""  # fills the gap in a clause that has one
+
+    def __str__(self) -> str:
+        return self.cause.clause.format(self.detail)
+
+
+_KEEP_SIZES = "To keep sizes fixed, mask with `torch.where` instead of selecting elements."
+_PLAIN_TENSORS = "Use dense tensors of real numbers on a CPU or a CUDA device."
+_DEFAULT_LEVEL = "Use the default `opt_level`."
+_ONE_DEVICE = "Move the tensors to one device before the call."
+_ENABLE_PASS = "Take the pass out of `disable_passes`."
+
+
+@unique
+class Library(Cause):
+    """Why an op runs outside the generated kernels."""
+
+    # The options
+    NO_KERNELS = "opt_level is 0", _DEFAULT_LEVEL
+    ONLY_ELEMENTWISE = "opt_level 1 fuses only elementwise ops", _DEFAULT_LEVEL
+    DISABLED_OP = "it is listed in disable_ops", "Take it out of `disable_ops`."
+    DISABLED_SCATTERS = "segment_atomic_add is listed in disable_passes", _ENABLE_PASS
+    FELL_BACK = (
+        "the graph could not be compiled",
+        'With `options={"strict": True}`, the failure raises with its traceback.',
+    )
+    # The op
+    MATRIX_PRODUCT = "matrix products are fastest in PyTorch's libraries"
+    CONVOLUTION = "convolutions are fastest in PyTorch's libraries"
+    ATTENTION = "PyTorch's attention kernel is already fused"
+    FLEX_ATTENTION = "it is not fused, and so stores every score"
+    SORT = "kernels do not sort or search"
+    RANDOM = "kernels draw random numbers only for dropout", "Draw the numbers before the call and pass them in."
+    SUBGRAPH = "it runs a subgraph or a kernel of the program's own"
+    FOREIGN = "it is not one of PyTorch's own ops", "Written with PyTorch's own ops, it could fuse."
+    CUSTOM = "it carries its own kernel"
+    NO_FORMULA = "graphkernel has no formula for it", "Written with simpler ops, it could fuse."
+    PYTHON_NUMBER = "it works on a Python number"
+    # Its arguments
+    SPECIAL_CASE = "{}"  # an expander says what its formula leaves out
+    RUN_TIME_ARGUMENT = "{} is known only at run time", "Pass that argument as a constant."
+    DATA_DEPENDENT = "its result is a size, or has one, that depends on data", _KEEP_SIZES
+    BOOLEAN_MASK = "the number of elements under a boolean mask depends on data", _KEEP_SIZES
+    IRREGULAR_SIZE = "the size of its result is not integer arithmetic on other sizes"
+    OPAQUE = "kernels do not compute on the dtype, layout or device of {}", _PLAIN_TENSORS
+    SEVERAL_DEVICES = "its operands are on different devices", _ONE_DEVICE
+    NARROW_BITS = "kernels widen narrow types as they load them, which changes their bits"
+    MAY_BE_REFUSED = "eager may refuse its arguments"
+    REFUSED_DTYPES = "eager refuses its dtypes"
+    OVERLAPPING_VIEW = "it is a returned view of an input whose elements share memory"
+    OPAQUE_WRITE = "it writes to an input that kernels cannot address"
+    # What the compiler needs for itself
+    DROPOUT_SEED = "it draws the seed for dropout"
+    SAME_BITS = "backward repeats it and branches on the result, so both need the same bits"
+    RUNNING_SUM = "it is a running sum, and {}"
+    GROUPING = (
+        "a scatter needs its index grouped by row",
+        "If the index never changes, `gk_backend.constant_index(index)` groups it only once.",
+    )
+    ROW_ENDS = "a scatter needs the ends of the rows in its sorted index"
+    FEW_UPDATES = "the updates of one row of a large input must be found and combined"
+    NOT_IN_PLACE = "an input's new value could not be written in place"
+
+
+@unique
+class Hazard(Cause):
+    """Why a rewrite would be wrong or impossible, whatever it might gain."""
+
+    # Merging two kernels
+    DEVICES = "they run on different devices", _ONE_DEVICE
+    SCAN = "a running sum takes a kernel of its own"
+    HALF_WRITTEN = "a bad index in one would leave an input half written by the other"
+    UNFINISHED_SCATTER = (
+        "a scatter's result is complete only after its last update",
+        'A "segmented" sum or extreme fuses with what follows it; `mode="max-autotune-no-cudagraphs"` tries that.',
+    )
+    UNFILLED_BUFFER = "the buffer must be filled before the scatter updates it"
+    READ_THROUGH_INDEX = (
+        "the second reads the first's result through an index, so all of it must be ready",
+        "If the first works on each row by itself, gather first and compute afterwards.",
+    )
+    READ_THROUGH_MEMORY = "the second reads the first's result from memory, through a view or a copy"
+    DIFFERENT_WALKS = (
+        "they walk the tensor differently, so one thread would need the results of others",
+        "Ops fuse when they reduce over the same axes, with no slice or shift between them.",
+    )
+    DIFFERENT_ORDERS = "they read it in different orders"
+    UNSHARED_SEGMENTS = "the rows of the scatter could then not be shared among threads"
+    STEPS_BETWEEN = "other steps must run between them"
+    MERGE_DISABLED = "merge is listed in disable_passes", _ENABLE_PASS
+    # Writing over a buffer, which the clause calls "that"
+    RETURNED = (
+        "that is returned too, or saved for backward",
+        "Return only what you need, and use `torch.no_grad()` if you need no gradients.",
+    )
+    READ_LATER = "a later step still reads that"
+    ESCAPED = "a library call may have kept a view of that"
+    TAKEN = "another result already goes there"
+    PART_OF_BUFFER = "that is part of a larger buffer"
+    OTHER_VIEW = "the kernel also reads that through another view"
+    KERNEL_MAY_RAISE = "the kernel may raise an error, which must leave that as it was"
+    LATER_STEP_MAY_RAISE = "a later step may raise an error, which must leave that as it was"
+    OTHER_ADDRESS = "the kernel reads that in another order than it writes"
+    BROADCAST = "that is broadcast, so several threads read each element"
+    OTHER_SWEEP = "the kernel reads that again in another loop"
+    REPEATED_REDUCTION = "a reduction across the rows of that may be repeated after some are written"
+    # Replaying a CUDA graph
+    VERIFIES = "verify compares on the host"
+    MAY_WAIT = "{} may wait for the device, or do work on the host"
+    NOT_ONE_GPU = "its tensors are not all on one GPU"
+    NOT_A_TENSOR = "it takes or returns something that is neither a dense tensor nor a size"
+
+
+@unique
+class Drawback(Cause):
+    """Why a rewrite that may be legal is not worth making."""
+
+    TOO_LARGE = "one kernel would have too many ops or operands"
+    HOLDS_TOO_MUCH = "one thread or program would have to hold too many results of a reduction"
+    WRITE_NOT_IN_PLACE = "an input could then not be written in place, since its old value would be broadcast"
+    NEEDLESS_COPY = "one is a copy for a scatter, which is dropped if its source is dead by then"
+    BASE_IS_READ = "the scatter could then not write into its base, which the other reads"
+    FAR_APART = "they run far apart, and moving one would keep buffers alive"
+    LITTLE_SHARED = "they share too little to be worth holding both results at once"
+    SLOWER = (
+        "one kernel is estimated to be slower, with less parallel work or strided reads",
+        "More rows, or reductions over the last axis, change that estimate.",
+    )
+    CONVERSION = "converting the result would cost more"
+    FORWARD_NOT_REPLAYED = "its forward is not replayed, so every saved tensor would have to be copied"
+
+
+@unique
+class Motive(Cause):
+    """Why a rewrite was made, or a strategy chosen."""
+
+    # Checks and updates
+    WRITE_FOLLOWS = "an error must stop a later write to an input"
+    SOME_ROWS_READ = "only some rows are read"
+    NO_ZEROS = "it can sum into the other operand instead of zeros"
+    FEW_OF_MANY = "its updates are few"
+    # A scatter's strategy
+    NO_MEETING = "no two updates go to the same element"
+    LAST_MUST_WIN = "indices may repeat, and the last update must win"
+    SAME_VALUE = "updates that meet write the same value"
+    CONSTANT_INDEX = "its index is constant, so the plan is made once"
+    SORTED_INDEX = "its index is sorted by construction, so no sort is needed"
+    SHARED_SORT = "{} scatters share one sort of the index"
+    SHARED_PLAN = "another scatter plans the same index"
+    NO_ATOMIC_PRODUCT = "there is no atomic product"
+    DETERMINISTIC = "the order of atomics varies, and deterministic mode is on"
+    FEW_BINS = "atomics on so few bins would queue up"
+    CROWDED_ROWS = "each row gets about {} updates"
+    NO_PLAN = "atomics need no plan of the index"
+    TOO_FEW_UPDATES = "there are too few updates to pay for a plan"
+    MOSTLY_UNTOUCHED = "most rows get no update"
+    INDEX_PER_ELEMENT = "each element has its own index, and threads can share out the other axes"
+    LAST_AXIS_INDEXED = "the last axis is indexed, and threads can share out the others"
+    WIDE_ROWS = "rows are wide, so each is best finished in registers"
+    SMALL_RESULT = "the result is small beside the updates"
+    COSTLY_PLAN = "a plan would cost more than the updates"
+    ON_TRIAL = "it is being timed"
+    ONE_ATOMIC = "that takes one atomic, and no load"
+    # Kernels
+    FEW_ROWS = "its rows are too few or not contiguous"
+    STRIPS = "a long reduction is cut into strips that run in parallel, and the second combines them"
+    MANY_READINGS = "it is read in {} different ways"
+    COSTLY_TO_REPEAT = "recomputing it would cost more than storing it"
+    FASTER = "one kernel is estimated faster"
+    # The program
+    DIES_THERE = "the buffer dies there"
+    INDEPENDENT = "it is independent of the kernel before it"
+    FASTER_LIBRARY = "it is large, and BLAS is slower on this processor"
+    SYMBOLIC_SIZES = "it needs {}"
+    MODE_ASKS = "the mode asks for it"
+    TIMED = "it won a timing"
+    TIMED_EARLIER = "it won an earlier timing"

@@ -1,0 +1,103 @@
+"""The log of what the passes decided, as data. A report shows each entry's `stage`, `subject`, `verdict`, `reason`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from gk_backend.base.causes import Cause
+from gk_backend.base.strategy import Strategy
+from gk_backend.base.words import Word
+
+
+class Rule(Word):
+    CHECK_INDICES = "check_indices"
+    ABSORB_UPDATES = "absorb_updates"
+    COMPACT_UPDATES = "compact_updates"
+    STRATEGY = "segment_atomic_add"
+    INTEGER_EXTREMES = "integer_extremes"
+    SPLIT_REDUCTIONS = "split_reductions"
+    INLINE = "inline"
+    MERGE = "merge"
+    REUSE = "tensor_inplace"
+    PACK = "pack"
+    LIBRARY = "choose_libraries"
+    INFER_SHAPE = "set_infer_shape"
+    REPLAY = "replay"
+    AUTOTUNE = "autotune"
+
+    @property
+    def phase(self) -> str:
+        """The pass that applies it."""
+        return "partition" if self in (Rule.INLINE, Rule.MERGE) else self.value
+
+
+class Verdict(Word):
+    CHECKED = "checked by itself"
+    ABSORBS = "absorbs an add"
+    COMPACT = "touches only its own rows"
+    ON_INTEGERS = "on integers"
+    ON_FLOATS = "on floats"
+    SPLIT = "split"
+    STORED = "computed once"
+    RECOMPUTED = "recomputed"
+    FUSED = "fused"
+    APART = "kept apart"
+    IN_PLACE = "in place"
+    PACKED = "shares a launch"
+    ONEDNN = "oneDNN"
+    SHAPE_FUNCTION = "gets a shape function"
+    REPLAYED = "a CUDA graph"
+    REFUSED = "refused"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One way to plan a graph that the autotuner times."""
+
+    strategy: Strategy | None = None  # for every scatter that can take it
+    without: Rule | None = None
+
+    def __str__(self) -> str:
+        return f"{self.strategy} scatters" if self.strategy else f"no {self.without}" if self.without else "the default"
+
+
+Outcome: TypeAlias = Verdict | Strategy | Trial
+#: The seconds that each alternative would take, where a rule has compared some.
+Estimates: TypeAlias = Mapping[Outcome, float]
+
+
+@dataclass(frozen=True)
+class Decision:
+    rule: Rule
+    nodes: tuple[str, ...]  # the names of the nodes, values or kernels that it is about
+    outcome: Outcome
+    cause: Cause
+    detail: str = ""  # fills the gap in the cause's clause
+    label: str = ""  # the user's op
+    obstacle: str = ""  # the name of what stands in the way
+    estimates: Estimates = field(default_factory=dict)
+
+    @property
+    def stage(self) -> str:
+        return str(self.rule)
+
+    @property
+    def subject(self) -> str:
+        names = (" over " if self.rule is Rule.REUSE else " and ").join(self.nodes)
+        return f"{self.label} ({names})" if self.label else names
+
+    @property
+    def verdict(self) -> str:
+        return str(self.outcome)
+
+    @property
+    def clause(self) -> str:
+        """The reason without its names and figures, and so the same for each of many equal layers."""
+        return self.cause.clause.format(self.detail)
+
+    @property
+    def reason(self) -> str:
+        facts = [self.obstacle, *(f"{each}: {seconds * 1e6:,.1f} us" for each, seconds in self.estimates.items())]
+        return f"{self.clause} ({', '.join(filter(None, facts))})" if any(facts) else self.clause
