@@ -11,6 +11,7 @@ import torch
 
 from gk_backend.base.errors import CompileError, GraphError
 from gk_backend.base.options import self_checks
+from gk_backend.compat.patches import INTERPRETER
 from gk_backend.runtime import cache
 from gk_backend.targets.cpu.toolchain import find_toolchain
 
@@ -93,25 +94,27 @@ def _triton(kernel: CustomKernel, device: torch.device, size_count: int) -> Run:
     types = [*(_POINTERS[dtype] for dtype in kernel.dtypes), *["i64"] * size_count]
     constants = dict(kernel.settings.get("constants", {}))
     try:
-        from gk_backend.compat import triton_compiler, triton_interpreter
+        from gk_backend.compat import triton_compiler
         from gk_backend.targets.triton.compiled import gpu_of
 
-        with triton_compiler.LANGUAGE_LOCK:
-            function = triton_compiler.define(kernel.source, kernel.name)
-            leading, trailing = function.arg_names[: len(types)], function.arg_names[len(types) :]
-            if len(leading) < len(types) or set(trailing) != constants.keys():
-                wanted = f"{len(kernel.dtypes)} pointers, {size_count} sizes and the constants {list(constants)}"
-                raise CompileError(f"it takes {function.arg_names}, but is called with {wanted}")
-            if device.type != "cpu" or self_checks():
-                gpu = triton_compiler.SM_90 if device.type == "cpu" else gpu_of(device)
-                signature, warps = dict(zip(leading, types, strict=True)), kernel.settings.get("num_warps", 4)
-                compiled = triton_compiler.compile_function(function, signature, constants, {}, warps, gpu, cache)
+        function = triton_compiler.define(kernel.source, kernel.name)
+        leading, trailing = function.arg_names[: len(types)], function.arg_names[len(types) :]
+        if len(leading) < len(types) or set(trailing) != constants.keys():
+            wanted = f"{len(kernel.dtypes)} pointers, {size_count} sizes and the constants {list(constants)}"
+            raise CompileError(f"it takes {function.arg_names}, but is called with {wanted}")
+        if device.type != "cpu" or self_checks():
+            gpu = triton_compiler.SM_90 if device.type == "cpu" else gpu_of(device)
+            signature, warps = dict(zip(leading, types, strict=True)), kernel.settings.get("num_warps", 4)
+            compiled = triton_compiler.compile_function(function, signature, constants, {}, warps, gpu, cache)
+        if device.type == "cpu":
+            INTERPRETER.require()
+            from gk_backend.compat.triton_interpreter import interpret
     except Exception as error:
         raise CompileError(f"the custom kernel {kernel.name} failed to build: {error!r}") from error
 
     def launch(tensors: Sequence[torch.Tensor], sizes: Sequence[int], programs: int) -> None:
         if device.type == "cpu":
-            return triton_interpreter.interpret(function, programs, [*tensors, *sizes], types, constants)
+            return interpret(function, programs, [*tensors, *sizes], types, constants)
         with torch.cuda.device(device):
             compiled[programs, 1, 1](*tensors, *sizes, *(constants[name] for name in trailing))
 

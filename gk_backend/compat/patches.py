@@ -105,3 +105,32 @@ COMPILE_COUNTS = Variable(TRIAL_RUNS, "torch._dynamo.convert_frame:FRAME_COMPILE
 FAILING_GUARD = Patch(TRIAL_RUNS, "torch._dynamo.guards:DeletedGuardManagerWrapper", "reason")
 
 # Triton's. Asking one of these features imports Triton.
+
+# `triton_compiler.py`. Triton's own setting for another cache manager would hold for the whole process.
+KERNEL_CACHE = Feature("Triton kernels are kept in Triton's own cache folder, and not in graphkernel's")
+FIND_CACHE_MANAGER = Function(KERNEL_CACHE, "triton.compiler.compiler:get_cache_manager", "key")
+CACHE_MANAGER_METHODS = [
+    Patch(KERNEL_CACHE, f"triton.runtime.cache:CacheManager.{name}", f"self, {parameters}")
+    for name, parameters in (
+        ("get_file", "filename"),
+        ("put", "data, filename, binary"),
+        ("get_group", "filename"),
+        ("put_group", "filename, group"),
+    )
+]
+
+# `triton_interpreter.py` and `triton_language.py` change nothing, but cannot be imported without these.
+INTERPRETER = Feature("Triton kernels cannot be interpreted on CPU tensors")
+_INTERPRETER = "triton.runtime.interpreter"
+INTERPRETER_PARTS = [
+    Patch(INTERPRETER, f"{_INTERPRETER}:InterpreterBuilder", ""),
+    Patch(INTERPRETER, f"{_INTERPRETER}:InterpreterBuilder.cast_impl", "self, src, dst_type"),
+    Patch(INTERPRETER, f"{_INTERPRETER}:InterpreterBuilder.binary_op", "self, lhs, rhs, op"),
+    Patch(INTERPRETER, f"{_INTERPRETER}:InterpreterBuilder.create_masked_load", "self, ptrs, mask, *"),
+    Patch(INTERPRETER, f"{_INTERPRETER}:InterpreterBuilder.create_masked_store", "self, ptrs, value, mask, *"),
+    Patch(INTERPRETER, f"{_INTERPRETER}:InterpreterBuilder.create_atomic_rmw", "self, rmwOp, ptr, val, mask, *"),
+    Patch(INTERPRETER, f"{_INTERPRETER}:TensorHandle", "data, dtype*"),
+    Patch(INTERPRETER, f"{_INTERPRETER}:_get_np_dtype", "tt_dtype"),
+    Patch(INTERPRETER, "triton.language.semantic:TritonSemantic.tensor", "handle, type"),
+    Patch(INTERPRETER, "triton.language.core:is_builtin", "fn"),
+]

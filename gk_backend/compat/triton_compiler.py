@@ -8,22 +8,19 @@ import pickle
 import tempfile
 import threading
 import zlib
-from collections.abc import Callable, Mapping
-from contextvars import ContextVar
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, compiler
+from triton.compiler import ASTSource
 
+from gk_backend.compat.patches import FIND_CACHE_MANAGER, KERNEL_CACHE
 from gk_backend.compat.store import Store
 from gk_backend.compat.triton_usage import spilled_bytes
-
-#: Held to interpret and to compile: the interpreter rewires `triton.language` for the whole process while it runs.
-LANGUAGE_LOCK = threading.RLock()
 
 SM_90 = GPUTarget("cuda", 90, 32)
 
@@ -73,9 +70,17 @@ class _CacheEntry:
         self.store.write(self.key, zlib.compress(pickle.dumps(files), level=1))
 
 
-# Set only while one of our kernels compiles: the program's own keep Triton's cache, on any thread.
-_cache_manager: ContextVar[Callable[[str], Any]] = ContextVar("cache_manager", default=compiler.get_cache_manager)
-compiler.get_cache_manager = lambda key: _cache_manager.get()(key)
+@contextmanager
+def _cached_in(store: Store) -> Iterator[None]:
+    """Only for this thread: the program's own kernels keep Triton's cache."""
+    if not KERNEL_CACHE.is_available():
+        yield
+        return
+    with (
+        tempfile.TemporaryDirectory(prefix="graphkernel-") as folder,
+        FIND_CACHE_MANAGER.replaced(lambda _, key: _CacheEntry(store, folder, key)),
+    ):
+        yield
 
 
 def define(text: str, name: str) -> Any:
@@ -95,7 +100,7 @@ def compile_function(
     divisors: Mapping[str, int],
     warps: int,
     gpu: GPUTarget,
-    store: Store | None = None,
+    store: Store,
 ) -> Any:
     """Needs no device. `divisors` are promises about integers, and about pointers in bytes."""
     names = function.arg_names
@@ -103,17 +108,13 @@ def compile_function(
     promises = {(names.index(name),): [["tt.divisibility", divisor]] for name, divisor in divisors.items()}
     options = {**_OPTIONS, "num_warps": warps}
     source = _Source(function, signature, dict(constants), promises)
-    with tempfile.TemporaryDirectory(prefix="graphkernel-") as folder:
-        token = _cache_manager.set(partial(_CacheEntry, store, folder) if store else _cache_manager.get())
-        try:
-            compiled = triton.compile(source, target=gpu, options=options)
-            if gpu.backend == "cuda" and spilled_bytes(compiled):
-                # Told no limit, ptxas picks a low one, and spills to meet it.
-                options["maxnreg"] = min(255, 65536 // (32 * warps))
-                return triton.compile(source, target=gpu, options=options)
-            return compiled
-        finally:
-            _cache_manager.reset(token)
+    with _cached_in(store):
+        compiled = triton.compile(source, target=gpu, options=options)
+        if gpu.backend == "cuda" and spilled_bytes(compiled):
+            # Told no limit, ptxas picks a low one, and spills to meet it.
+            options["maxnreg"] = min(255, 65536 // (32 * warps))
+            return triton.compile(source, target=gpu, options=options)
+        return compiled
 
 
 def current_gpu() -> GPUTarget:

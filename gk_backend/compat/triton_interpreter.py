@@ -1,29 +1,27 @@
 """Runs an ordinary `@triton.jit` function in Triton's interpreter, so that one source serves both it and the GPU.
 
 The stock interpreter needs an environment variable that breaks compiling. It also truncates to bfloat16, lacks
-libdevice, skips assertions and checks no address. This module corrects those for the duration of a launch.
+libdevice, skips assertions and checks no address. This module corrects those, and changes nothing in Triton.
+Ask `patches.INTERPRETER` before importing it.
 """
 
 from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any, Protocol
 
 import numpy as np
 import torch
-import triton
 import triton.language as tl
 from triton.language.extra import libdevice
-from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
-from gk_backend.compat.triton_compiler import LANGUAGE_LOCK
+from gk_backend.compat.triton_language import Language, with_globals
 
 _LIBDEVICE: dict[str, Callable[..., torch.Tensor]] = {
     "nearbyint": torch.round,
@@ -38,7 +36,6 @@ _LIBDEVICE: dict[str, Callable[..., torch.Tensor]] = {
 }
 #: A device function of this name does nothing when it is compiled, and is `tl.device_assert` here.
 EARLY_ASSERT = "assert_if_interpreted"
-_ABSENT = object()
 
 
 class DeviceAssertionError(RuntimeError):
@@ -66,7 +63,26 @@ class Watcher(Protocol):
         """A program, in a device function or in "", "reads", "writes" or atomically "updates" `width` bytes each."""
 
 
-class _Builder(interpreter.InterpreterBuilder):
+_scalar_numpy_type = functools.cache(interpreter._get_np_dtype)
+
+
+def _numpy_type(dtype: Any) -> np.dtype:
+    """The stock function rebuilds its table on every call."""
+    return np.dtype(np.uint64) if dtype.scalar.is_ptr() else _scalar_numpy_type(dtype.scalar)
+
+
+def _with_quick_types(builder: type) -> Any:
+    """A subclass whose methods call `_numpy_type` in place of the stock function."""
+    names = {**vars(interpreter), "_get_np_dtype": _numpy_type}
+    methods = {name: method for name, method in vars(builder).items() if inspect.isfunction(method)}
+    slow = {name: method for name, method in methods.items() if "_get_np_dtype" in method.__code__.co_names}
+    return type(builder.__name__, (builder,), {name: with_globals(m, names, m.__closure__) for name, m in slow.items()})
+
+
+_StockBuilder: Any = _with_quick_types(interpreter.InterpreterBuilder)
+
+
+class _Builder(_StockBuilder):
     def __init__(self) -> None:
         super().__init__()
         self.options: Any = replace(self.options, debug=True, sanitize_overflow=False)
@@ -83,6 +99,10 @@ class _Builder(interpreter.InterpreterBuilder):
         rounded = torch.from_numpy(data.astype(np.float32)).bfloat16()
         return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
+    def create_fp_to_ui(self, source: Any, target: Any) -> Any:
+        """The target comes as the signed type of its width, which cannot hold the upper half."""
+        return self.cast_impl(source, tl.core.get_int_dtype(target.scalar.int_bitwidth, signed=False))
+
     def binary_op(self, lhs: Any, rhs: Any, op: Any) -> Any:
         """The stock result of a comparison claims its operands' type, which it then takes when it is broadcast."""
         result = super().binary_op(lhs, rhs, op)
@@ -92,9 +112,9 @@ class _Builder(interpreter.InterpreterBuilder):
         wider = np.float64 if c.data.dtype == np.float32 else np.longdouble
         return TensorHandle((a.data.astype(wider) * b.data + c.data).astype(c.data.dtype), c.dtype.scalar)
 
-    def create_masked_load(self, pointers: Any, mask: Any, *rest: Any) -> Any:
+    def create_masked_load(self, pointers: Any, mask: Any, *rest: Any, **named: Any) -> Any:
         self._touch("reads", pointers, mask)
-        return super().create_masked_load(pointers, mask, *rest)
+        return super().create_masked_load(pointers, mask, *rest, **named)
 
     def create_masked_store(self, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
         self._touch("writes", pointers, mask, value)
@@ -111,7 +131,8 @@ class _Builder(interpreter.InterpreterBuilder):
             self.watcher.barrier()
 
     def _touch(self, verb: str, pointers: Any, mask: Any, value: Any = None) -> None:
-        live = ... if mask.data.all() else mask.data.astype(bool, copy=False)
+        lanes = np.asarray(mask.data, bool)  # for a descriptor, Triton 3.6 gives a bare array
+        live = ... if lanes.all() else lanes
         touched, program = pointers.data[live], self.grid_idx[0]
         if not touched.size:
             return
@@ -139,18 +160,10 @@ def _first_where(lanes: np.ndarray, item: Any) -> Any:
     return np.broadcast_to(data, lanes.shape)[lanes][0].item() if fits else None
 
 
-_scalar_numpy_type = functools.cache(interpreter._get_np_dtype)
-
-
-def _numpy_type(dtype: Any) -> np.dtype:
-    """The stock function rebuilds its table on every call."""
-    return np.dtype(np.uint64) if dtype.scalar.is_ptr() else _scalar_numpy_type(dtype.scalar)
-
-
 def _tensor(data: np.ndarray, dtype: Any, scalar: bool = False) -> Any:
     if scalar:
-        return tl.tensor(TensorHandle(data.reshape(1), dtype), dtype)
-    return tl.tensor(TensorHandle(data, dtype), tl.block_type(dtype, list(data.shape)))
+        return _LANGUAGE.tensor(TensorHandle(data.reshape(1), dtype), dtype)
+    return _LANGUAGE.tensor(TensorHandle(data, dtype), tl.block_type(dtype, list(data.shape)))
 
 
 def _through_torch(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:
@@ -169,14 +182,16 @@ def _reduce(block: Any, axis: int | None, combine: Any, keep_dims: bool = False)
     return _tensor(data, block.dtype) if keep_dims else _tensor(data.squeeze(along), block.dtype, data.ndim == 1)
 
 
-def _scan(blocks: Any, axis: int, combine: Any) -> Any:
+def _scan(blocks: Any, axis: int, combine: Any, reverse: bool = False) -> Any:
     """By doubling distances, with one call of `combine` for each."""
     if not isinstance(blocks, (tuple, list)):
-        return _scan((blocks,), axis, lambda a, b: (combine(a, b),))[0]
+        return _scan((blocks,), axis, lambda a, b: (combine(a, b),), reverse)[0]
+    axis %= len(blocks[0].shape)
     length, distance = blocks[0].handle.data.shape[axis], 1
-    position = np.arange(length).reshape(-1, *[1] * (len(blocks[0].shape) - axis - 1))
+    position = np.arange(length)[:: -1 if reverse else 1].reshape(-1, *[1] * (len(blocks[0].shape) - axis - 1))
     while distance < length:
-        earlier = [_tensor(np.roll(block.handle.data, distance, axis), block.dtype) for block in blocks]
+        shift = -distance if reverse else distance
+        earlier = [_tensor(np.roll(block.handle.data, shift, axis), block.dtype) for block in blocks]
         blocks = [
             _tensor(np.where(position < distance, old.handle.data, new.handle.data), old.dtype)
             for old, new in zip(blocks, combine(*earlier, *blocks), strict=True)
@@ -185,58 +200,27 @@ def _scan(blocks: Any, axis: int, combine: Any) -> Any:
     return tuple(blocks)
 
 
-_BUILDER = _Builder()
-
-
 def _call(function: Any, *args: Any, **kwargs: Any) -> Any:
-    if function.fn.__name__ == EARLY_ASSERT:
+    if function.__name__ == EARLY_ASSERT:
         condition, message, mask = args
-        return _device_assert(condition, message, mask, depth=2)
-    caller, _BUILDER.function = _BUILDER.function, function.fn.__name__
+        return _device_assert(condition, message, mask, depth=3)
+    caller, _BUILDER.function = _BUILDER.function, function.__name__
     try:
-        return function.fn(*args, **kwargs)
+        return function(*args, **kwargs)
     finally:
         _BUILDER.function = caller
 
 
-@functools.cache
-def _patches() -> list[tuple[Any, str, Any]]:
-    """Triton's own changes, recorded once because finding them takes milliseconds, and then ours."""
-    # Triton 3.6 binds its builder here; later versions look up `interpreter_semantic` on each call.
-    stock_builder, interpreter.interpreter_builder = interpreter.interpreter_builder, _BUILDER
-    scope = interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
-    interpreter.interpreter_builder = stock_builder
-    stock = [(owner, name, vars(owner)[name]) for owner, name, _ in scope._changes]
-    scope.restore()
-    ours = [
-        (interpreter, "interpreter_semantic", TritonSemantic(_BUILDER)),
-        (interpreter, "_get_np_dtype", _numpy_type),
-        (triton.JITFunction, "__call__", _call),
-        (tl.tensor, "__index__", lambda scalar: scalar.handle.data.item()),
-        (tl, "device_assert", _device_assert),
-        (tl, "associative_scan", _scan),
-        (tl, "reduce", _reduce),
-        (tl.core, "reduce", _reduce),
-        *((libdevice, name, _through_torch(function)) for name, function in _LIBDEVICE.items()),
-    ]
-    return stock + ours
-
-
-@contextmanager
-def _interpreting() -> Iterator[None]:
-    with LANGUAGE_LOCK, np.errstate(all="ignore"):
-        patches = _patches()
-        originals = {(owner, name): vars(owner).get(name, _ABSENT) for owner, name, _ in patches}
-        try:
-            for owner, name, replacement in patches:
-                setattr(owner, name, replacement)
-            yield
-        finally:
-            for (owner, name), original in originals.items():
-                if original is not _ABSENT:
-                    setattr(owner, name, original)
-                elif name in vars(owner):
-                    delattr(owner, name)
+_STAND_INS: dict[Any, Callable[..., Any]] = {
+    tl.device_assert: _device_assert,
+    tl.associative_scan: _scan,
+    tl.reduce: _reduce,
+    **{getattr(libdevice, name): _through_torch(function) for name, function in _LIBDEVICE.items()},
+}
+_BUILDER = _Builder()
+_LANGUAGE = Language(_BUILDER, _STAND_INS, _call)
+#: The builder knows one launch at a time.
+_RUNNING = threading.RLock()
 
 
 def _argument(value: Any, type_name: str) -> Any:
@@ -259,12 +243,13 @@ def interpret(
     watcher: Watcher | None = None,
 ) -> None:
     """Run a one-dimensional grid on CPU tensors and numbers, which take the types of the compiled signature."""
-    with _interpreting():
+    with _RUNNING, np.errstate(all="ignore"):
         _BUILDER.storages = [_addresses(argument) for argument in arguments if isinstance(argument, torch.Tensor)]
         _BUILDER.watcher = watcher
         _BUILDER.set_grid_dim(programs, 1, 1)
         typed = [_argument(argument, name) for argument, name in zip(arguments, types, strict=True)]
+        run = _LANGUAGE.copied(function)
         for program in watcher.order(programs) if watcher else range(programs):
             _BUILDER.set_grid_idx(program, 0, 0)
             _BUILDER.create_barrier()
-            function.fn(*typed, **constants)
+            run(*typed, **constants)

@@ -29,7 +29,7 @@ class MachineCode:
         if unit.machine.target != "triton":
             raise ValueError(f'{kernel.name} is a C++ kernel, which has no PTX; use options={{"target": "triton"}}')
         # Triton is not installed everywhere.
-        from gk_backend.compat.triton_compiler import LANGUAGE_LOCK, SM_90
+        from gk_backend.compat.triton_compiler import SM_90
         from gk_backend.compat.triton_usage import resource_usage
         from gk_backend.targets.triton.compiled import gpu_of, machine_code
 
@@ -37,8 +37,7 @@ class MachineCode:
         gpu = gpu_of(kernel.device) if kernel.device.type == "cuda" else SM_90
         if gpu.backend != "cuda":
             raise ValueError(f"{kernel.name} is compiled for {gpu.arch}, and only NVIDIA GPUs have PTX")
-        with LANGUAGE_LOCK:
-            compiled = machine_code(source, gpu)
+        compiled = machine_code(source, gpu)
         ptx, usage = _without_debug_info(compiled.asm["ptx"]), resource_usage(compiled)
         resources = source.launch.warps, usage.get("REG"), usage.get("STACK"), compiled.metadata.shared
         return MachineCode(ptx, f"sm_{gpu.arch}", *resources, _widest(ptx, "ld"), _widest(ptx, "st|atom|red"))

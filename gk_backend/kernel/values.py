@@ -172,7 +172,7 @@ class Kernel:
     sources: tuple[str, ...] = ()  # the user's lines
 
     def hint(self, size: Size) -> int:
-        return sizes.hint(size, dict(zip(self.sizes, self.hints, strict=True)))
+        return size if isinstance(size, int) else sizes.hint(size, dict(zip(self.sizes, self.hints, strict=True)))
 
     @property
     def may_fail(self) -> bool:

@@ -22,7 +22,7 @@ _DRIVER_START = threading.Lock()
 
 
 def machine_code(source: Source, gpu: Any = triton_compiler.SM_90, misaligned: Collection[int] = ()) -> Any:
-    """Triton's compiled kernel, given which buffers are not aligned. The caller keeps the interpreter from running."""
+    """Triton's compiled kernel, given which buffers are not aligned."""
     entry: EntryPoint = source.launch
     pointers = [entry.types[slot][0] for slot in entry.pointers if slot not in misaligned]
     divisors = dict(entry.divisors) | dict.fromkeys(pointers, ALIGNMENT)
@@ -57,6 +57,7 @@ class CompiledVariant:
         """`aligned` is the machine code for aligned buffers on the kernel's device."""
         self._source = source
         self._entry: EntryPoint = source.launch
+        self._building = threading.Lock()
         self._compiled: list[Any] = []  # freeing one unloads it
         self._loaded: dict[tuple[int, tuple[int, ...]], triton_compiler.Launcher] = {}
         with torch.cuda.device(self._entry.device):
@@ -79,7 +80,7 @@ class CompiledVariant:
 
     def _build(self, key: tuple[int, tuple[int, ...]]) -> triton_compiler.Launcher:
         """The form for another device, or for buffers that are not aligned."""
-        with triton_compiler.LANGUAGE_LOCK:
+        with self._building:
             if key not in self._loaded:
                 self._load(key, machine_code(self._source, gpu_of(key[0]), key[1]))
         return self._loaded[key]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from gk_backend.base.machine import SECTOR, Machine
 from gk_backend.kernel.values import Kernel, Nest, Store, Value, limits_of, loaded_in
@@ -53,8 +53,9 @@ class Tiling:
         return min(16, max(1, min(4, self.elements() // 128), self.elements() // 256))
 
     def having(self, dim: int, block: int, role: Role | None = None) -> Tiling:
-        changed = replace(self.dimensions[dim], block=block, role=role or self.dimensions[dim].role)
-        return replace(self, dimensions=(*self.dimensions[:dim], changed, *self.dimensions[dim + 1 :]))
+        old = self.dimensions[dim]
+        new = Dimension(old.axis, role or old.role, old.length, block)  # in this search, `replace` is too slow
+        return Tiling((*self.dimensions[:dim], new, *self.dimensions[dim + 1 :]), self.shapes, self.walks_segments)
 
     def doubled(self, dim: int) -> Tiling:
         return self.having(dim, 2 * self.dimensions[dim].block)
@@ -151,8 +152,10 @@ def _shapes(nest: Nest) -> list[frozenset[Axis]]:
 def _lane_axes(nest: Nest, order: Sequence[Axis], kernel: Kernel) -> list[Axis]:
     """The axes that need several lanes whatever else does: those along which the largest accesses are contiguous."""
 
+    lengths = {axis: max(1, kernel.hint(_length(axis))) for axis in order}
+
     def points(axes: Iterable[Axis]) -> int:
-        return math.prod(max(1, kernel.hint(_length(axis))) for axis in axes)
+        return math.prod(lengths[axis] for axis in axes)
 
     addresses = [access.address for access in (*nest.loads(), *(store.access for store in nest.stores))]
     most = max(points(address.axes) for address in addresses)
