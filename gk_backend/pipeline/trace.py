@@ -52,9 +52,20 @@ class Trace:
         folder.mkdir(parents=True, exist_ok=True)
         files = {f"{number:02}_{phase}.txt": text for number, (phase, text) in enumerate(self.texts.items())}
         files["launcher.py"] = Launcher(program).source
-        files.update({unit.kernel.name + target_for(unit.machine).suffix: source_of(unit) for unit in program.units})
+        for unit in program.units:
+            files[unit.kernel.name + target_for(unit.machine).suffix] = source_of(unit)
+            files[f"{unit.kernel.name}.schedule"] = schedule_of(unit)
         for name, text in files.items():
             (folder / name).write_text(text, encoding="utf-8")
+
+
+def schedule_of(unit: Unit) -> str:
+    """The text of the schedule that `source_of` prints."""
+    target = target_for(unit.machine)
+    try:
+        return target.schedule(unit.kernel, target.variant(unit.kernel, unit.kernel.hints)).dump()
+    except CompileError:
+        return ""
 
 
 def source_of(unit: Unit) -> str:

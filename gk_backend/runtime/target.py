@@ -32,6 +32,12 @@ class Fit(Enum):
     LOOSE = auto()  # for calls so small that speed does not matter
 
 
+class Schedule(Protocol):
+    """Every choice of how one variant runs, as plain records. Each target has its own."""
+
+    def dump(self) -> str: ...
+
+
 class Target(Protocol):
     suffix: str  # of its source files
 
@@ -41,8 +47,11 @@ class Target(Protocol):
     def classifier(self, kernel: Kernel) -> Callable[..., Hashable]:
         """A fast function of the sizes, one an argument. Those with equal results have the same variant."""
 
+    def schedule(self, kernel: Kernel, variant: Any) -> Schedule:
+        """Choose the loops, tiles and threads of a variant."""
+
     def generate(self, kernel: Kernel, variant: Any) -> Source:
-        """Print a variant. Needs no compiler and no device."""
+        """Print a variant's schedule. Needs no compiler and no device."""
 
     def build(self, sources: Sequence[Source]) -> list[Variant | CompileError]:
         """Compile, in parallel or from the cache."""

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import gk_backend
+from gk_backend.ir import ops
 from gk_backend.program.steps import Alloc, Copy, Reuse
 from support import check, compile_strictly, launches, library_ops
 
@@ -67,7 +68,7 @@ def test_a_large_loss_is_not_left_to_one_program(target):
             rows = [
                 op
                 for op in unit.parts[0].graph.ops
-                if op.op.startswith("reduce") and op.inputs[0].numel == logits.numel()
+                if isinstance(op.op, ops.Reduce) and op.inputs[0].numel == logits.numel()
             ]
             assert unit.kernel.nests[0].owner or not rows
 

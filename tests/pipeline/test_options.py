@@ -114,3 +114,4 @@ def test_dump_dir_gets_each_pass_and_each_kernel(tmp_path):
         assert file.read_text() == graph.texts[name]
     (kernel,) = graph.kernels
     assert (folder / f"{kernel.name}.cpp").read_text() == kernel.source
+    assert "lanes" in (folder / f"{kernel.name}.schedule").read_text()
