@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import fx
 
+from gk_backend.base.errors import warn_once
 from gk_backend.base.options import Options
-from gk_backend.compat import ambient, aot, operators, patches
+from gk_backend.compat import ambient, aot, operators, patches, reliance, restart
 from gk_backend.compat.aot_node import AotNode, Calling
-from gk_backend.compat.patch_kinds import Misfit
+from gk_backend.compat.patch_kinds import Feature, Misfit
 from gk_backend.frontend.costly_calls import warn_of_costly_calls
 from gk_backend.frontend.decompositions import decompositions
 from gk_backend.frontend.refusals import leave_refused_to_library
@@ -46,11 +47,30 @@ def graphkernel(
 
 def compile_module(module: fx.GraphModule, inputs: Sequence[Any], options: Options, trace: Trace) -> Callable[..., Any]:
     """Have `trace` compile a Dynamo graph, or each of its pieces."""
-    try:
-        patches.TRACING.require()
-    except Misfit as misfit:
-        return _without_kernels(module, misfit, options)
+    reads_strides = reliance.reads_strides()
+    if not _fits(patches.TRACING, options):
+        return _in_eager(module, reads_strides, patches.TRACING.loss)
+    found = reliance.reliance_of(module, reads_strides and not restart.has_eager_strides.get())
+    if found.obstacle:
+        _warn_of(found.obstacle)
+        return _in_eager(module, reads_strides, found.obstacle)
+    if found.has_misread:
+        if _fits(patches.RESTART, options):
+            restart.trace_again_with_eager_strides()
+        restart.leave_to_python(patches.RESTART.loss)
     return _whole_or_cut(module, inputs, options, trace)
+
+
+def _fits(feature: Feature, options: Options) -> bool:
+    if options.strict:
+        feature.require()
+    return feature.is_available()
+
+
+def _in_eager(module: fx.GraphModule, reads_strides: bool, reason: str) -> Callable[..., Any]:
+    if reads_strides:  # the graph has Dynamo's answers in it
+        restart.leave_to_python(reason)
+    return as_dynamo_gave_it(module)
 
 
 def _whole_or_cut(module: fx.GraphModule, inputs: Sequence[Any], options: Options, trace: Trace) -> Callable[..., Any]:
@@ -61,14 +81,18 @@ def _whole_or_cut(module: fx.GraphModule, inputs: Sequence[Any], options: Option
     try:
         return trace(module, inputs, options)
     except Misfit as misfit:
-        return _without_kernels(module, misfit, options)
-
-
-def _without_kernels(module: fx.GraphModule, misfit: Misfit, options: Options) -> Callable[..., Any]:
-    if options.strict:
-        raise misfit
-    misfit.warn()
+        if options.strict:
+            raise
+        misfit.warn()
+    except RuntimeError as error:
+        if (obstacle := reliance.obstacle_behind(error, module)) is None:
+            raise
+        _warn_of(obstacle)
     return as_dynamo_gave_it(module)
+
+
+def _warn_of(obstacle: str) -> None:
+    warn_once(obstacle, f"a graph runs in eager, because of its strides. {obstacle}")
 
 
 def _cached(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:

@@ -19,7 +19,7 @@ from gk_backend.compat import custom_functions, operators, patches, shared_input
 from gk_backend.compat.ambient import Ambient, Autocast
 from gk_backend.compat.aot_node import SUMMARY, AotNode, Calling, replay_views_from_their_bases
 from gk_backend.compat.as_written import as_written
-from gk_backend.compat.eager_strides import as_in_eager, note_reliance, relies_on_traced_strides
+from gk_backend.compat.eager_strides import as_in_eager
 from gk_backend.compat.patch_kinds import Misfit
 from gk_backend.compat.retrace import without_modes
 from gk_backend.compat.store import Store
@@ -62,12 +62,11 @@ def trace(
     if cache is not None and not _can_be_cached(module, inputs):
         cache = None
     custom_functions.mend(module)
-    note_reliance(module)
     keys: list[str] = []
     may_restart = single_hit.may_restart(module)
-    if cache is not None:  # neither shows in the graph
-        cache = cache[0], f"{cache[1]} {may_restart} {relies_on_traced_strides(module)}"
-    with as_in_eager(module), ExitStack() as settings:
+    if cache is not None:  # it does not show in the graph
+        cache = cache[0], f"{cache[1]} {may_restart}"
+    with as_in_eager(), ExitStack() as settings:
         wrapped, adapted = settings.enter_context(_noting_wrapped()), lambda compiler: compiler
         if cache is not None:
             from gk_backend.compat import aot_cache

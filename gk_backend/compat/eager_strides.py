@@ -10,21 +10,22 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import fx
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false, has_free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
-from gk_backend.compat import miniature, operators, patches, program_code
+from gk_backend.compat import miniature, operators, patches
 from gk_backend.compat.composites import eager_composites, mended_ops
-from gk_backend.compat.miniature import axes_outward, typical
+from gk_backend.compat.miniature import Layout, axes_outward, is_like_channels_last, typical
 from gk_backend.compat.patch_kinds import swapped
 
 aten = torch.ops.aten
 #: Besides pointwise ops, those whose fake results may be laid out wrongly. `tests/opinfo.py --strides` finds them.
 _DOUBTED = (
-    r"roll|channel_shuffle|index|_unsafe_index|index_fill|log_sigmoid_forward|floor_divide|max_pool3d_with_indices"
+    r"roll|channel_shuffle|index|_unsafe_index|index_fill|log_sigmoid_forward|floor_divide"
+    r"|max_pool3d_with_indices(_backward)?"
     r"|_?(native_)?batch_norm(_legit\w*|_\w+_update\w*|_backward)?|nll_loss2d_forward"
     r"|native_(group|layer)_norm\w*|re(flec|plica)tion_pad\w+"
     r"|((mse|huber|smooth_l1|soft_margin)_loss|binary_cross_entropy(_with_logits)?|_?upsample_\w+d)(_backward)?"
@@ -32,37 +33,28 @@ _DOUBTED = (
 )
 #: Eager makes these contiguous. One draws random numbers, and the other's shapes do not shrink.
 _CONTIGUOUS = aten.normal.Tensor_Tensor, aten.glu_backward.default
-_CONTROL_FLOW = {f"higher_order.{name}" for name in ("cond", "switch", "while_loop", "scan", "associative_scan")}
-_RELIES = "relies_on_traced_strides"
 #: What a fake op is made of stays as it is, since its result goes into a cache that all tracing shares.
 _is_inside = ContextVar("is inside a fake op", default=False)
-
-
-def note_reliance(module: fx.GraphModule) -> None:
-    """Mark a Dynamo graph that would be wrong with other strides than Dynamo's. Its pieces inherit the marks.
-
-    Dynamo has folded the strides that the program reads, and has checked control flow against its own layouts.
-    """
-    names = (operators.operator_name(node.target) for each in operators.graphs_in(module) for node in each.nodes)
-    if not _CONTROL_FLOW.isdisjoint(names) or program_code.may_ask_a_result({"stride", "is_contiguous", "dim_order"}):
-        for node in module.graph.nodes:
-            node.meta[_RELIES] = True
-
-
-def relies_on_traced_strides(module: fx.GraphModule | None) -> bool:
-    return module is not None and any(_RELIES in node.meta for node in module.graph.nodes)
+_doubts: ContextVar[list[OpOverload] | None] = ContextVar("ops whose layouts eager did not tell", default=None)
 
 
 @contextmanager
-def as_in_eager(module: fx.GraphModule | None = None) -> Iterator[None]:
-    """For each trace of a Dynamo graph."""
+def as_in_eager() -> Iterator[None]:
+    """For each trace of a Dynamo graph. Raises `Misfit` if this release of PyTorch cannot be corrected."""
     patches.TRACING.require()
-    with (
-        nullcontext() if relies_on_traced_strides(module) else patches.FAKE_OP.replaced(_fake),
-        patches.FUNCTIONAL_OP.replaced(_functional),
-        eager_composites(),
-    ):
+    with patches.FAKE_OP.replaced(_fake), patches.FUNCTIONAL_OP.replaced(_functional), eager_composites():
         yield
+
+
+@contextmanager
+def noting_doubts() -> Iterator[list[OpOverload]]:
+    """Gives a list that comes to hold the ops whose results may still not be laid out as in eager."""
+    doubts: list[OpOverload] = []
+    outer = _doubts.set(doubts)
+    try:
+        yield doubts
+    finally:
+        _doubts.reset(outer)
 
 
 def _fake(
@@ -77,6 +69,7 @@ def _fake(
         return dispatch(mode, op, types, args, kwargs)
     outside = _is_inside.set(True)
     try:
+        # Nor may the results of our own kernels go into that cache.
         with swapped(mode, "cache_enabled", False) if op in mended_ops() else nullcontext():
             results = dispatch(mode, op, types, args, kwargs)
         if op in _CONTIGUOUS and type(results) is FakeTensor:
@@ -97,21 +90,65 @@ def _corrected(mode: Any, results: Any, op: OpOverload, args: Sequence[Any], kwa
     tensors = miniature.tensors_in(args, kwargs)
     if not all(type(each) is FakeTensor and each.layout == torch.strided for each in tensors):
         return results
-    if all(axes_outward(each) == [*reversed(range(each.ndim))] for each in tensors):
+    if all(map(miniature.is_row_major, tensors)):
         return results
-    # Pointwise ops share their rule on all devices, and a GPU would first have to load their kernels.
-    real = miniature.outcome(op, args, kwargs, on_cpu=torch.Tag.pointwise in op.tags)
-    if isinstance(real, str):
+    fakes = results if isinstance(results, tuple) else (results,)
+    if (layouts := _layouts_in_eager(op, args, kwargs, fakes)) is None:
+        if (doubts := _doubts.get()) is not None:
+            doubts.append(op)
         return results
-    if not isinstance(results, tuple):
-        return _restrided(mode, results, real[0])
-    return tuple(_restrided(mode, *pair) for pair in zip(results, real, strict=True))
+    corrected = tuple(_restrided(mode, *pair) for pair in zip(fakes, layouts, strict=True))
+    return corrected if isinstance(results, tuple) else corrected[0]
 
 
-def _restrided(mode: Any, fake: Any, real: miniature.Layout | None) -> Any:
-    if real is None or type(fake) is not FakeTensor or len(real.shape) != fake.ndim:
-        return fake
-    if not all(0 < min(typical(size), 2) <= small for size, small in zip(fake.shape, real.shape, strict=True)):
+def _layouts_in_eager(
+    op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], fakes: Sequence[Any]
+) -> list[Layout | None] | None:
+    def if_telling(real: list[Layout | None] | str) -> list[Layout | None] | None:
+        return None if isinstance(real, str) or not all(map(_tells, real, fakes)) else real
+
+    if torch.Tag.pointwise in op.tags:  # they share their rule on all devices, and a GPU would have to load kernels
+        return if_telling(miniature.outcome(op, args, kwargs, on_cpu=True))
+    tensors = miniature.tensors_in(args, kwargs)
+    _guard_what_decides(op, miniature.by_name(op, args, kwargs), tensors)
+    # In a miniature, an overlap becomes a gap.
+    is_true_to_life = not any(map(miniature.overlaps_itself, tensors))
+    if is_true_to_life and (small := if_telling(miniature.outcome(op, args, kwargs, on_cpu=False))):
+        return small
+    if has_free_unbacked_symbols([size for each in miniature.tensors_in(tensors, fakes) for size in each.shape]):
+        return None
+    return if_telling(miniature.outcome_at_full_size(op, args, kwargs))
+
+
+def _tells(real: Layout | None, fake: Any) -> bool:
+    """Whether it shows the place of each of the fake's long axes, if there is any to show."""
+    if real is None or not _has_an_order(real, fake):
+        return True
+    return all(min(typical(size), 2) <= small for size, small in zip(fake.shape, real.shape, strict=True))
+
+
+def _has_an_order(real: Layout, fake: Any) -> bool:
+    return type(fake) is FakeTensor and len(real.shape) == fake.ndim and typical(fake.numel()) > 0
+
+
+def _guard_what_decides(op: OpOverload, given: Mapping[str, Any], tensors: Sequence[torch.Tensor]) -> None:
+    """Have the graph traced again for other sizes at which eager would choose another layout."""
+    for each in (each for each in tensors if not miniature.is_dense(each)):
+        is_like_channels_last(each.shape, each.stride())
+    if op is aten.roll.default and (x := given["self"]).is_cpu and typical(x.numel()) and _may_stay_channels_last(x):
+        # A CPU joins two parts of the axis. The result is channels-last if both are, and an empty one never is.
+        for shift, dim in zip(given["shifts"], given.get("dims", ()), strict=False):
+            moved = shift % x.size(dim)
+            for length in () if guard_or_false(moved == 0) else (moved, x.size(dim) - moved):
+                is_like_channels_last([length if at == dim % x.ndim else n for at, n in enumerate(x.shape)], x.stride())
+
+
+def _may_stay_channels_last(x: torch.Tensor) -> bool:
+    return x.ndim in (4, 5) and typical(x.stride(1)) == min(map(typical, x.stride()))
+
+
+def _restrided(mode: Any, fake: Any, real: Layout | None) -> Any:
+    if real is None or not _has_an_order(real, fake):
         return fake
     return _with_order(mode, fake, sorted(range(fake.ndim), key=lambda at: (real.strides[at], real.shape[at])))
 
@@ -142,7 +179,7 @@ def _functional(
     for tensor in tree_leaves([args[at] if at < len(args) else (kwargs or {}).get(name) for at, name in written]):
         if isinstance(tensor, FunctionalTensor) and tensor.layout == torch.strided:
             value = torch._from_functional_tensor(tensor.elem)
-            if _long_axes(value) != _long_axes(tensor) and sorted(_long_axes(value)) == sorted(_long_axes(tensor)):
+            if long_axes(value) != long_axes(tensor) and sorted(long_axes(value)) == sorted(long_axes(tensor)):
                 order = axes_outward(tensor)[::-1]
                 memory = torch.empty_permuted(value.shape, order, dtype=value.dtype, device=value.device)
                 tensor.replace_(aten.copy.default(memory, value))
@@ -151,5 +188,5 @@ def _functional(
     return results
 
 
-def _long_axes(tensor: torch.Tensor) -> list[int]:
+def long_axes(tensor: torch.Tensor) -> list[int]:
     return [axis for axis in axes_outward(tensor) if typical(tensor.size(axis)) > 1 and typical(tensor.stride(axis))]

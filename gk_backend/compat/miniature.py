@@ -1,4 +1,4 @@
-"""Ask eager what tracing gets wrong, by making a traced call for real on tensors of a few elements."""
+"""Ask eager what tracing gets wrong, by making a traced call for real on tensors of a few elements, or at full size."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ import re
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from itertools import pairwise, permutations
 from typing import Any, NamedTuple
 
 import torch
 from torch._dispatch.python import no_python_dispatcher
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
@@ -23,6 +25,8 @@ _FITTING = {
     **dict.fromkeys(("kernel_size", "stride", "dilation", "repeats", "upscale_factor", "downscale_factor"), 1),
     **dict.fromkeys(("padding", "pad"), 0),
 }
+#: The most elements of an operand in a call at full size.
+_MOST_ELEMENTS = 1 << 28
 
 
 class Layout(NamedTuple):
@@ -48,6 +52,47 @@ def axes_outward(tensor: torch.Tensor) -> list[int]:
     return sorted(range(tensor.ndim), key=lambda at: (typical(tensor.stride(at)), typical(tensor.size(at)), -at))
 
 
+def is_row_major(tensor: torch.Tensor) -> bool:
+    """It may have gaps."""
+    axes = _strides_and_lengths(tensor)
+    return all(outer >= stride * length for (outer, _), (stride, length) in pairwise(axes)) and axes[::-1] == sorted(
+        axes
+    )
+
+
+def overlaps_itself(tensor: torch.Tensor) -> bool:
+    """Whether a step along one axis ends inside another, as after `unfold`. A stride of 0 does not count."""
+    pairs = permutations(_strides_and_lengths(tensor), 2)
+    return any(
+        stride < step < stride * length or (stride == step != 0 and min(length, other) > 1)
+        for (stride, length), (step, other) in pairs
+    )
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    axes = _strides_and_lengths(tensor)
+    span = 1 + sum(stride * (length - 1) for stride, length in axes)
+    return span == math.prod(length for _, length in axes) and not overlaps_itself(tensor)
+
+
+def _strides_and_lengths(tensor: torch.Tensor) -> list[tuple[int, int]]:
+    return [(typical(stride), typical(size)) for stride, size in zip(tensor.stride(), tensor.shape, strict=True)]
+
+
+def is_like_channels_last(shape: Sequence[Any], strides: Sequence[Any]) -> bool:
+    """ATen's test, by which many ops choose their result's layout. On symbolic sizes it adds guards."""
+    if len(shape) not in (4, 5) or guard_or_false(strides[1] == 0):
+        return False
+    reach = strides[1]
+    for axis in 1, *reversed(range(2, len(shape))), 0:
+        if guard_or_false(strides[axis] < reach) or guard_or_false(shape[axis] == 0):
+            return False
+        if axis == 0 and guard_or_false(reach == strides[1]):
+            return False
+        reach = strides[axis] * shape[axis]
+    return True
+
+
 def tensors_in(*tree: Any) -> list[torch.Tensor]:
     return [each for each in tree_leaves(tree) if isinstance(each, torch.Tensor)]
 
@@ -57,13 +102,26 @@ def outcome(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], on_cpu: boo
     tensors = tensors_in(args, kwargs)
     if not tensors or not all(_can_stand_for(each, on_cpu) for each in tensors):
         return "it cannot be tried"
-    given = {**{each.name: value for each, value in zip(op._schema.arguments, args, strict=False)}, **kwargs}
+    given = by_name(op, args, kwargs)
     compares_lengths = torch.Tag.pointwise in op.tags or "index" in op.name()  # of axes whose strides are equal
     lengths = {typical(size) for each in tensors for size in each.shape} if compares_lengths else ()
     short = {length: min(rank, 5) for rank, length in enumerate(sorted({0, 1, *lengths}))}
     small = {name: _shrunk(value, name, on_cpu, short) for name, value in given.items()}
     _fit_together(op, small, given)
     return _outcome(op, tuple(small.items()), tuple(map(type, small.values())))
+
+
+def outcome_at_full_size(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Layout | None] | str:
+    """For the calls that no miniature is true to."""
+    tensors = tensors_in(args, kwargs)
+    if not all(_can_stand_for(each, on_cpu=False) and typical(each.numel()) <= _MOST_ELEMENTS for each in tensors):
+        return "it cannot be tried"
+    full = {name: _as_it_is(value) for name, value in by_name(op, args, kwargs).items()}
+    return _outcome(op, tuple(full.items()), tuple(map(type, full.values())))
+
+
+def by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {**{each.name: value for each, value in zip(op._schema.arguments, args, strict=False)}, **kwargs}
 
 
 def refuses_dtypes(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
@@ -94,6 +152,14 @@ def _fit_together(op: Any, small: dict[str, Any], given: Mapping[str, Any]) -> N
         small["shifts"] = tuple(min(shift % max(n, 1), 1) for shift, n in zip(small["shifts"], turns, strict=True))
     if re.search(r"_pad\dd_backward", op.name()):
         small["grad_output"] = small["self"]
+
+
+def _as_it_is(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return tuple(map(_as_it_is, value))
+    if isinstance(value, torch.Tensor):
+        return Layout(_as_it_is(value.shape), _as_it_is(value.stride()), value.dtype, value.device)
+    return typical(value)
 
 
 def _shrunk(value: Any, name: str, on_cpu: bool, short: Mapping[int, int]) -> Any:

@@ -48,6 +48,13 @@ RESIZED_SIZE = Patch(TRACING, f"{_FORMULAS}:upsample_compute_output_size", "inpu
 RESIZE_STEP = Patch(TRACING, f"{_FORMULAS}:_compute_scale", "in_size, out_size, align_corners, scale")
 RESIZE_SOURCE = Patch(TRACING, f"{_FORMULAS}:_compute_source_index", "scale, dst_index, align_corners")
 
+# `restart.py`
+RESTART = Feature("a function runs in eager if it reads strides that Dynamo has wrong")
+TRACE_ATTEMPT = Function(RESTART, "torch._dynamo.convert_frame:transform_code_object", "code, transformations*")
+#: The only kind of restart that Dynamo takes from a backend.
+RESTART_SIGNAL = Patch(RESTART, "torch._dynamo.exc:TensorifyScalarRestartAnalysis", "args, restart_reason")
+FORGET_BRANCHES = Patch(RESTART, "torch._dynamo.symbolic_convert:SpeculationLog.clear", "self")
+
 # Without these, forward could save what eager does not: `partitioner.py`.
 TRAINING = Feature("graphs that need gradients run in eager, without generated kernels")
 SPLIT_JOINT = Function(

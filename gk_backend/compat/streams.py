@@ -52,7 +52,7 @@ def run_on_fakes(module: fx.GraphModule, operands: Sequence[Any]) -> Sequence[An
     """A checkpoint around the program must not count what this saves."""
     mode, unhooked = _fake_mode(), _disable_saved_tensors_hooks_during_tracing()
     lenient = swapped(mode, "allow_non_fake_inputs", True)
-    with mode, lenient, enable_python_dispatcher(), unhooked, as_in_eager(module):
+    with mode, lenient, enable_python_dispatcher(), unhooked, as_in_eager():
         results = PropagateUnbackedSymInts(module).run(*operands)
     mode.shape_env.pending_fresh_unbacked_symbols.clear()  # or the next trace would have to account for them
     return results

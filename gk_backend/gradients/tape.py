@@ -65,7 +65,7 @@ class Tape:
 
 
 def record(source: Source, steps: Sequence[Step], values: Sequence[float]) -> Tape:
-    with source.ambient.restored(), retrace.apart_from_the_caller(), as_in_eager(source.module):
+    with source.ambient.restored(), retrace.apart_from_the_caller(), as_in_eager():
         symbols, stand_ins = source.signature.stand_ins(values)
         tape, namer = Tape(symbols), Namer()
 

@@ -17,7 +17,7 @@ from torch import fx
 
 from gk_backend.base.errors import warn_once
 from gk_backend.base.options import Options
-from gk_backend.compat import custom_functions, eager_strides, streams, traced
+from gk_backend.compat import custom_functions, streams, traced
 from gk_backend.compat.as_written import as_written
 from gk_backend.compat.layouts import layouts_hold
 from gk_backend.pipeline import aliases, cuts
@@ -31,7 +31,6 @@ def compiled_in_pieces(
     module: fx.GraphModule, inputs: Sequence[Any], backend: Backend, options: Options
 ) -> fx.GraphModule:
     custom_functions.mend(module)
-    eager_strides.note_reliance(module)
     for second, first in aliases.renamed_views(module).items():
         module.graph.output_node().replace_input_with(second, first)
     if cuts.spans_pieces(module):

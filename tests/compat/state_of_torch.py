@@ -87,6 +87,7 @@ FakeTensorMode.cache_clear()
 x, compiled = image(), torch.compile(program, backend="graphkernel", options={"strict": True})
 compiled(x).sum().backward()
 torch.autograd.grad(compiled(x).sum(), x, create_graph=True)
+torch.compile(lambda x: (2**x).stride(1) * x, backend="graphkernel")(x)  # Dynamo is restarted
 gk_backend.explain(program, x)
 assert_unchanged(before, "compiling")
 assert traced_by_another_backend() == stock

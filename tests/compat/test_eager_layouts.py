@@ -63,14 +63,6 @@ def test_correcting_strides_adds_no_guard():
         assert_same(compiled(x), (2**x, x.roll(1, 2), F.group_norm(x, 2)), rtol=1e-4, atol=1e-5)
 
 
-def test_the_branches_of_a_cond_may_differ_in_layout():
-    def program(x):
-        return torch.cond(x.sum() > 0, lambda x: 2**x, lambda x: x.sin(), (x,)).contiguous()
-
-    for sign in (1, -1):
-        check(program, sign * channels_last(2, 4, 3, 5).abs())
-
-
 def test_an_index_lends_its_layout():
     table, index = torch.randn(5, 1, 3).as_strided((5, 1, 3), (3, 1, 1)), torch.randint(5, (4, 6)).t()
     check(lambda table, index: (table[index], table[:, 0, 0][index], F.one_hot(index, 5)), table, index)
@@ -142,17 +134,51 @@ def test_ordinary_resizing_is_generated_and_contiguous():
     assert not library_ops(check(lambda x: F.interpolate(x, scale_factor=1.7) + 1, signal, dynamic=True))
 
 
-@pytest.mark.parametrize("op", [lambda x: F.group_norm(x, 2), lambda x: x.roll(1, 2), lambda x: 2**x])
-def test_the_strides_that_a_program_reads_describe_its_tensors(op):
-    def windows(x):
-        y = op(x)
-        batch, channel, row, column = y.stride()
-        return y.as_strided((2, 4, 3, 5, 2, 2), (batch, channel, row, column, row, column)).sum((-1, -2))
+def overlapping():
+    """Its strides fall as those of a channels-last tensor do, but its rows overlap."""
+    return torch.randn(200).as_strided((2, 4, 3, 5), (60, 1, 8, 4))
 
-    def flat(x):
-        y = op(x)
-        return (y if y.is_contiguous() else y.contiguous()).view(2, -1)
 
-    x = torch.randn(2, 4, 4, 6).contiguous(memory_format=torch.channels_last)
-    for program in windows, flat:
-        torch.testing.assert_close(compile_strictly(program)(x), program(x))
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_ops_on_a_tensor_that_overlaps_itself(dynamic):
+    def program(x):
+        results = x.roll(1, 2), x.roll(2, 3), x.roll((1, 2), (0, 3)), F.channel_shuffle(x, 2), F.group_norm(x, 2)
+        results += F.batch_norm(x, None, None, training=True), F.pad(x, (1, 1, 1, 1), mode="replicate")
+        return results, [*map(in_memory_order, results)]
+
+    check(program, overlapping(), dynamic=dynamic)
+
+
+def test_padding_lengthens_an_axis_of_length_one():
+    check(lambda x: in_memory_order(F.pad(x, (1,) * 6, mode="replicate")), channels_last(2, 2, 2, 1, 3))
+
+
+@pytest.mark.parametrize("shifts", [(2, 3, 1, 6), (3, 2)])
+def test_a_dynamic_shift_may_become_a_whole_turn(shifts):
+    def program(x, shift):
+        return in_memory_order(x.roll(shift, 2)), x.roll((1, shift), (3, 2))
+
+    compiled, x = compile_strictly(program, dynamic=True), channels_last(2, 4, 3, 5)
+    for shift in shifts:
+        assert_same(compiled(x, shift), program(x, shift))
+
+
+def test_a_shift_may_become_a_whole_turn_of_a_dynamic_axis():
+    def program(x):
+        return in_memory_order(x.roll(3, 2))
+
+    for _ in "compiled", "from the cache":
+        torch.compiler.reset()
+        compiled = compile_strictly(program, dynamic=True)
+        for x in channels_last(2, 4, 7, 5), channels_last(2, 4, 3, 5):
+            assert_same(compiled(x), program(x))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_gradient_of_pooling_a_permuted_volume_without_a_batch_axis(dynamic):
+    def program(x, weights):
+        return (F.max_pool3d(x, 2) * weights).sum()
+
+    x, weights = (torch.randn(*shape, 3).permute(3, 0, 1, 2) for shape in ((4, 4, 6), (2, 2, 3)))
+    runs = compile_strictly(program, dynamic=dynamic), program
+    assert_same(*(torch.autograd.grad(run(x.requires_grad_(), weights), x) for run in runs))

@@ -1,11 +1,13 @@
 """Each patch fits the installed release, costs only its feature when it does not, and leaves other code alone."""
 
+import gc
 import inspect
 import re
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -16,6 +18,7 @@ from torch._dynamo.utils import counters
 from torch._subclasses import FakeTensorMode
 
 import gk_backend
+from gk_backend.backend import graphkernel
 from gk_backend.compat import patches
 from gk_backend.compat.dynamo import eager_run, trial_run
 from gk_backend.compat.eager_strides import as_in_eager
@@ -38,6 +41,11 @@ def needs_corrections(x):
     in_memory_order = (2**x).as_strided((x.numel(),), (1,))
     image = F.pad(x.detach(), (1, 1), value=-torch.inf)
     return in_memory_order.log_softmax(0), F.interpolate(image, scale_factor=2, mode="bilinear")
+
+
+def reads_a_stride(x):
+    y = 2**x
+    return y.as_strided((x.numel(),), (1,)) * y.stride(1), y
 
 
 def with_gradient(program, x):
@@ -68,18 +76,18 @@ def test_no_other_file_patches_anything():
 
 
 def assert_only_its_feature_is_lost(patch, warned):
-    x = channels_last()
-    want = with_gradient(needs_corrections, x)
+    x, program = channels_last(), reads_a_stride if patch.feature is patches.RESTART else needs_corrections
+    want = with_gradient(program, x)
     for _ in range(2):
         torch.compiler.reset()
         counters.clear()
-        assert_same(with_gradient(torch.compile(needs_corrections, backend="graphkernel"), x), want)
-    is_compiled = patch.feature not in (patches.TRACING, patches.TRAINING)
+        assert_same(with_gradient(torch.compile(program, backend="graphkernel"), x), want)
+    is_compiled = patch.feature not in (patches.TRACING, patches.TRAINING, patches.RESTART)
     is_cached = is_compiled and patch.feature not in (patches.GRAPH_CACHE, patches.EARLY_BACKWARD)
     assert counters["aot_autograd"]["ok"] == is_compiled
     assert counters["aot_autograd"]["autograd_cache_hit"] == is_cached
     if patch.feature is not patches.TRACING or patch is patches.FAKE_OP:
-        assert bool(gk_backend.explain(needs_corrections, x.requires_grad_()).graphs) == is_compiled
+        assert bool(gk_backend.explain(program, x.requires_grad_()).graphs) == is_compiled
     (message,) = warned()
     assert patch.name in message and patch.feature.loss in message
 
@@ -121,6 +129,13 @@ def test_its_target_is_no_longer_called(patch, warned, monkeypatch):
     compiled = torch.compile(needs_corrections, backend="graphkernel")
     assert_same(with_gradient(compiled, x), with_gradient(needs_corrections, x))
     assert ["is not called" in message for message in warned()] == [True]
+
+
+def test_without_corrections_no_stride_of_dynamos_is_used(warned, monkeypatch):
+    monkeypatch.setattr(patches.FAKE_OP, "target", "torch:gone")
+    x = channels_last()
+    assert_same(torch.compile(reads_a_stride, backend="graphkernel")(x), reads_a_stride(x))
+    assert len(warned()) == 1
 
 
 def test_inference_needs_no_patch_of_the_partitioner(warned, monkeypatch):
@@ -193,6 +208,29 @@ def test_the_blocks_of_two_threads_may_end_in_the_order_in_which_they_began():
         meanwhile = fake_strides()
         ended.set()
     assert (found.result(), meanwhile, installed()) == (corrected, stock, before)
+
+
+def test_a_restart_leaves_nothing_behind_however_it_ends():
+    def fails_with_eagers_strides(x):
+        y = 2**x
+        if y.is_contiguous():
+            torch._dynamo.graph_break()
+        return y
+
+    def swallowing(module, inputs):
+        with suppress(Exception):
+            return graphkernel(module, inputs)
+        return module
+
+    before, x = installed(), channels_last()
+    compile_strictly(reads_a_stride)(x)
+    assert installed() == before
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        compile_strictly(fails_with_eagers_strides)(x)
+    assert installed() == before
+    torch.compile(reads_a_stride, backend=swallowing)(x)
+    gc.collect()
+    assert installed() == before
 
 
 def test_a_trial_run_leaves_other_threads_their_backends_and_what_they_compile():
