@@ -28,7 +28,7 @@ class Context:
         if device not in self._machines:
             machine = machine_for(device, self.options.target)
             # The plan fixes the order of sums, so in deterministic mode it may not depend on the threads.
-            fixed = self.deterministic and machine.target == "cpu"
+            fixed = self.deterministic and not machine.is_gpu
             self._machines[device] = cpu_with(DETERMINISTIC_THREADS) if fixed else machine
         return self._machines[device]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -14,7 +14,7 @@ import torch
 class Machine:
     """Rough figures: they rank alternatives and predict no timing."""
 
-    target: str  # "cpu" or "triton"
+    is_gpu: bool  # which gets Triton kernels, even if they are then interpreted on a CPU
     workers: int  # threads, or streaming multiprocessors
     launch_seconds: float
     bytes_per_second: float
@@ -24,14 +24,10 @@ class Machine:
     sorted_per_second: float = 0  # entries of an index that are grouped by row
     prefers_onednn: bool = False  # to BLAS, for large float32 matrix products
 
-    @property
-    def is_gpu(self) -> bool:
-        return self.target == "triton"
-
 
 #: The card that other cards are scaled from. `tools/calibrate.py` writes this file from a card's measurements.
 GPU_FIGURES = Path(__file__).with_name("gpu_figures.json")
-H100 = Machine("triton", **json.loads(GPU_FIGURES.read_text(encoding="utf-8"))["figures"])
+H100 = Machine(is_gpu=True, **json.loads(GPU_FIGURES.read_text(encoding="utf-8"))["figures"])
 DETERMINISTIC_THREADS = 8
 #: Bytes that a GPU's memory moves at least.
 SECTOR = 32
@@ -39,7 +35,13 @@ SECTOR = 32
 
 def cpu_with(threads: int) -> Machine:
     return Machine(
-        "cpu", threads, 2e-6, 1e10 * min(threads, 8), 5e10 * threads, 1 << 20, prefers_onednn=_prefers_onednn()
+        is_gpu=False,
+        workers=threads,
+        launch_seconds=2e-6,
+        bytes_per_second=1e10 * min(threads, 8),
+        ops_per_second=5e10 * threads,
+        cache_bytes=1 << 20,
+        prefers_onednn=_prefers_onednn(),
     )
 
 
@@ -59,13 +61,12 @@ def machine_for(device: torch.device, target: str) -> Machine:
         return H100
     card = torch.cuda.get_device_properties(device)
     share = card.multi_processor_count / H100.workers
-    return Machine(
-        "triton",
-        card.multi_processor_count,
-        H100.launch_seconds,
-        H100.bytes_per_second * share,
-        H100.ops_per_second * share,
-        card.L2_cache_size,
-        H100.atomic_sectors_per_second * share,
-        H100.sorted_per_second * share,
+    return replace(
+        H100,
+        workers=card.multi_processor_count,
+        bytes_per_second=H100.bytes_per_second * share,
+        ops_per_second=H100.ops_per_second * share,
+        cache_bytes=card.L2_cache_size,
+        atomic_sectors_per_second=H100.atomic_sectors_per_second * share,
+        sorted_per_second=H100.sorted_per_second * share,
     )

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
 from gk_backend.fusion.inline import in_memory
 from gk_backend.fusion.space import Space, space_of
-from gk_backend.ir import dtypes, ops
-from gk_backend.ir.graph import CPU, LiteGraph, Node
+from gk_backend.ir.graph import LiteGraph, Node
+from gk_backend.ir.writes import guarded_updates, may_check_an_index
 from gk_backend.symbolic.index import points
 
 #: The search for a cycle gives up, and refuses, after this many groups.
@@ -50,35 +49,6 @@ def crossing(first: Group, second: Group) -> list[Node]:
     """The results of one kernel that a later one reads."""
     assert first.space
     return [node for node in second.operands() if node in first.space.positions]
-
-
-def buffer_of(node: Node) -> Node:
-    """The store that a scatter, or a chain of them, updates; any other node itself."""
-    while isinstance(node.op, ops.Scatter):
-        node = node.inputs[0]
-    return node
-
-
-def writers_of(value: Node) -> list[Node]:
-    """An input's new value, and the earlier scatters and their buffers, all of which may be the input's own memory."""
-    chain = [value]
-    while isinstance(chain[-1].op, ops.Scatter) or (
-        isinstance(chain[-1].op, ops.Store) and isinstance(chain[-1].inputs[0].op, ops.Scatter)
-    ):
-        chain.append(chain[-1].inputs[0])
-    return chain
-
-
-def guarded_updates(graph: LiteGraph) -> set[Node]:
-    """The scatters that may write straight into an input, on a device where an error must stop them."""
-    writers = (node for _, value in graph.writes for node in writers_of(value))
-    return {node for node in writers if isinstance(node.op, ops.Scatter) and node.device == CPU}
-
-
-def may_check_an_index(call: Node, operands: Sequence[Node]) -> bool:
-    """Whether a node is a plan, or a library call that works on integers, and so may raise an error from them."""
-    works = not (call.op.idle or call.op.final) if isinstance(call.op, ops.Extern) else isinstance(call.op, ops.Plan)
-    return works and any(operand.dtype in dtypes.INTEGERS for operand in operands)
 
 
 def single_groups(graph: LiteGraph, roots: list[Node]) -> dict[Node, Group]:

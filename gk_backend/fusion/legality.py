@@ -6,10 +6,11 @@ from itertools import permutations
 from typing import NamedTuple
 
 from gk_backend.base.causes import Hazard
-from gk_backend.fusion.groups import Group, crossing, guarded_updates
+from gk_backend.fusion.groups import Group, crossing
 from gk_backend.fusion.space import Space, join
 from gk_backend.ir import ops
 from gk_backend.ir.graph import LiteGraph, Node
+from gk_backend.ir.writes import guarded_updates
 from gk_backend.symbolic.index import Index, reshaped
 
 

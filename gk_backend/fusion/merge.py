@@ -9,12 +9,13 @@ from typing import NamedTuple
 from gk_backend.base.causes import Cause, Hazard, Motive
 from gk_backend.base.context import Context
 from gk_backend.base.decisions import Decision, Estimates, Rule, Verdict
-from gk_backend.fusion.groups import Group, absorb, between, buffer_of
+from gk_backend.fusion.groups import Group, absorb, between
 from gk_backend.fusion.legality import Illegal, Legality
 from gk_backend.fusion.profit import Profit
 from gk_backend.fusion.space import Space
 from gk_backend.ir import ops
 from gk_backend.ir.graph import LiteGraph, Node
+from gk_backend.ir.writes import buffer_of
 
 
 class _Offer(NamedTuple):

@@ -6,9 +6,10 @@ import heapq
 from collections import defaultdict
 from collections.abc import Sequence
 
-from gk_backend.fusion.groups import Group, buffer_of, writers_of
+from gk_backend.fusion.groups import Group
 from gk_backend.ir import ops
 from gk_backend.ir.graph import LiteGraph, Node
+from gk_backend.ir.writes import buffer_of, writers_of
 
 
 def storage_of(node: Node) -> Node:

@@ -9,10 +9,11 @@ from gk_backend.base.context import Context
 from gk_backend.base.cost import Work
 from gk_backend.base.decisions import Estimates, Verdict
 from gk_backend.base.machine import Machine
-from gk_backend.fusion.groups import Group, buffer_of, crossing
+from gk_backend.fusion.groups import Group, crossing
 from gk_backend.fusion.space import Space
 from gk_backend.ir import ops
 from gk_backend.ir.graph import LiteGraph, Node
+from gk_backend.ir.writes import buffer_of
 from gk_backend.kernel.lowering import domain
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Axis

@@ -69,7 +69,7 @@ class Report(Displayed, ReportData):
     def with_ptx(self) -> Report:
         """The same report, showing each Triton kernel's PTX, registers, shared memory and access widths."""
         kernels = [kernel for graph in self.graphs for kernel in graph.kernels]
-        if not any(kernel.unit.machine.target == "triton" for kernel in kernels):
+        if not any(kernel.unit.machine.is_gpu for kernel in kernels):
             raise ValueError('this report has no Triton kernel, and so no PTX; use options={"target": "triton"}')
         return replace(self, shows_ptx=True)
 

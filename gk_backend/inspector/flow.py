@@ -8,8 +8,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gk_backend.base.causes import Library, Reason
-from gk_backend.fusion.groups import buffer_of
-from gk_backend.fusion.inline import in_memory
 from gk_backend.ir import ops
 from gk_backend.ir.graph import LiteGraph, Node
 from gk_backend.pipeline.compiled import is_native_plan
@@ -75,11 +73,6 @@ def readable_line(line: str) -> str:
     return re.sub(r"^\d{6,}\.py:", "cell:", line)
 
 
-def node_name(value: str) -> str:
-    """The name that a Program's value had in the LiteGraph."""
-    return value.partition("_")[2]
-
-
 class Flow:
     """Built from the graph that was partitioned, the Program that this gave, and the Program after all passes."""
 
@@ -98,11 +91,7 @@ class Flow:
         }
         self._launches = {key: launch for launch in final.launches for key in _keys(launch)}
         self._reuses = {step.value.name: step for step in final.steps if isinstance(step, Reuse)}
-        self._roots = {
-            (re.sub(r"[^A-Za-z0-9]+", "_", buffer_of(node).name).strip("_"), isinstance(node.op, ops.Scatter)): node
-            for node in graph.ordered_nodes()
-            if not in_memory(node)
-        }
+        self._nodes = {node.name: node for node in graph.ops}
         copies = [step for step in final.steps if isinstance(step, Copy)]
         for step in partitioned.steps:
             if isinstance(step, Launch):
@@ -151,7 +140,7 @@ class Flow:
             return
         # Equal layers share one subgraph, so each one's own lines and sizes are looked up in the whole graph.
         written = dict(zip(part.graph.outputs, launch.writes, strict=True))
-        own = {node: self._roots[node_name(name), isinstance(node.op, ops.Scatter)] for node, name in written.items()}
+        own = {node: self._nodes[name] for node, name in zip(part.graph.outputs, launch.roots, strict=True)}
         for node in reversed(part.graph.ops):
             own.update(zip(node.inputs, own[node].inputs, strict=True))
         reads = {node: self._reads([name]) for node, name in zip(part.graph.inputs, launch.reads, strict=True)}

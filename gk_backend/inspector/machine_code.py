@@ -26,7 +26,7 @@ class MachineCode:
     def of(unit: Unit) -> MachineCode:
         """Compiles the variant for the hinted sizes and aligned buffers; without a GPU, for an H100."""
         kernel, target = unit.kernel, target_for(unit.machine)
-        if unit.machine.target != "triton":
+        if not unit.machine.is_gpu:
             raise ValueError(f'{kernel.name} is a C++ kernel, which has no PTX; use options={{"target": "triton"}}')
         # Triton is not installed everywhere.
         from gk_backend.compat.triton_compiler import SM_90

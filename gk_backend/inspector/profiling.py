@@ -77,7 +77,7 @@ class _Stopwatch:
     @property
     def interprets(self) -> bool:
         units = (unit for program in self._programs for unit in program.units)
-        return any(unit.machine.target == "triton" and unit.kernel.device.type == "cpu" for unit in units)
+        return any(unit.machine.is_gpu and unit.kernel.device.type == "cpu" for unit in units)
 
     def backend(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         return compile_module(module, inputs, self._options, self._traced)

@@ -8,10 +8,11 @@ from contextlib import AbstractContextManager, contextmanager
 
 from gk_backend.compat import dynamo_log
 from gk_backend.inspector.display import Report
-from gk_backend.inspector.flow import Input, Labels, node_name, readable_line
+from gk_backend.inspector.flow import Input, Labels, readable_line
 from gk_backend.inspector.report import GraphReport
 from gk_backend.inspector.why_not import counted, of_event
 from gk_backend.pipeline import trace
+from gk_backend.program.assemble import node_name
 
 
 def record() -> AbstractContextManager[Report]:

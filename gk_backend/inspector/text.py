@@ -56,7 +56,7 @@ def _graph(number: int, graph: GraphReport, shows_ptx: bool) -> str:
         summary += f"peak memory {in_bytes(before.peak_bytes)} -> {in_bytes(after.peak_bytes)}"
     kernels = sorted(graph.kernels, key=lambda kernel: -kernel.launches)
     scatters = Counter((d.label, d.verdict, d.clause) for d in graph.decisions if d.rule is Rule.STRATEGY)
-    on_gpu = [kernel for kernel in kernels if shows_ptx and kernel.unit.machine.target == "triton" and kernel.source]
+    on_gpu = [kernel for kernel in kernels if shows_ptx and kernel.unit.machine.is_gpu and kernel.source]
     sections = [
         summary,
         graph.failure and f"It could not be compiled: {graph.failure}",

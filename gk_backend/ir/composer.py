@@ -52,7 +52,7 @@ class Composer(Emitter):
     maximum, minimum, equal, not_equal = map(_binary, (p.MAXIMUM, p.MINIMUM, p.EQUAL, p.NOT_EQUAL))
     less, less_equal = _binary(p.LESS), _binary(p.LESS_EQUAL)
     greater, greater_equal = _binary(p.LESS, swap=True), _binary(p.LESS_EQUAL, swap=True)
-    bit_and, bit_or, bit_not = _binary(p.BIT_AND), _binary(p.BIT_OR), _unary(p.BIT_NOT)
+    bit_and, bit_or = _binary(p.BIT_AND), _binary(p.BIT_OR)
     neg, exp, abs, log, sqrt, tanh = map(_unary, (p.NEG, p.EXP, p.ABS, p.LOG, p.SQRT, p.TANH))
 
     def parameter(self, shape: Sequence[Size | str], dtype: torch.dtype, name: str | None = None) -> Node:
@@ -117,11 +117,6 @@ class Composer(Emitter):
 
     def transpose(self, x: Node, perm: Sequence[int], name: str | None = None) -> Node:
         return self.node(ops.Transpose(tuple(axis + x.rank * (axis < 0) for axis in perm)), [x], name)
-
-    def move_axis(self, x: Node, source: int, destination: int) -> Node:
-        perm = [axis for axis in range(x.rank) if axis != source]
-        perm.insert(destination, source)
-        return self.transpose(x, perm)
 
     def along(self, row: Node, axis: int, rank: int) -> Node:
         """A one-dimensional node, laid along one axis of `rank`."""

@@ -21,6 +21,12 @@ def mask_of(call: Node) -> Node | None:
     return next((operand for operand in operands if operand.dtype == torch.bool), None)
 
 
+def readings(value: Node, name: str) -> list[tuple[Size, str]]:
+    """The sizes that a value shows at run time, each with the Python that reads it from a variable of that name."""
+    own = [] if value.size is None else [(value.size, name)]
+    return own + [(extent, f"{name}.size({axis})") for axis, extent in enumerate(value.shape)]
+
+
 def upper_bounds(graph: LiteGraph) -> dict[sympy.Expr, Size]:
     """In terms of the inputs' symbols, each of which is its own bound. A size that has no bound is absent."""
     given = sizes.symbols_in([[node.shape, node.size] for node in graph.inputs])

@@ -23,6 +23,7 @@ from gk_backend.ir.folding import unbroadcast
 from gk_backend.ir.graph import LiteGraph, Node
 from gk_backend.ir.ops import Policy
 from gk_backend.ir.primitives import Primitive
+from gk_backend.ir.writes import errors_are_caught
 from gk_backend.passes.scatter_form import ScatterForm
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Size
@@ -103,10 +104,10 @@ def _before_an_update(graph: LiteGraph) -> set[Node]:
     """The ops before the last one that changes only a part of an input."""
     values = (value.beneath(ops.Cast) for _, value in graph.writes)
     updates = {
-        value for value in values if isinstance(value.op, (ops.Scatter, ops.Concat)) and value.device.type == "cpu"
+        value for value in values if isinstance(value.op, (ops.Scatter, ops.Concat)) and errors_are_caught(value.device)
     }
     last = max((place for place, node in enumerate(graph.ops) if node in updates), default=0)
-    return {node for node in graph.ops[:last] if node.device.type == "cpu"}
+    return {node for node in graph.ops[:last] if errors_are_caught(node.device)}
 
 
 def _varying(operand: Node) -> Axes:

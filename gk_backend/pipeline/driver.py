@@ -94,28 +94,29 @@ class _Programs:
 
     def starting_with(self, compiled: CompiledGraph) -> Boxed:
         """`compiled` is the program for the context as it is."""
-        run, positions = self._finished(compiled, self.context), index_inputs(self.graph, self.context)
+        run, positions = self._finished(compiled), index_inputs(self.graph, self.context)
         declared = tuple(each for each in self.context.declared if each[0] in positions)
-        return ByDeclaredIndices(positions, (declared, run), self) if positions else run
+        return ByDeclaredIndices(positions, (declared, run), self.for_other_indices) if positions else run
 
     def for_other_sizes(self, graph: LiteGraph) -> Boxed | None:
         others = replace(self, graph=graph, context=replace(self.context, decisions=[]))
+        return others._again(others.starting_with, "sizes")
+
+    def for_other_indices(self, declared: Declared) -> Boxed | None:
+        others = replace(self, context=replace(self.context, declared=declared, decisions=[]))
+        return others._again(others._finished, "indices")
+
+    def _again(self, finish: Finish, changed: str) -> Boxed | None:
         try:
-            return others.starting_with(_compile(graph, self.kind, others.context, build=True))
+            return finish(_compile(self.graph, self.kind, self.context, build=True))
         except Exception as error:
-            excuse(error, self.context.options, "keeps the program that was planned for other sizes")
+            excuse(error, self.context.options, f"keeps the program that was planned for other {changed}")
         return None
 
-    def __call__(self, declared: Declared) -> Boxed | None:
-        context = replace(self.context, declared=declared, decisions=[])
-        try:
-            return self._finished(_compile(self.graph, self.kind, context, build=True), context)
-        except Exception as error:
-            excuse(error, context.options, "keeps the program that was planned for other indices")
-        return None
-
-    def _finished(self, compiled: CompiledGraph, context: Context) -> Boxed:
-        return tuned(compiled, self.graph, context, self.finish) if context.options.tunes else self.finish(compiled)
+    def _finished(self, compiled: CompiledGraph) -> Boxed:
+        if self.context.options.tunes:
+            return tuned(compiled, self.graph, self.context, self.finish)
+        return self.finish(compiled)
 
 
 def is_too_large(module: fx.GraphModule) -> bool:

@@ -16,7 +16,7 @@ import sympy
 
 from gk_backend.compat.aot import Boxed
 from gk_backend.ir import ops
-from gk_backend.ir.extents import upper_bounds
+from gk_backend.ir.extents import readings, upper_bounds
 from gk_backend.ir.graph import LiteGraph
 from gk_backend.passes import segments
 from gk_backend.passes.scatter_form import ScatterForm
@@ -40,6 +40,8 @@ class _Planned(NamedTuple):
 
 def by_sizes(graph: LiteGraph, first: Boxed, compile_for: Callable[[LiteGraph], Boxed | None]) -> Boxed:
     """`first` was planned from `graph`. `compile_for` is given it with other hints, and gives None if it fails."""
+    if not sizes.symbols_in([[node.shape, node.size] for node in graph.inputs]):
+        return first
     chooser = BySizes(graph, first, compile_for)
     return chooser if chooser.symbols else first
 
@@ -134,9 +136,7 @@ def _undominated(counts: Sequence[Size]) -> list[Size]:
 
 def _readings(graph: LiteGraph) -> dict[sympy.Symbol, str]:
     """For each symbol that the list `inputs` shows, the Python that reads it."""
-    seen = [(node.size, f"inputs[{at}]") for at, node in enumerate(graph.inputs) if node.size is not None]
-    for at, node in enumerate(graph.inputs):
-        seen += [(extent, f"inputs[{at}].size({axis})") for axis, extent in enumerate(node.shape)]
+    seen = [pair for at, node in enumerate(graph.inputs) for pair in readings(node, f"inputs[{at}]")]
     found: dict[sympy.Expr, Size] = {}
     for symbol, definition in solve([(size, sizes.symbol(text, signed=True)) for size, text in seen], set()):
         found[symbol] = sizes.substitute(definition, found)

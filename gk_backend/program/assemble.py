@@ -6,10 +6,10 @@ import re
 from dataclasses import replace
 
 from gk_backend.base.context import Context
-from gk_backend.fusion.groups import buffer_of
 from gk_backend.fusion.partition import Fused
 from gk_backend.ir import ops
 from gk_backend.ir.graph import LiteGraph, Node
+from gk_backend.ir.writes import buffer_of
 from gk_backend.program.steps import Alloc, Call, Copy, Launch, Program, Step, View
 from gk_backend.program.units import Units
 from gk_backend.symbolic.sizes import Shape
@@ -42,7 +42,7 @@ def assemble(graph: LiteGraph, order: list[Fused | Node], context: Context) -> P
             ]
             steps += [Alloc(define(node, strides)) for node, strides in fresh]
             buffers = (*map(name, item.inputs), *(name(node) for node, _ in fresh))
-            steps.append(Launch(units.of(item), buffers, item.sizes))
+            steps.append(Launch(units.of(item), buffers, item.sizes, tuple(node.name for node in item.outputs)))
         elif isinstance(item.op, ops.AsStrided):
             steps.append(View(define(item), name(item.inputs[0]), item.op.offset))
         else:
@@ -62,3 +62,8 @@ def assemble(graph: LiteGraph, order: list[Fused | Node], context: Context) -> P
         context.options,
         context.decisions,
     )
+
+
+def node_name(value: str) -> str:
+    """The name that a value's node had, if that was made of words and numbers."""
+    return value.partition("_")[2]

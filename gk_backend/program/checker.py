@@ -176,7 +176,7 @@ class _Replay:
                     _demand(written <= {store.access.slot}, f"two outputs of one kernel are written to {where}")
                     for slot in loaded:
                         _check_overlap(nest, store, target, slot, tensors[slot])
-                        if step.unit.machine.target == "triton":
+                        if step.unit.machine.is_gpu:
                             _check_inner_reductions(nest, store, slot, tensors[slot].node.name)
                 self.write(target, target.means)
 

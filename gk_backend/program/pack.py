@@ -9,7 +9,7 @@ from gk_backend.base.causes import Motive
 from gk_backend.base.context import Context
 from gk_backend.base.cost import Work
 from gk_backend.base.decisions import Decision, Rule, Verdict
-from gk_backend.ir.graph import CPU
+from gk_backend.ir.writes import errors_are_caught
 from gk_backend.kernel.dag import Dag, Rewriter
 from gk_backend.kernel.values import Buffer, Kernel, Nest
 from gk_backend.program.steps import Alloc, Launch, Part, Program, Reuse, Step, Unit, View
@@ -43,7 +43,7 @@ def pack(program: Program, context: Context) -> Program:
         if any(touches(other, launch.writes) or touches(launch, other.writes) for other in bundle):
             return False
         writes_input = any(storage.get(name) in program.writes for name in launch.writes)
-        if writes_input and kernel.device == CPU and any(other.unit.kernel.may_fail for other in bundle):
+        if writes_input and errors_are_caught(kernel.device) and any(other.unit.kernel.may_fail for other in bundle):
             return False  # an error is raised only once the whole launch has run
         new = [values[name] for name in launch.writes if name not in storage and name not in launch.reads]
         nbytes = sum(sizes.hint(value.numel, program.hints) * value.dtype.itemsize for value in new)
@@ -74,7 +74,8 @@ def _as_one(launches: list[Launch], units: dict[tuple[Unit, ...], Unit]) -> Laun
     if members not in units:
         units[members] = _joined(members, f"{members[0].kernel.name}_pack{len(units)}")
     buffers = tuple(name for launch in launches for name in launch.buffers)
-    return Launch(units[members], buffers, tuple(size for launch in launches for size in launch.sizes))
+    values = tuple(size for launch in launches for size in launch.sizes)
+    return Launch(units[members], buffers, values, tuple(root for launch in launches for root in launch.roots))
 
 
 def _joined(units: Sequence[Unit], name: str) -> Unit:

@@ -73,6 +73,7 @@ class Launch:
     unit: Unit
     buffers: tuple[str, ...]
     sizes: tuple[Size, ...]
+    roots: tuple[str, ...]  # for each of `writes`, the name of its node in the partitioned graph
 
     @property
     def reads(self) -> list[str]:

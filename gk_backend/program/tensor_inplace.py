@@ -13,9 +13,9 @@ from dataclasses import replace
 from gk_backend.base.causes import Hazard, Motive
 from gk_backend.base.context import Context
 from gk_backend.base.decisions import Decision, Rule, Verdict
-from gk_backend.fusion.groups import may_check_an_index
 from gk_backend.ir import ops
-from gk_backend.ir.graph import CPU, Node
+from gk_backend.ir.graph import Node
+from gk_backend.ir.writes import errors_are_caught, may_check_an_index
 from gk_backend.kernel.values import Nest, Store, Value
 from gk_backend.program.steps import Alloc, Call, Copy, Launch, Program, Reuse, Step, Unit, View
 from gk_backend.symbolic import sizes
@@ -153,13 +153,13 @@ class _Planner:
         if output in self.destinations and launch.unit.kernel.may_fail:
             return Hazard.KERNEL_MAY_RAISE
         # A value may be computed long before the program writes it. Scatters wait for their checks instead.
-        is_early = launch.unit.kernel.device == CPU and number < self.last_error
+        is_early = errors_are_caught(launch.unit.kernel.device) and number < self.last_error
         if output in self.destinations and is_early and not _is_copy_of(launch, source):
             return Hazard.LATER_STEP_MAY_RAISE
         if source not in launch.buffers:
             return None
         slots = launch.buffers.index(source), launch.buffers.index(output)
-        return _overlap(launch.unit.kernel.nests[0], *slots, tabulates=launch.unit.machine.target == "cpu")
+        return _overlap(launch.unit.kernel.nests[0], *slots, tabulates=not launch.unit.machine.is_gpu)
 
 
 def _same_size(a: Node, b: Node) -> bool:

@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 
 from gk_backend.base.context import Context
-from gk_backend.fusion.groups import buffer_of
 from gk_backend.fusion.partition import Fused
 from gk_backend.ir import ops
 from gk_backend.ir.folding import fill_value
 from gk_backend.ir.graph import LiteGraph, Node
+from gk_backend.ir.writes import buffer_of
 from gk_backend.kernel.lowering import Lowering
 from gk_backend.kernel.values import Access, Buffer, Kernel
 from gk_backend.program.steps import Part, Unit

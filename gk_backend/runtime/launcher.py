@@ -14,6 +14,7 @@ import torch
 from gk_backend.base.errors import CompileError
 from gk_backend.compat import operators, tensors
 from gk_backend.ir import ops
+from gk_backend.ir.extents import readings
 from gk_backend.ir.graph import CPU, Node
 from gk_backend.ir.ops import Operand, Policy
 from gk_backend.program import steps as ir
@@ -152,17 +153,16 @@ class Launcher:
 
     def _observe(self, values: list[Node], check: bool) -> None:
         """Define the symbols that these values reveal, and check what is assumed of them."""
-        extents = [(value.size, value.name) for value in values if value.size is not None]
-        extents += [(n, f"{value.name}.size({axis})") for value in values for axis, n in enumerate(value.shape)]
+        extents = [pair for value in values for pair in readings(value, value.name)]
         strides = [
             (n, f"{value.name}.stride({axis})") for value in values for axis, n in enumerate(value.strides or ())
         ]
         seen = [
             (size, sizes.symbol(f"_seen{i}", signed=True), text) for i, (size, text) in enumerate(extents + strides)
         ]
-        readings = {variable(symbol): sympy.Symbol(text) for _, symbol, text in seen if not isinstance(_, int)}
+        texts = {variable(symbol): sympy.Symbol(text) for _, symbol, text in seen if not isinstance(_, int)}
         for symbol, definition in solve([(size, symbol) for size, symbol, _ in seen], self._known):
-            renamed = {s: readings.get(variable(s), variable(s)) for s in sizes.symbols(definition)}
+            renamed = {s: texts.get(variable(s), variable(s)) for s in sizes.symbols(definition)}
             self._lines.append(f"{variable(symbol)} = {sizes.code(sizes.substitute(definition, renamed))}")
         checks = [(self._text(size), text) for size, text in extents if check and sizes.symbols(size) <= self._known]
         ready = [pair for pair in self._equalities if sizes.symbols_in(pair) <= self._known]

@@ -15,7 +15,7 @@ from gk_backend.targets.cpu.toolchain import find_toolchain
 
 def target_for(machine: Machine) -> Target:
     """Raises a CompileError, which says what to install, if kernels cannot be built here."""
-    return _cpu(find_toolchain()) if machine.target == "cpu" else _triton(machine)
+    return _triton(machine) if machine.is_gpu else _cpu(find_toolchain())
 
 
 _cpu = cache(CpuTarget)

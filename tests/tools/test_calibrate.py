@@ -28,7 +28,7 @@ def test_the_figures_of_a_card_steer_the_plans(tmp_path, monkeypatch):
     given.write_text(json.dumps(results(atomic_sectors_per_second=1.23456e12)))
     monkeypatch.setattr("sys.argv", ["calibrate.py", str(given), f"--out={out}"])
     calibrate.main()
-    card = machine.Machine("triton", **json.loads(out.read_text())["figures"])
+    card = machine.Machine(is_gpu=True, **json.loads(out.read_text())["figures"])
     assert card == replace(machine.H100, atomic_sectors_per_second=1.23e12)
 
     def strategies():
