@@ -2,7 +2,7 @@
 
 Any part of such a sum can be taken about a centre of its own and moved later, so one pass finds both centre and sum.
 `split_reductions` does that with strips of a LiteGraph, and the Triton target with the lanes of a Kernel. A mark on
-the op could not serve the second: only fusion settles whether a centre is computed beside its sum or loaded.
+the op could not serve the second: only lowering sees through views, and shows whether a centre is in its sum's kernel.
 """
 
 from __future__ import annotations
@@ -12,7 +12,9 @@ from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 from gk_backend.base.words import Word
-from gk_backend.ir.primitives import Combiner
+from gk_backend.ir import ops
+from gk_backend.ir.primitives import DIV, EXP, MUL, SUB, Combiner
+from gk_backend.ir.spec import Elementwise
 
 T = TypeVar("T")
 
@@ -33,8 +35,8 @@ class CentredSum(Generic[T]):
 class Terms(Protocol[T]):
     """How to read the terms of an IR."""
 
-    def operands(self, term: T, op: str) -> Sequence[T]:
-        """Those of an elementwise op; none if the term is anything else."""
+    def operands(self, term: T, op: Elementwise) -> Sequence[T]:
+        """None at all if the term is another op."""
 
     def is_zero(self, term: T) -> bool: ...
 
@@ -50,7 +52,7 @@ def centred_sum(total: T, terms: Terms[T]) -> CentredSum[T] | None:
     if term is None:
         return None
     summand, offset = _summand(term, terms)
-    match terms.operands(offset, "sub"):
+    match terms.operands(offset, SUB):
         case [x, subtrahend] if (centre := terms.per_result(subtrahend, total)) is not None:
             is_centre = _is_maximum if summand is Summand.EXPONENTIALS else _is_mean
             return CentredSum(summand, x, centre) if is_centre(centre, x, total, terms) else None
@@ -59,16 +61,16 @@ def centred_sum(total: T, terms: Terms[T]) -> CentredSum[T] | None:
 
 def _summand(term: T, terms: Terms[T]) -> tuple[Summand, T]:
     """The kind of a term, and what would be its offset from the centre."""
-    if exponents := terms.operands(term, "exp"):
+    if exponents := terms.operands(term, EXP):
         return Summand.EXPONENTIALS, exponents[0]
-    factors = terms.operands(term, "mul")
+    factors = terms.operands(term, MUL)
     if factors and factors[0] is factors[1]:
         return Summand.SQUARES, factors[0]
     return Summand.OFFSETS, term
 
 
 def _is_maximum(centre: T, x: T, total: T, terms: Terms[T]) -> bool:
-    match terms.operands(centre, "select"):
+    match terms.operands(centre, ops.Select()):
         case [_, stand_in, maximum] if terms.is_zero(stand_in):  # 0 may stand in for an infinite maximum
             centre = maximum
     return terms.reduced(centre, Combiner.MAX, like=total) is x
@@ -76,5 +78,5 @@ def _is_maximum(centre: T, x: T, total: T, terms: Terms[T]) -> bool:
 
 def _is_mean(centre: T, x: T, total: T, terms: Terms[T]) -> bool:
     """Any divisor will do, since the parts are moved to whatever the centre is."""
-    quotient = terms.operands(centre, "div")
+    quotient = terms.operands(centre, DIV)
     return bool(quotient) and terms.reduced(quotient[0], Combiner.SUM, like=total) is x

@@ -53,7 +53,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Reduction:
-    combiner: str
+    combiner: Combiner
     axes: tuple[Axis, ...]
 
 

@@ -8,18 +8,20 @@ each piece on its own mean or maximum, and the finaliser moves that centre, so x
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gk_backend.base.causes import Motive
 from gk_backend.base.context import Context
 from gk_backend.base.decisions import Decision, Rule, Verdict
 from gk_backend.base.machine import Machine
-from gk_backend.ir import ops, primitives
+from gk_backend.ir import ops
+from gk_backend.ir.centred_sums import Summand, centred_sum
 from gk_backend.ir.composer import Composer
 from gk_backend.ir.folding import fill_value, unbroadcast
 from gk_backend.ir.graph import LiteGraph, Node
-from gk_backend.ir.primitives import Combiner, Primitive
-from gk_backend.ir.spec import replaced
+from gk_backend.ir.primitives import Combiner
+from gk_backend.ir.spec import Elementwise, replaced
 from gk_backend.symbolic import sizes
 
 #: A reduction of fewer elements is not worth a second launch.
@@ -48,9 +50,8 @@ def split_reductions(graph: LiteGraph, context: Context) -> LiteGraph:
         if pieces is None:
             return None
         context.record(Decision(Rule.SPLIT_REDUCTIONS, (node.name,), Verdict.SPLIT, Motive.FEW_ROWS))
-        if offset := _offset_from_statistic(node):
-            x, centre = (b.rebuilt[operand] for operand in (offset.inputs[0], unbroadcast(offset.inputs[1])))
-            partial = _CENTRED[node.inputs[0].op_as(Primitive)](b, pieces, x, centre)
+        if centred := centred_sum(node, _Nodes()):
+            partial = _SHARES[centred.summand](b, pieces, b.rebuilt[centred.x], b.rebuilt[centred.centre])
         else:
             partial = pieces.reduced(op.combiner, inputs[0])
         return b.reduce(op.combiner, partial, axes, keep_dims=True)
@@ -140,23 +141,20 @@ def _pieces(
     return _Strips(b, shape, run, chunk)
 
 
-def _offset_from_statistic(total: Node) -> Node | None:
-    """The difference in `sum(exp(x - max(x)))`, `sum(x - mean(x))` or `sum((x - mean(x))**2)`, if this is one."""
-    term, op = total.inputs[0], total.op_as(ops.Reduce)
-    if op.combiner is not Combiner.SUM or not isinstance(term.op, Primitive) or term.op not in _CENTRED:
-        return None
-    offset = term if term.op is primitives.SUB else term.inputs[0]
-    if offset.op is not primitives.SUB or (term.op is primitives.MUL and offset is not term.inputs[1]):
-        return None
-    statistic = unbroadcast(offset.inputs[1])
-    if term.op is not primitives.EXP and statistic.op is primitives.DIV:
-        statistic = statistic.inputs[0]
-    elif term.op is primitives.EXP and isinstance(statistic.op, ops.Select) and fill_value(statistic.inputs[1]) == 0:
-        statistic = statistic.inputs[2]  # 0 stands in for an infinite maximum
-    elif term.op is not primitives.EXP:
-        return None
-    fits = statistic.op == ops.Reduce(Combiner.MAX if term.op is primitives.EXP else Combiner.SUM, op.axes)
-    return offset if fits and statistic.inputs[0] is offset.inputs[0] else None
+class _Nodes:
+    """The terms of a LiteGraph, as `centred_sum` reads them."""
+
+    def operands(self, term: Node, op: Elementwise) -> Sequence[Node]:
+        return term.inputs if term.op == op else ()
+
+    def is_zero(self, term: Node) -> bool:
+        return fill_value(term) == 0
+
+    def reduced(self, term: Node, combiner: Combiner, like: Node) -> Node | None:
+        return term.inputs[0] if term.op == ops.Reduce(combiner, like.op_as(ops.Reduce).axes) else None
+
+    def per_result(self, term: Node, total: Node) -> Node | None:
+        return unbroadcast(term)  # a centre has its reduction's shape, since no op broadcasts by itself
 
 
 def _exponentials(b: Composer, pieces: _Rows | _Strips, x: Node, centre: Node) -> Node:
@@ -186,5 +184,5 @@ def _squares(b: Composer, pieces: _Rows | _Strips, x: Node, centre: Node) -> Nod
     return b.add(pieces.reduced(Combiner.SUM, b.mul(offset, offset)), b.mul(moved, slope))
 
 
-#: By the op that is summed, each piece's share of the sum.
-_CENTRED = {primitives.EXP: _exponentials, primitives.SUB: _offsets, primitives.MUL: _squares}
+#: Each piece's share of a centred sum.
+_SHARES = {Summand.EXPONENTIALS: _exponentials, Summand.OFFSETS: _offsets, Summand.SQUARES: _squares}

@@ -212,7 +212,7 @@ class NestPrinter:
         text, kept = self.tiles.spread(tile, axes).text, tile.axes - axes
         dims: list[int | None] = [dim for dim, axis in enumerate(self.tiles.order) if axis in axes]
         for dim in reversed(dims) if kept else [None]:
-            text = formulas.reduced(Combiner(reduction.combiner), text, dim)
+            text = formulas.reduced(reduction.combiner, text, dim)
         return Tile(self.code.assign("v", text), kept)
 
     def _store(self, store: Store, runs: Axis | None, waits: bool) -> None:

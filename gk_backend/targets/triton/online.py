@@ -15,6 +15,7 @@ import torch
 
 from gk_backend.ir.centred_sums import CentredSum, Summand, centred_sum
 from gk_backend.ir.primitives import Combiner
+from gk_backend.ir.spec import Elementwise
 from gk_backend.kernel.dag import Dag, Rewriter
 from gk_backend.kernel.values import Nest, Reduction, Value
 from gk_backend.symbolic.index import Axis, Index
@@ -75,8 +76,8 @@ class _Online(Rewriter):
 class _Values:
     """The terms of a Kernel, as `centred_sum` reads them."""
 
-    def operands(self, term: Value, op: str) -> Sequence[Value]:
-        return term.args if term.op == op else ()
+    def operands(self, term: Value, op: Elementwise) -> Sequence[Value]:
+        return term.args if term.op == op.name else ()
 
     def is_zero(self, term: Value) -> bool:
         return term.op == "const" and term.attr == 0
