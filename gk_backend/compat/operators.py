@@ -62,11 +62,6 @@ def draws(node: fx.Node) -> bool:
     )
 
 
-def is_built_in(target: Any) -> bool:
-    """Python's own functions count too."""
-    return (operator_name(target) or "aten.").startswith(BUILT_IN)
-
-
 def is_foreign(target: Any) -> bool:
     """Whether it is an op of another library, or a program's own Triton kernel."""
     if isinstance(target, HigherOrderOperator):
