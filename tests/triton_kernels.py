@@ -10,7 +10,8 @@ from gk_backend.base.machine import H100
 from gk_backend.ir import dtypes
 from gk_backend.ir.primitives import PRIMITIVES, Combiner
 from gk_backend.kernel.dag import Dag
-from gk_backend.kernel.values import Access, Buffer, Check, Kernel, Nest, Reduction, Store
+from gk_backend.kernel.scalar_ops import Access, InRange, Load, Reduction
+from gk_backend.kernel.values import Buffer, Kernel, Nest, Store
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import ZERO, Axis, Index, Loaded, flatten
 from gk_backend.targets.triton.printer import printed
@@ -35,21 +36,21 @@ class Sketch:
 
     def load(self, name, at, shape=None, dtype=torch.float32, guard=None, on_host=False):
         access = self.access(name, shape or [axis.extent for axis in at], at, dtype, on_host=on_host)
-        return self.dag.value("load", dtypes.wide(dtype), [guard], access)
+        return self.dag.value(Load(access), dtypes.wide(dtype), [guard])
 
     def store(self, name, at, value, shape=None, dtype=None, **how):
         shape = shape or [axis.extent for axis in at]
         return Store(self.access(name, shape, at, dtype or value.dtype, written=True), value, **how)
 
     def op(self, name, *args):
-        boolean = name in PRIMITIVES and PRIMITIVES[name].boolean
-        return self.dag.value(name, torch.bool if boolean else args[-1].dtype, args)
+        op = PRIMITIVES[name]
+        return self.dag.value(op, torch.bool if op.boolean else args[-1].dtype, args)
 
     def reduce(self, combiner, value, *axes):
-        return self.dag.value("reduce", value.dtype, [value], Reduction(Combiner(combiner), axes))
+        return self.dag.value(Reduction(Combiner(combiner), axes), value.dtype, [value])
 
     def checked(self, index, extent, label, wraps=False, guard=None):
-        value = self.dag.value("checked", torch.int64, [index, guard], Check(label, extent, wraps))
+        value = self.dag.value(InRange(label, extent, wraps), torch.int64, [index, guard])
         return Index.of(Loaded(value, None if guard else extent))
 
     def members(self, segment, count):
@@ -181,4 +182,4 @@ def scaled_by_host(length, dtype):
 
 def size_as_value(size):
     s = Sketch("size")
-    return s.nest([], s.store("y", [], s.dag.value("index", torch.int64, attr=ZERO + sympy.expand(size))))
+    return s.nest([], s.store("y", [], s.dag.position(ZERO + sympy.expand(size))))

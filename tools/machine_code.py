@@ -14,7 +14,8 @@ import torch
 
 from gk_backend.compat.triton_usage import resource_usage, spilled_bytes
 from gk_backend.kernel.axes import memory_order
-from gk_backend.kernel.values import Access, Kernel, Nest, Value, loaded_in, reachable
+from gk_backend.kernel.scalar_ops import Access, Load
+from gk_backend.kernel.values import Kernel, Nest, Value, loaded_in, reachable
 from gk_backend.runtime.target import Source
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Axis, Divided
@@ -129,7 +130,7 @@ class MachineCode:
         """The buffers whose every access could move several elements a thread."""
         verdicts: dict[int, bool] = {}
         for nest, tiling in zip(self.kernel.nests, self.source.launch.tilings, strict=True):
-            uses = [(value.attr, value.args) for value in nest.values if value.op == "load"]
+            uses = [(value.access, value.args) for value in nest.values if isinstance(value.op, Load)]
             uses += [(store.access, (store.guard,) if store.guard else ()) for store in nest.stores]
             for access, guards in uses:
                 fits = self._fills_threads(access, nest, tiling) and self._has_aligned_rows(access, guards)
@@ -151,7 +152,7 @@ class MachineCode:
     def _has_aligned_rows(self, access: Access, guards: tuple[Value, ...]) -> bool:
         address, lanes = access.address, ALIGNMENT // self.kernel.buffers[access.slot].dtype.itemsize
         row = next((axis for axis in address.axes if address.stride(axis) == 1 and not axis.ragged), None)
-        by_data = [*loaded_in([address]), *(value for value in reachable(guards) if value.op == "load")]
+        by_data = [*loaded_in([address]), *(value for value in reachable(guards) if isinstance(value.op, Load))]
         if row is None or any(row in value.axes for value in by_data):
             return False
         steps = [row.extent, address.constant, *(scale for atom, scale in address.terms if atom is not row)]

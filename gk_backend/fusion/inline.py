@@ -12,7 +12,6 @@ from gk_backend.base.decisions import Decision, Estimates, Rule, Verdict
 from gk_backend.base.machine import Machine
 from gk_backend.ir import dtypes, ops
 from gk_backend.ir.graph import LiteGraph, Node
-from gk_backend.ir.primitives import Primitive
 from gk_backend.symbolic import sizes
 
 #: Bounds on one root's expression, which keep lowering shallow and kernels compilable.
@@ -45,7 +44,9 @@ class _Expression:
 
     @property
     def cost(self) -> int:
-        arithmetic = sum(node.op.cost if isinstance(node.op, Primitive) else 1 for node in self.nodes if _works(node))
+        arithmetic = sum(
+            node.op.cost if isinstance(node.op, ops.Elementwise) else 1 for node in self.nodes if _works(node)
+        )
         return arithmetic + LOAD_COST * max(len(self.loads) - 1, 0)
 
 

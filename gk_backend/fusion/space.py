@@ -18,7 +18,8 @@ from gk_backend.ir.graph import Node
 from gk_backend.kernel.axes import split_for_division
 from gk_backend.kernel.dag import Dag, Rewriter
 from gk_backend.kernel.lowering import Frame, Lowering, domain
-from gk_backend.kernel.values import Access, Nest
+from gk_backend.kernel.scalar_ops import Access
+from gk_backend.kernel.values import Nest
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import ZERO, Axis, Coordinates, Index, Loaded, flatten, points, reshaped
 from gk_backend.symbolic.sizes import Size

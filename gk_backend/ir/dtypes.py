@@ -37,14 +37,3 @@ def converted(value: Number, dtype: torch.dtype) -> Number:
         return float(value)
     source = torch.int64 if isinstance(value, int) and abs(value) < 1 << 63 else torch.float64
     return torch.tensor(value, dtype=source, device="cpu").to(dtype).item()
-
-
-def identity(combiner: str, dtype: torch.dtype) -> Number:
-    """The value that leaves a sum, prod, max or min unchanged."""
-    if combiner in ("sum", "prod"):
-        return converted(int(combiner == "prod"), dtype)
-    if dtype == torch.bool:
-        return combiner == "min"
-    if dtype in FLOATS:
-        return float("inf" if combiner == "min" else "-inf")
-    return torch.iinfo(dtype).max if combiner == "min" else torch.iinfo(dtype).min

@@ -60,7 +60,7 @@ def fold(b: Emits, node: Node) -> Node | None:
                 return b.constant(0, node.dtype, node.shape)
             return parts[0] if len(parts) == 1 else b.copy(node, parts) if len(parts) < len(node.inputs) else None
         case ops.Reduction(combiner) if 0 in source.shape:
-            return b.constant(dtypes.identity(combiner, node.dtype), node.dtype, node.shape)
+            return b.constant(combiner.identity(node.dtype), node.dtype, node.shape)
         case ops.Reduce(combiner) if node.shape == source.shape and combiner is not Combiner.SUM:
             return source  # a sum of one -0.0 is 0.0
     return None

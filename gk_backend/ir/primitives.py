@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -15,7 +16,7 @@ from gk_backend.ir import dtypes
 from gk_backend.ir.dtypes import BOOLEANS, COMPUTABLE, FLOATS, INTEGERS, NUMBERS
 from gk_backend.ir.spec import Elementwise, Equate, Type, require, same_shape
 
-#: By name, which is also what the Kernel IR and the targets call them.
+#: By name, which is also what generated code calls them.
 PRIMITIVES: dict[str, Primitive] = {}
 
 
@@ -31,7 +32,7 @@ class Primitive(Elementwise):
     arity: int
     dtypes: frozenset[torch.dtype]  # of its operands, which all agree
     function: Callable[..., torch.Tensor]
-    cost: int = 1  # in additions
+    cost: int = 1
     accuracy: Accuracy = Accuracy.ROUNDED
     boolean: bool = False  # whether the result is bool instead of the operands' dtype
 
@@ -165,11 +166,17 @@ class Combiner(Word):
     def primitive(self) -> Primitive:
         return {Combiner.SUM: ADD, Combiner.PROD: MUL, Combiner.MAX: MAXIMUM, Combiner.MIN: MINIMUM}[self]
 
+    def identity(self, dtype: torch.dtype) -> dtypes.Number:
+        """The value that leaves the result unchanged."""
+        if self in (Combiner.SUM, Combiner.PROD):
+            return dtypes.converted(int(self is Combiner.PROD), dtype)
+        if dtype == torch.bool:
+            return self is Combiner.MIN
+        if dtype in FLOATS:
+            return math.inf if self is Combiner.MIN else -math.inf
+        return torch.iinfo(dtype).max if self is Combiner.MIN else torch.iinfo(dtype).min
+
     @property
     def on_booleans(self) -> Combiner:
         """The combiner that does its work on 0 and 1 without leaving them."""
         return {Combiner.SUM: Combiner.MAX, Combiner.PROD: Combiner.MIN}.get(self, self)
-
-
-#: The primitive behind each combiner of a reduction or a scatter.
-COMBINERS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}

@@ -64,6 +64,8 @@ class Op(Record):
 class Elementwise(Op):
     """Each element comes from the same element of each operand."""
 
+    cost: int = 1  # in additions
+
 
 @dataclass(frozen=True)
 class Declaration(Record):

@@ -9,7 +9,8 @@ from itertools import permutations
 import sympy
 
 from gk_backend.kernel.dag import Dag, Rewriter
-from gk_backend.kernel.values import Access, Kernel, Nest
+from gk_backend.kernel.scalar_ops import Access, Negative
+from gk_backend.kernel.values import Kernel, Nest
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import ZERO, Axis, Divided, Index
 from gk_backend.symbolic.sizes import Size
@@ -51,13 +52,14 @@ def split_for_division(indices: Iterable[Index], whole: Container[Axis] = ()) ->
 def _seams(nest: Nest) -> list[tuple[Axis, Size]]:
     """The axes and positions at which a condition changes, where no reduction or ordered update runs along them."""
     found = []
-    whole = {axis for value in nest.values if value.op == "reduce" for axis in value.attr.axes}
+    whole = {axis for value in nest.values for axis in value.reduced}
     whole |= {axis for store in nest.stores if store.combiner for axis in store.axes}
     for value in nest.values:
-        if value.op == "negative" and len(value.attr.terms) == 1:
-            (axis, scale), seam = value.attr.terms[0], sizes.mul(-1, value.attr.constant)
-            free = isinstance(axis, Axis) and not axis.ragged and axis not in whole
-            if free and scale == 1 and sizes.known_le(0, seam) and sizes.known_le(seam, axis.extent):
+        if isinstance(value.op, Negative) and len(value.op.index.terms) == 1:
+            (axis, scale), seam = value.op.index.terms[0], sizes.mul(-1, value.op.index.constant)
+            if not isinstance(axis, Axis) or axis.ragged or axis in whole:
+                continue
+            if scale == 1 and sizes.known_le(0, seam) and sizes.known_le(seam, axis.extent):
                 found.append((axis, seam))
     return found
 

@@ -4,13 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 
-from gk_backend.ir import dtypes
+from gk_backend.ir import dtypes, ops, primitives
 from gk_backend.ir.primitives import Combiner
-from gk_backend.kernel.values import Access, Nest, Reduction, Store, Value, indices_of, loaded_in
+from gk_backend.kernel.scalar_ops import (
+    Access,
+    Check,
+    Const,
+    InRange,
+    Load,
+    Negative,
+    OfIndex,
+    Position,
+    Reduction,
+    Running,
+    ScalarOp,
+)
+from gk_backend.kernel.values import Nest, Store, Value, indices_of, loaded_in
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import ZERO, Axis, Index, Loaded
 from gk_backend.symbolic.sizes import Size
@@ -29,56 +41,59 @@ class Dag:
         return self._ragged.setdefault((extent, start, stop), axis) if axis.ragged else axis
 
     def const(self, number: dtypes.Number, dtype: torch.dtype) -> Value:
-        return self.value("const", dtype, attr=number)
+        return self.value(Const(number), dtype)
+
+    def position(self, index: Index) -> Value:
+        return self.value(Position(index), torch.int64)
+
+    def cast(self, value: Value, dtype: torch.dtype) -> Value:
+        return self.value(ops.Cast(dtype), dtype, [value])
 
     def both(self, a: Value | None, b: Value) -> Value:
-        return b if a is None else self.value("bit_and", torch.bool, [a, b])
+        return b if a is None else self.value(primitives.BIT_AND, torch.bool, [a, b])
 
-    def value(self, op: str, dtype: torch.dtype, args: Sequence[Value | None] = (), attr: Any = None) -> Value:
+    def value(self, op: ScalarOp | ops.Elementwise, dtype: torch.dtype, args: Sequence[Value | None] = ()) -> Value:
         given = tuple(arg for arg in args if arg is not None)
-        if op in ("load", "checked", "divisor") and given and given[-1].attr is True:
+        if isinstance(op, (Load, Check)) and given and given[-1].constant is True:
             given = given[:-1]
-        folded = self._fold(op, dtype, given, attr)
+        folded = self._fold(op, dtype, given)
         if folded is not None:
             return folded
-        key = (op, dtype, given, repr(attr) if op == "const" else attr)
-        if key not in self._values:
-            indices = indices_of(op, attr)
+        key = (repr(op.number) if isinstance(op, Const) else op, dtype, given)
+        if (found := self._values.get(key)) is None:
+            indices = indices_of(op)
             axes = frozenset().union(*(arg.axes for arg in given), *(index.axes for index in indices))
-            axes -= frozenset(attr.axes if op == "reduce" else ())
-            self._values[key] = Value(len(self._values), op, dtype, given, attr, (*given, *loaded_in(indices)), axes)
-        return self._values[key]
+            axes -= frozenset(op.axes if isinstance(op, Reduction) else ())
+            found = self._values[key] = Value(len(self._values), op, dtype, given, (*given, *loaded_in(indices)), axes)
+        return found
 
-    def _fold(self, op: str, dtype: torch.dtype, args: tuple[Value, ...], attr: Any) -> Value | None:
-        first = args[0] if args else None
-        if op == "index" and not attr.terms and isinstance(attr.constant, int):
-            return self.const(attr.constant, dtype)
-        if op == "negative" and attr.bounds is not None:
-            low, high = attr.bounds
-            if sizes.known_le(0, low) or sizes.known_le(high, -1):
-                return self.const(sizes.known_le(high, -1), dtype)
-        if first is None:
-            return None
-        if op == "cast" and first.dtype == dtype:
-            return first
-        if op == "cast" and first.op == "const" and first.dtype not in dtypes.FLOATS:
-            return self.const(dtypes.converted(first.attr, dtype), dtype)
-        if op == "select" and first.op == "const":
-            return args[1 if first.attr else 2]
-        if op == "load" and first.attr is False:
-            return self.const(dtypes.converted(0, dtype), dtype)
-        if dtype == torch.bool and op == "bit_not" and first.op == "const":
-            return self.const(not first.attr, dtype)
-        if dtype == torch.bool and op == "bit_and":
-            for known, other in (args, args[::-1]):
-                if known.op == "const":
-                    return other if known.attr else known
-        if op == "reduce" and not attr.axes:
-            return (
-                self.value("add", dtype, [first, self.const(dtypes.converted(0, dtype), dtype)])
-                if attr.combiner == Combiner.SUM
-                else first
-            )
+    def _fold(self, op: ScalarOp | ops.Elementwise, dtype: torch.dtype, args: tuple[Value, ...]) -> Value | None:
+        known = args[0].constant if args else None
+        match op:
+            case Position(index) if not index.terms and isinstance(index.constant, int):
+                return self.const(index.constant, dtype)
+            case Negative(index) if index.bounds is not None:
+                low, high = index.bounds
+                if sizes.known_le(0, low) or sizes.known_le(high, -1):
+                    return self.const(sizes.known_le(high, -1), dtype)
+            case ops.Cast() if args[0].dtype == dtype:
+                return args[0]
+            case ops.Cast() if known is not None and args[0].dtype not in dtypes.FLOATS:
+                return self.const(dtypes.converted(known, dtype), dtype)
+            case ops.Select() if known is not None:
+                return args[1 if known else 2]
+            case Load() if known is False:
+                return self.const(dtypes.converted(0, dtype), dtype)
+            case primitives.BIT_NOT if dtype == torch.bool and known is not None:
+                return self.const(not known, dtype)
+            case primitives.BIT_AND if dtype == torch.bool:
+                for one, other in (args, args[::-1]):
+                    if one.constant is not None:
+                        return other if one.constant else one
+            case Reduction(Combiner.SUM, ()):
+                return self.value(primitives.ADD, dtype, [args[0], self.const(dtypes.converted(0, dtype), dtype)])
+            case Reduction(axes=()):
+                return args[0]
         return None
 
 
@@ -128,18 +143,18 @@ class Rewriter:
 
     def copy(self, value: Value) -> Value:
         """Its operands are among `copies` already."""
-        attr = value.attr
-        if value.op == "load":
-            attr = self._access(attr)
-        elif value.op in ("index", "negative"):
-            attr = self.index(attr)
-        elif value.op == "running":
-            attr = replace(attr, address=self.index(attr.address))
-        elif value.op == "checked":
-            attr = replace(attr, extent=self.resize(attr.extent))
-        elif value.op == "reduce":
-            attr = Reduction(attr.combiner, self.axes(attr.axes))
-        return self.dag.value(value.op, value.dtype, [self.copies[arg] for arg in value.args], attr)
+        match op := value.op:
+            case Load(access):
+                op = Load(self._access(access))
+            case OfIndex(index):
+                op = type(op)(self.index(index))
+            case Running(combiner, address):
+                op = Running(combiner, self.index(address))
+            case InRange(label, extent, wraps):
+                op = InRange(label, self.resize(extent), wraps)
+            case Reduction(axes=axes):
+                op = replace(op, axes=self.axes(axes))
+        return self.dag.value(op, value.dtype, [self.copies[arg] for arg in value.args])
 
 
 def size_index(size: Size) -> Index:

@@ -19,7 +19,20 @@ from gk_backend.ir.ops import Policy
 from gk_backend.ir.primitives import Accuracy, Primitive
 from gk_backend.ir.spec import replaced
 from gk_backend.kernel.dag import Dag, Rewriter, size_index
-from gk_backend.kernel.values import Access, Check, Nest, Reduction, Scan, Store, Value
+from gk_backend.kernel.scalar_ops import (
+    Access,
+    After,
+    Const,
+    Divisor,
+    InRange,
+    Load,
+    Narrow,
+    Negative,
+    Position,
+    Reduction,
+    Running,
+)
+from gk_backend.kernel.values import Nest, Store, Value
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import ZERO, Axis, Coordinates, Index, Loaded
 from gk_backend.symbolic.sizes import Size
@@ -47,7 +60,7 @@ class Lowering:
         self._leaves, self._locate = leaves, locate
         self._memo: dict[tuple[Node, Coordinates, Guard], Value] = {}
         self._inner: dict[Size, list[Axis]] = {}
-        self._checks: dict[tuple[Value, Size, bool], Check] = {}
+        self._checks: dict[tuple[Value, Size, bool], InRange] = {}
         self._segment_of: dict[Value, tuple[Index, Size, Policy]] = {}
 
     def nest(self, frame: Frame, destinations: Mapping[Node, Callable[[Coordinates], Access]]) -> Nest:
@@ -72,7 +85,7 @@ class Lowering:
             walked = self.dag.axis(length, ZERO, size_index(length))  # ragged, so never split
             at = replaced(at, op.axis, Index.of(walked))
             term, access = self.value(node.inputs[0], at), locate(at)
-            total = self.dag.value("running", term.dtype, [term], Scan(op.combiner, access.address))
+            total = self.dag.value(Running(op.combiner, access.address), term.dtype, [term])
             return [Store(access, _unrounded(self._cast(total, node.dtype), node.dtype), (walked,))]
         if not isinstance(op, ops.Scatter):
             return [Store(locate(at), _unrounded(self._compute(node, at, None), node.dtype), axes)]
@@ -84,7 +97,7 @@ class Lowering:
             (strip,) = (axis for axis in at[op.chunks.axis].axes if axis.ragged)
             target = (strip.limits[0] // op.chunks.length, *target)
         value = self._after(_unrounded(self.value(values, at), node.dtype), checks)
-        guard = None if guard is None or guard.attr is True else guard
+        guard = None if guard is None or guard.constant is True else guard
         atomic, runs = op.strategy in (Strategy.ATOMIC, Strategy.RUNS), op.strategy is Strategy.RUNS
         return [*earlier, Store(locate(target), value, axes, guard, op.combiner, atomic, runs)]
 
@@ -95,7 +108,7 @@ class Lowering:
         key = (node, at, guard)
         if key not in self._memo:
             if node in self._leaves:
-                self._memo[key] = self.dag.value("load", dtypes.wide(node.dtype), [guard], self._locate(node, at))
+                self._memo[key] = self.dag.value(Load(self._locate(node, at)), dtypes.wide(node.dtype), [guard])
             else:
                 self._memo[key] = self._compute(node, at, guard)
         return self._memo[key]
@@ -107,7 +120,7 @@ class Lowering:
             case ops.Store():
                 return self.value(node.inputs[0], at, guard)
             case ops.Elementwise():
-                return self._elementwise(node, [self.value(operand, at, guard) for operand in node.inputs], guard)
+                return self._elementwise(node, op, [self.value(operand, at, guard) for operand in node.inputs], guard)
             case ops.Concat(axis):
                 return self._concat(node, axis, at, guard)
             case ops.Take():
@@ -116,37 +129,36 @@ class Lowering:
                 if op.policy is not Policy.SKIP:
                     return value
                 zero = self.dag.const(dtypes.converted(0, value.dtype), value.dtype)
-                return self.dag.value("select", value.dtype, [guard, value, zero]) if guard else value
+                return self.dag.value(ops.Select(), value.dtype, [guard, value, zero]) if guard else value
             case ops.Reduction():
                 return self._reduce(node, op, at, guard)
             case ops.Iota():
-                return self.dag.value("index", torch.int64, attr=at[0])
+                return self.dag.position(at[0])
             case ops.Scalar(size) if isinstance(size, sympy.Expr):
-                return self._cast(self.dag.value("index", torch.int64, attr=size_index(size)), node.dtype)
+                return self._cast(self.dag.position(size_index(size)), node.dtype)
             case ops.Scalar(number):
                 return self.dag.const(dtypes.converted(number, node.dtype), dtypes.wide(node.dtype))
         raise CompileError(f"a kernel cannot compute {node!r} = {op.name}")
 
-    def _elementwise(self, node: Node, args: list[Value], guard: Guard) -> Value:
-        op = node.op
+    def _elementwise(self, node: Node, op: ops.Elementwise, args: list[Value], guard: Guard) -> Value:
         if isinstance(op, ops.Cast):
             return self._cast(args[0], node.dtype)
         divides = op in (primitives.TRUNC_DIV, primitives.FMOD) and node.dtype in dtypes.INTEGERS
-        if divides and not (args[1].op == "const" and args[1].attr):
+        if divides and not args[1].constant:
             if not isinstance(node.numel, int):  # a divisor that all elements share is checked before their loop
-                count = self.dag.value("index", torch.int64, attr=size_index(node.numel))
-                has_elements = self.dag.value("less", torch.bool, [self.dag.const(0, torch.int64), count])
+                count = self.dag.position(size_index(node.numel))
+                has_elements = self.dag.value(primitives.LESS, torch.bool, [self.dag.const(0, torch.int64), count])
                 guard = self.dag.both(guard, has_elements)
-            args[1] = self.dag.value("divisor", args[1].dtype, [args[1], guard], Check(node.origin.op or op.name))
-        value = self.dag.value(op.name, dtypes.wide(node.dtype), args)
+            args[1] = self.dag.value(Divisor(node.origin.op or op.name), args[1].dtype, [args[1], guard])
+        value = self.dag.value(op, dtypes.wide(node.dtype), args)
         is_exact = op.accuracy is Accuracy.EXACT if isinstance(op, Primitive) else isinstance(op, ops.Select)
         return value if is_exact else self._rounded(value, node.dtype)
 
     def _cast(self, value: Value, dtype: torch.dtype) -> Value:
-        return self._rounded(self.dag.value("cast", dtypes.wide(dtype), [value]), dtype)
+        return self._rounded(self.dag.cast(value, dtypes.wide(dtype)), dtype)
 
     def _rounded(self, value: Value, dtype: torch.dtype) -> Value:
-        return value if value.dtype == dtype else self.dag.value("narrow", value.dtype, [value], dtype)
+        return value if value.dtype == dtype else self.dag.value(Narrow(dtype), value.dtype, [value])
 
     def _concat(self, node: Node, axis: int, at: Coordinates, guard: Guard) -> Value:
         position = at[axis]
@@ -157,21 +169,21 @@ class Lowering:
             inside = (
                 self.dag.const(True, torch.bool)
                 if last
-                else self.dag.value("negative", torch.bool, attr=position - part.shape[axis])
+                else self.dag.value(Negative(position - part.shape[axis]), torch.bool)
             )
             branches.append((inside, self.value(part, replaced(at, axis, position), self.dag.both(beyond, inside))))
-            beyond = self.dag.both(guard, self.dag.value("bit_not", torch.bool, [inside]))
+            beyond = self.dag.both(guard, self.dag.value(primitives.BIT_NOT, torch.bool, [inside]))
             position -= part.shape[axis]
         result = branches.pop()[1]
         for inside, value in reversed(branches):
-            result = self.dag.value("select", result.dtype, [inside, value, result])
+            result = self.dag.value(ops.Select(), result.dtype, [inside, value, result])
         return result
 
     def _indexed(
         self, op: ops.Indexing, shape: sizes.Shape, indices: Sequence[Node], at: Coordinates, guard: Guard
     ) -> tuple[Coordinates, Guard, list[Value]]:
         """The coordinates that a take reads or a scatter writes, with their guard and their bounds checks."""
-        guard = None if guard is not None and guard.attr is True else guard
+        guard = None if guard is not None and guard.constant is True else guard
         remaining, policy = iter(indices), op.policy
         coordinates: list[Index] = []
         checks: list[Value] = []
@@ -184,14 +196,14 @@ class Lowering:
             position = self.value(index, place, guard)
             known = self._known_coordinate(position, extent, policy)
             if known is None and policy is Policy.SKIP:
-                position = self.dag.value("cast", torch.int64, [position])
+                position = self.dag.cast(position, torch.int64)
                 guard = self.dag.both(guard, self._in_range(position, extent))
                 # The check cannot fail under this guard, but it tells the targets the range.
-                known = self._checked(position, guard, Check(op.label, extent))
+                known = self._checked(position, guard, InRange(op.label, extent))
             elif known is None:
                 # A take checks every element of its index, whichever of its results are wanted.
                 always = isinstance(op, ops.Take) and all(map(Index.within, place, index.shape))
-                check = Check(op.label, extent, policy is Policy.WRAP)
+                check = InRange(op.label, extent, policy is Policy.WRAP)
                 known = self._checked(position, None if always else guard, check)
                 checks += [atom.value for atom in known.atoms() if isinstance(atom, Loaded)]
             coordinates.append(known)
@@ -203,26 +215,28 @@ class Lowering:
             segment, count, planned = self._segment_of[position]
             same_reading = planned is Policy.REJECT or (policy is Policy.WRAP and count == extent)
             return segment if same_reading and sizes.known_le(count, extent) else None
-        index = (
-            position.attr if position.op == "index" else size_index(position.attr) if position.op == "const" else None
-        )
-        return index if index is not None and index.within(extent) else None
+        match position.op:
+            case Position(index) if index.within(extent):
+                return index
+            case Const(number) if size_index(number).within(extent):
+                return size_index(number)
+        return None
 
-    def _checked(self, position: Value, guard: Guard, check: Check) -> Index:
+    def _checked(self, position: Value, guard: Guard, check: InRange) -> Index:
         # Ops that check the same index alike share one check, which names the first of them.
         check = self._checks.setdefault((position, check.extent, check.wraps), check)
-        value = self.dag.value("checked", torch.int64, [position, guard], check)
+        value = self.dag.value(check, torch.int64, [position, guard])
         return Index.of(Loaded(value, check.extent if guard is None else None))
 
     def _in_range(self, position: Value, extent: Size) -> Value:
-        limit = self.dag.value("index", torch.int64, attr=size_index(extent))
-        low = self.dag.value("less_equal", torch.bool, [self.dag.const(0, torch.int64), position])
-        return self.dag.both(low, self.dag.value("less", torch.bool, [position, limit]))
+        limit = self.dag.position(size_index(extent))
+        low = self.dag.value(primitives.LESS_EQUAL, torch.bool, [self.dag.const(0, torch.int64), position])
+        return self.dag.both(low, self.dag.value(primitives.LESS, torch.bool, [position, limit]))
 
     def _after(self, value: Value, checks: Sequence[Value]) -> Value:
         """An axis of size 1, or one that is broadcast, drops its index from every address; it is still checked."""
         unread = [check for check in checks if check not in value.operands]
-        return self.dag.value("after", value.dtype, [value, *unread]) if unread else value
+        return self.dag.value(After(), value.dtype, [value, *unread]) if unread else value
 
     def _reduce(self, node: Node, op: ops.Reduction, at: Coordinates, guard: Guard) -> Value:
         source = node.inputs[0]
@@ -239,7 +253,7 @@ class Lowering:
             fresh = self._inner_axes([source.shape[axis] for axis in reduced], taken)
             chosen = dict(zip(reduced, fresh, strict=True))
             axes, at = _axes_of(fresh), tuple(chosen.get(axis, index) for axis, index in enumerate(at))
-        return self.dag.value("reduce", node.dtype, [self.value(source, at, guard)], Reduction(op.combiner, axes))
+        return self.dag.value(Reduction(op.combiner, axes), node.dtype, [self.value(source, at, guard)])
 
     def _segment_axis(
         self, node: Node, op: ops.Segment, segment: Index, guard: Guard
@@ -250,7 +264,7 @@ class Lowering:
         ends = [(segment + step,) if offsets.rank == 1 else (segment, ZERO + step) for step in (0, 1)]
         limits = [self.value(offsets, at, guard) for at in ends]
         if not plan:  # the program's own offsets cannot be trusted
-            check = Check(op.label, sizes.add(rows, 1))
+            check = InRange(op.label, sizes.add(rows, 1))
             start, stop = (self._checked(limit, guard, check) for limit in limits)
             member = self.dag.axis(rows, start, stop, op.typical)
             return (member,), Index.of(member)
@@ -258,7 +272,7 @@ class Lowering:
         start, stop = (Index.of(Loaded(limit, None)) for limit in limits)
         member = self.dag.axis(rows, start, stop)
         edge = self.value(order, (Index.of(member),))
-        row = edge.attr if edge.op == "index" else Index.of(Loaded(edge, rows))
+        row = edge.op.index if isinstance(edge.op, Position) else Index.of(Loaded(edge, rows))
         for own_index in (self.value(index, (row,)) for index in indices):
             if member in own_index.axes:
                 self._segment_of[own_index] = segment, node.shape[0], op.policy
@@ -282,4 +296,4 @@ def _axes_of(indices: Iterable[Index]) -> tuple[Axis, ...]:
 
 def _unrounded(value: Value, dtype: torch.dtype) -> Value:
     """A store rounds by itself."""
-    return value.args[0] if value.op == "narrow" and value.attr == dtype else value
+    return value.args[0] if value.op == Narrow(dtype) else value

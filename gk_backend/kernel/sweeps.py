@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from gk_backend.kernel.scalar_ops import Load
 from gk_backend.kernel.values import Store, Value
 from gk_backend.symbolic.index import Axis
 from gk_backend.symbolic.sizes import known_le
@@ -100,7 +101,7 @@ class Sweeps:
         for task in late:
             walk = _Walk(task, known, self.tabulates)
             for value, unbound in walk:
-                if value.op == "load" and value.attr.address in written:
+                if isinstance(value.op, Load) and value.access.address in written:
                     return True
                 if value not in finished:
                     walk.descend(value, unbound)
@@ -111,7 +112,7 @@ class Sweeps:
         found = {}
         walk = _Walk(task, known, self.tabulates)
         for value, unbound in walk:
-            reduced = self.ordered(value.attr.axes) if value.op == "reduce" else ()
+            reduced = self.ordered(value.reduced) if value.reduced else ()
             if reduced or value in self.staged:
                 free = self.ordered(value.axes & unbound)
                 loops = self.ordered({*free, *reduced})
@@ -130,9 +131,7 @@ class Sweeps:
             walk = _Walk(Task(task.sink, (axis, *task.loops)), known, self.tabulates)
             for value, unbound in walk:
                 if value.axes & unbound:
-                    walk.descend(
-                        value, unbound | frozenset(self.ordered(value.attr.axes) if value.op == "reduce" else ())
-                    )
+                    walk.descend(value, unbound.union(self.ordered(value.reduced)) if value.reduced else unbound)
                 else:
                     found.add(value)
         return sorted(found, key=lambda value: value.number)

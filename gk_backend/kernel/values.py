@@ -1,21 +1,6 @@
 """The Kernel IR: a scalar DAG over named axes. No block, thread or loop appears here.
 
-Values are float32, float64, int32, int64 or bool; narrower types exist only in memory and in `narrow`.
-
-| Op | `args` | `attr` | Value |
-|---|---|---|---|
-| `const` | | a number | the number |
-| `index` | | an Index | its value, as int64 |
-| `negative` | | an Index | whether it is below 0 |
-| `load` | [guard] | Access | the element; 0, and no access, where the guard is false |
-| `checked` | index, [guard] | Check | as int64, wrapped if allowed; out of range under the guard is an error |
-| `divisor` | value, [guard] | Check | the value; 0 under the guard is an error |
-| `after` | value, checks | | the value; keeps alive checks whose result nothing reads |
-| `reduce` | value | Reduction | the values along its axes, combined |
-| `running` | value | the element's address | the sum so far along its ragged axis; evaluated once for each element |
-| `cast`, `bitcast` | value | | the value, or its bits, in this dtype |
-| `narrow` | value | a dtype | the value rounded or wrapped to that dtype |
-| `select`, a primitive | operands | | as in `ir.primitives`; integer division by 0 must not trap |
+Values are float32, float64, int32, int64 or bool; narrower types exist only in memory and in `Narrow`.
 """
 
 from __future__ import annotations
@@ -23,12 +8,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import sympy
 import torch
 
-from gk_backend.ir.primitives import PRIMITIVES, Combiner
+from gk_backend.ir.dtypes import Number
+from gk_backend.ir.primitives import Combiner
+from gk_backend.ir.spec import Elementwise
+from gk_backend.kernel.scalar_ops import Access, Check, Const, Load, Negative, Reduction, Running, ScalarOp
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Atom, Axis, Index, Loaded
 from gk_backend.symbolic.sizes import Size
@@ -38,48 +25,37 @@ FEW_STACKED = 32
 SUM_TERMS = 512
 
 
-@dataclass(frozen=True)
-class Access:
-    slot: int  # among the kernel's buffers
-    address: Index  # in elements
-
-
-@dataclass(frozen=True)
-class Check:
-    label: str  # the op to name in the error
-    extent: Size = 0
-    wraps: bool = False
-
-
-@dataclass(frozen=True)
-class Reduction:
-    combiner: Combiner
-    axes: tuple[Axis, ...]
-
-
-@dataclass(frozen=True)
-class Scan:
-    combiner: Combiner
-    address: Index  # of its result, which gives it its axes
-
-
 @dataclass(eq=False, repr=False)
 class Value:
     number: int  # operands have lower numbers
-    op: str
+    op: ScalarOp | Elementwise
     dtype: torch.dtype
     args: tuple[Value, ...]
-    attr: Any
     operands: tuple[Value, ...]  # the args, and the values inside its indices
     axes: frozenset[Axis]  # those it varies along
 
     @property
     def cost(self) -> int:
-        return PRIMITIVES[self.op].cost if self.op in PRIMITIVES else int(self.op not in ("const", "after"))
+        return self.op.cost
+
+    @property
+    def constant(self) -> Number | None:
+        return self.op.number if isinstance(self.op, Const) else None
+
+    @property
+    def access(self) -> Access:
+        assert isinstance(self.op, Load)
+        return self.op.access
 
     @property
     def combiner(self) -> Combiner:
-        return self.attr.combiner
+        assert isinstance(self.op, (Reduction, Running))
+        return self.op.combiner
+
+    @property
+    def reduced(self) -> tuple[Axis, ...]:
+        """The axes that it reduces, if any."""
+        return self.op.axes if isinstance(self.op, Reduction) else ()
 
     def __repr__(self) -> str:
         return f"v{self.number}"
@@ -128,18 +104,18 @@ class Nest:
 
     @property
     def may_fail(self) -> bool:
-        return any(value.op in ("checked", "divisor") for value in self.values)
+        return any(isinstance(value.op, Check) for value in self.values)
 
     def binders(self) -> list[tuple[Axis, ...]]:
         """The axes that each store and each reduction runs over."""
-        return [store.axes for store in self.stores] + [v.attr.axes for v in self.values if v.op == "reduce"]
+        return [store.axes for store in self.stores] + [v.reduced for v in self.values if isinstance(v.op, Reduction)]
 
     def loads(self) -> list[Access]:
-        return [value.attr for value in self.values if value.op == "load"]
+        return [value.op.access for value in self.values if isinstance(value.op, Load)]
 
     def indices(self) -> Iterator[Index]:
         for value in self.values:
-            yield from indices_of(value.op, value.attr)
+            yield from indices_of(value.op)
         for store in self.stores:
             yield store.access.address
             yield from limits_of(store.axes)
@@ -183,7 +159,7 @@ class Kernel:
         """The sizes that strides are made of, such as feature counts; the others only count rows."""
         indices = [index for nest in self.nests for index in nest.indices()]
         found = sizes.symbols_in([scale for index in indices for atom, scale in index.terms if not _few(atom)])
-        seams = [value.attr for nest in self.nests for value in nest.values if value.op == "negative"]
+        seams = [value.op.index for nest in self.nests for value in nest.values if isinstance(value.op, Negative)]
         within_rows = [seam.constant for seam in seams if sizes.symbols_in([a.extent for a in seam.axes]) <= found]
         return frozenset(found | sizes.symbols_in(within_rows))
 
@@ -197,10 +173,8 @@ def limits_of(axes: Iterable[Axis]) -> list[Index]:
     return [limit for axis in axes for limit in axis.limits]
 
 
-def indices_of(op: str, attr: Any) -> list[Index]:
-    if op == "reduce":
-        return limits_of(attr.axes)
-    return [attr.address] if op in ("load", "running") else [attr] if op in ("index", "negative") else []
+def indices_of(op: ScalarOp | Elementwise) -> list[Index]:
+    return op.indices if isinstance(op, ScalarOp) else []
 
 
 def loaded_in(indices: Iterable[Index]) -> list[Value]:

@@ -14,7 +14,7 @@ import torch
 from gk_backend.base.causes import Library, Motive, Reason
 from gk_backend.base.context import Context
 from gk_backend.base.decisions import Decision, Rule, Verdict
-from gk_backend.ir import dtypes, ops
+from gk_backend.ir import ops
 from gk_backend.ir.composer import Composer
 from gk_backend.ir.folding import unbroadcast
 from gk_backend.ir.graph import LiteGraph, Node
@@ -69,7 +69,7 @@ def _on_own_rows(b: Composer, scatter: ScatterForm, table: Node) -> Node:
     slot = b.library_call("aten.searchsorted.Tensor", [_sorted(b, rows), rows], rows.shape, torch.int64, _REASON)
     by_slot = [b.reshape(slot, scatter.edge_shape)], (None, *scatter.carried.values())
     width = [shape[axis] for axis in scatter.carried.values()]
-    empty = b.constant(dtypes.identity(combiner, dtype), dtype, (scatter.edges, *width))
+    empty = b.constant(combiner.identity(dtype), dtype, (scatter.edges, *width))
     totals = b.take(
         b.scatter(combiner, empty, scatter.values, *by_slot, Policy.REJECT, label),
         *by_slot,

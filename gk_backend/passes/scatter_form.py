@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from gk_backend.ir import dtypes, ops
+from gk_backend.ir import ops
 from gk_backend.ir.composer import Composer
 from gk_backend.ir.folding import fill_value, unbroadcast
 from gk_backend.ir.graph import Node
@@ -99,4 +99,4 @@ class ScatterForm:
 
 
 def onto(b: Composer, combiner: Combiner, base: Node, total: Node) -> Node:
-    return total if fill_value(base) == dtypes.identity(combiner, base.dtype) else b.combine(combiner, base, total)
+    return total if fill_value(base) == combiner.identity(base.dtype) else b.combine(combiner, base, total)

@@ -21,7 +21,7 @@ from gk_backend.base.causes import Motive
 from gk_backend.base.context import Context
 from gk_backend.base.decisions import Decision, Estimates, Rule
 from gk_backend.base.strategy import Strategy
-from gk_backend.ir import dtypes, ops, primitives
+from gk_backend.ir import ops, primitives
 from gk_backend.ir.composer import Composer
 from gk_backend.ir.extents import upper_bounds
 from gk_backend.ir.folding import unbroadcast
@@ -176,7 +176,7 @@ class _Rewrite:
         if self._continues(node):
             base, private = self.partials[node.inputs[0]]
         else:
-            identity = b.constant(dtypes.identity(combiner, base.dtype), base.dtype, (copies, *base.shape))
+            identity = b.constant(combiner.identity(base.dtype), base.dtype, (copies, *base.shape))
             private = b.store(identity, private=True)
         axis = max(scatter.meeting_axes, key=lambda axis: b.hint(scatter.values.shape[axis]))
         length = scatter.values.shape[axis]

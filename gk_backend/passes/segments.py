@@ -20,7 +20,7 @@ from functools import reduce
 import torch
 
 from gk_backend.base.causes import Library, Reason
-from gk_backend.ir import dtypes, ops, primitives
+from gk_backend.ir import ops, primitives
 from gk_backend.ir.composer import Composer
 from gk_backend.ir.folding import unbroadcast
 from gk_backend.ir.graph import LiteGraph, Node
@@ -134,7 +134,7 @@ def _in_pieces(b: Composer, combiner: Combiner, values: Node, plan: Segments) ->
     total = _segment(b, combiner, plan, values, spans(None, start, b.minimum(stop, limit)), plan.order, plan.index)
     is_long = b.less(limit, stop)
     rest = at(rests, b.select(is_long, first, -1))
-    identity = dtypes.identity(combiner, values.dtype)
+    identity = combiner.identity(values.dtype)
     return b.combine(combiner, total, b.select(b.along(is_long, 0, values.rank), rest, identity))
 
 

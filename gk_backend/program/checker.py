@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from gk_backend.base.errors import CompileError
 from gk_backend.ir import ops
 from gk_backend.ir.graph import Node
-from gk_backend.kernel.values import Access, Nest, Store, Value, reachable
+from gk_backend.kernel.scalar_ops import Access, Load, Reduction
+from gk_backend.kernel.values import Nest, Store, Value, reachable
 from gk_backend.program.steps import Alloc, Call, Copy, Free, Launch, Program, Reuse, Step, View
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Size
@@ -208,8 +209,8 @@ def _check_inner_reductions(nest: Nest, store: Store, slot: int, name: str) -> N
     """Triton keeps no table of results, so it repeats a reduction in each step of the loops around it."""
     dense = {axis for axis in nest.inner if not axis.ragged}
     for total in nest.values:
-        if total.op == "reduce" and total.axes & dense and set(total.attr.axes) & set(store.axes):
-            slots = {value.attr.slot for value in reachable([total]) if value.op == "load"}
+        if isinstance(total.op, Reduction) and total.axes & dense and set(total.reduced) & set(store.axes):
+            slots = {value.access.slot for value in reachable([total]) if isinstance(value.op, Load)}
             _demand(slot not in slots, f"a reduction may read {name} again after part of it is overwritten")
 
 
@@ -220,11 +221,11 @@ def _loads_for(sink: Store, nest: Nest, store: Store) -> Iterator[tuple[Access, 
     seen = set(pending)
     while pending:
         value, in_sweep, spread = pending.pop()
-        if value.op == "reduce" and value.attr.axes and value.axes <= owner:
+        if value.reduced and value.axes <= owner:
             in_sweep = spread = False  # it is complete before any store runs
         spread |= not value.axes <= covered
-        if value.op == "load":
-            yield value.attr, in_sweep, spread
+        if isinstance(value.op, Load):
+            yield value.access, in_sweep, spread
         fresh = {(operand, in_sweep, spread) for operand in value.operands} - seen
         seen |= fresh
         pending += fresh

@@ -16,6 +16,7 @@ from gk_backend.base.decisions import Decision, Rule, Verdict
 from gk_backend.ir import ops
 from gk_backend.ir.graph import Node
 from gk_backend.ir.writes import errors_are_caught, may_check_an_index
+from gk_backend.kernel.scalar_ops import Load, Reduction
 from gk_backend.kernel.values import Nest, Store, Value
 from gk_backend.program.steps import Alloc, Call, Copy, Launch, Program, Reuse, Step, Unit, View
 from gk_backend.symbolic import sizes
@@ -175,7 +176,7 @@ def _overlap(nest: Nest, source: int, output: int, tabulates: bool) -> Hazard | 
         return Hazard.OTHER_ADDRESS
     tainted: set[Value] = set()
     for value in nest.values:
-        if (value.op == "load" and value.attr.slot == source) or not tainted.isdisjoint(value.operands):
+        if (isinstance(value.op, Load) and value.access.slot == source) or not tainted.isdisjoint(value.operands):
             tainted.add(value)
     if any(not value.axes <= store.access.address.axes for value in tainted):
         return Hazard.BROADCAST
@@ -188,7 +189,7 @@ def _overlap(nest: Nest, source: int, output: int, tabulates: bool) -> Hazard | 
 
 def _crosses(store: Store, value: Value, nest: Nest) -> bool:
     """Whether a reduction over an axis of a store may run inside the loop over it. Ragged loops are outermost."""
-    if value.op != "reduce" or set(value.attr.axes).isdisjoint(store.axes):
+    if not isinstance(value.op, Reduction) or set(value.reduced).isdisjoint(store.axes):
         return False
     return any(not axis.ragged for axis in value.axes.difference(nest.owner))
 
@@ -200,6 +201,11 @@ def _sweeps_apart(store: Store, other: Store) -> bool:
 def _is_copy_of(launch: Launch, source: str) -> bool:
     kernel = launch.unit.kernel
     store, *others = kernel.nests[0].stores
-    if others or store.value.op != "load" or store.value.args or launch.buffers[store.value.attr.slot] != source:
+    if (
+        others
+        or not isinstance(store.value.op, Load)
+        or store.value.args
+        or launch.buffers[store.value.access.slot] != source
+    ):
         return False
-    return kernel.buffers[store.value.attr.slot].dtype == kernel.buffers[store.access.slot].dtype
+    return kernel.buffers[store.value.access.slot].dtype == kernel.buffers[store.access.slot].dtype

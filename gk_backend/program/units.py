@@ -13,7 +13,8 @@ from gk_backend.ir.folding import fill_value
 from gk_backend.ir.graph import LiteGraph, Node
 from gk_backend.ir.writes import buffer_of
 from gk_backend.kernel.lowering import Lowering
-from gk_backend.kernel.values import Access, Buffer, Kernel
+from gk_backend.kernel.scalar_ops import Access
+from gk_backend.kernel.values import Buffer, Kernel
 from gk_backend.program.steps import Part, Unit
 from gk_backend.symbolic.index import Coordinates, flatten
 

@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 import fuzz_boundary
 from fuzz import DTYPES, CorrectedEager, Program, sanitized_environment
 from gk_backend.gradients import reads
-from gk_backend.ir import dtypes, folding
+from gk_backend.ir import folding
 from gk_backend.ir.composer import Composer
+from gk_backend.ir.primitives import Combiner
 from support import compile_strictly
 
 
@@ -93,13 +94,13 @@ def test_an_expanded_index_narrower_than_the_destination_reaches_only_its_column
         assert torch.equal(torch.autograd.grad(gathered, x, updates)[0], total)
 
 
-_identity, _store = dtypes.identity, Composer.store
+_identity, _store = Combiner.identity, Composer.store
 PLANTED = {
     "a flip is dropped": (folding, "_takes_all", lambda node: True),
     "a maximum starts from 0": (
-        dtypes,
+        Combiner,
         "identity",
-        lambda how, dtype: _identity("sum" if how == "max" else how, dtype),
+        lambda how, dtype: _identity(Combiner.SUM if how is Combiner.MAX else how, dtype),
     ),
     "results are contiguous": (
         Composer,

@@ -101,7 +101,7 @@ def max_pool(
     """The first of equal maxima wins, but the last NaN."""
     x = operand(b, image, image.dtype)
     slides = _slides(x, b.result_shape(), window, stride, padding, dilation, ceil_mode)
-    lowest, steps = dtypes.identity(Combiner.MAX, x.dtype), sizes.dense_strides(x.shape[slides[0].axis :])
+    lowest, steps = Combiner.MAX.identity(x.dtype), sizes.dense_strides(x.shape[slides[0].axis :])
     best, within = x.like(lowest), Term(b, b.constant(-1, torch.int64))
     for offsets, tap in _taps(x, slides, lowest):
         wins, offset = (tap > best) | tap.is_nan(), reduce(sizes.add, map(sizes.mul, offsets, steps))

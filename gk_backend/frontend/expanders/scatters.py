@@ -33,7 +33,7 @@ def _reduced(b: Expansion, where: Selection, reduce: str, x: Node, values: Node,
     if x.dtype in dtypes.HALVES and reduce == "mean":
         x, values = b.widen(x), b.widen(values)
     combiner = COMBINER_OF[reduce]
-    identity = dtypes.identity(combiner, x.dtype)
+    identity = combiner.identity(x.dtype)
     starts_from_x = include_self or fill_value(x) == identity
     result = where.write(combiner, x if starts_from_x else b.constant(identity, x.dtype, x.shape), values)
     if reduce == "mean":

@@ -140,5 +140,5 @@ def checked(index: Tensor, size: int, policy: Policy, label: str) -> Tensor:
 
 def by_row(x: Tensor, rows: Tensor, count: int, combiner: Combiner) -> Tensor:
     """`count` rows, each combined from those of x that `rows` sends there."""
-    base = x.new_full((count, *x.shape[1:]), dtypes.identity(combiner, x.dtype))
+    base = x.new_full((count, *x.shape[1:]), combiner.identity(x.dtype))
     return base.scatter_reduce(0, rows.view(-1, *[1] * (x.dim() - 1)).expand_as(x), x, REDUCE[combiner])

@@ -40,7 +40,7 @@ class Reduce(Reduction):
     def reference(self, device: torch.device, x: Tensor) -> Tensor:
         for axis in self.axes:
             if x.shape[axis] == 0:
-                x = x.new_full(replaced(x.shape, axis, 1), dtypes.identity(self.combiner, x.dtype))
+                x = x.new_full(replaced(x.shape, axis, 1), self.combiner.identity(x.dtype))
             x = getattr(x, REDUCE[self.combiner])(axis, keepdim=True).to(x.dtype)
         return x
 

@@ -25,7 +25,9 @@ from typing import TypeAlias
 
 import torch
 
-from gk_backend.kernel.values import Access, Kernel, Nest, Store, Value
+from gk_backend.ir import ops
+from gk_backend.kernel.scalar_ops import Access, Position
+from gk_backend.kernel.values import Kernel, Nest, Store, Value
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Axis, Index
 from gk_backend.symbolic.sizes import Size
@@ -223,10 +225,10 @@ def element_bytes(value: Value) -> int:
     return max(4, value.dtype.itemsize)
 
 
-def counts_in_int32(value: Value, axis: Axis) -> bool:
-    """Whether a value is a position along the axis as an int32, which needs no 64-bit lanes."""
-    narrowed = value.op == "cast" and value.dtype == torch.int32 and value.args[0].op == "index"
-    return narrowed and value.args[0].attr.stride(axis) == 1
+def counts_in_int32(value: Value, axis: Axis) -> Index | None:
+    """The index, if a value is a position along the axis as an int32, which needs no 64-bit lanes."""
+    source = value.args[0].op if isinstance(value.op, ops.Cast) and value.dtype == torch.int32 else None
+    return source.index if isinstance(source, Position) and source.index.stride(axis) == 1 else None
 
 
 # The text of a schedule
@@ -254,7 +256,7 @@ def _described(step: Step, kernel: Kernel, blocks: Blocks) -> str | None:
     match step:
         case Temporary(name, role, value, axes):
             return _with_details(
-                f"{name} = {role.value} {value} ({value.combiner if role.accumulates else value.op})",
+                f"{name} = {role.value} {value} ({value.combiner if role.accumulates else value.op.name})",
                 bool(axes) and f"table over {' x '.join(map(str, axes))}",
                 bool(axes) and ("on the stack" if step.on_stack else "in scratch memory"),
                 step.padding > 0 and f"rows padded by {step.padding * step.width}",

@@ -11,7 +11,8 @@ import torch
 from gk_backend.base.errors import CompileError
 from gk_backend.compat.tensors import empty_cpu
 from gk_backend.kernel.axes import specialised
-from gk_backend.kernel.values import Check, Kernel
+from gk_backend.kernel.scalar_ops import Check
+from gk_backend.kernel.values import Kernel
 from gk_backend.runtime.target import Fit, Run, Source, Variant
 from gk_backend.symbolic import sizes as symbolic
 from gk_backend.symbolic.shape_function import function_of

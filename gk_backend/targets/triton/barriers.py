@@ -10,7 +10,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import product
 
-from gk_backend.kernel.values import Access, Buffer, Store
+from gk_backend.kernel.scalar_ops import Access
+from gk_backend.kernel.values import Buffer, Store
 
 #: A load or a store.
 Touch = Access | Store

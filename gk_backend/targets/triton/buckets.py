@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import sympy
 
 from gk_backend.kernel.axes import specialised
-from gk_backend.kernel.values import Access, Kernel, Nest
+from gk_backend.kernel.scalar_ops import Access, InRange
+from gk_backend.kernel.values import Kernel, Nest
 from gk_backend.runtime.target import Fit
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Atom, Axis, Divided, Index, Loaded
@@ -119,7 +120,7 @@ def power_of_two_above(count: int) -> int:
 
 def range_of(atom: Loaded) -> Size | None:
     """What a loaded coordinate is below wherever it is used, if that is known."""
-    return atom.value.attr.extent if atom.value.op == "checked" else atom.extent
+    return atom.value.op.extent if isinstance(atom.value.op, InRange) else atom.extent
 
 
 def _largest_accesses(nest: Nest) -> list[Access]:
@@ -173,7 +174,7 @@ def _reaches(kernel: Kernel) -> set[Size]:
         indices = list(nest.indices())
         indices += [atom.index for index in indices for atom in index.atoms() if isinstance(atom, Divided)]
         found.update(map(_reach, indices))
-        found.update(_magnitude(value.attr.extent) for value in nest.values if value.op == "checked")
+        found.update(_magnitude(value.op.extent) for value in nest.values if isinstance(value.op, InRange))
         # Axes that run together may be merged into one.
         found.update(_magnitude(sizes.product(axis.extent for axis in axes)) for axes in [nest.owner, *nest.binders()])
     return found

@@ -7,50 +7,52 @@ from collections.abc import Sequence
 
 import torch
 
-from gk_backend.ir import dtypes
+from gk_backend.ir import dtypes, ops
+from gk_backend.ir import primitives as p
 from gk_backend.ir.primitives import Combiner
+from gk_backend.kernel.scalar_ops import Narrow
 from gk_backend.kernel.values import Value
 
-_INFIX = {
-    "add": "+",
-    "sub": "-",
-    "mul": "*",
-    "bit_and": "&",
-    "bit_or": "|",
-    "bit_xor": "^",
-    "equal": "==",
-    "not_equal": "!=",
-    "less": "<",
-    "less_equal": "<=",
+_INFIX: dict[object, str] = {
+    p.ADD: "+",
+    p.SUB: "-",
+    p.MUL: "*",
+    p.BIT_AND: "&",
+    p.BIT_OR: "|",
+    p.BIT_XOR: "^",
+    p.EQUAL: "==",
+    p.NOT_EQUAL: "!=",
+    p.LESS: "<",
+    p.LESS_EQUAL: "<=",
 }
-_ANY_TYPE = {
-    "select": "tl.where({0}, {1}, {2})",
-    "abs": "tl.abs({0})",
-    "maximum": "gk.maximum({0}, {1})",
-    "minimum": "gk.minimum({0}, {1})",
+_ANY_TYPE: dict[object, str] = {
+    ops.Select(): "tl.where({0}, {1}, {2})",
+    p.ABS: "tl.abs({0})",
+    p.MAXIMUM: "gk.maximum({0}, {1})",
+    p.MINIMUM: "gk.minimum({0}, {1})",
 }
 _INTEGER = _ANY_TYPE | {
-    "neg": "-{0}",
-    "bit_not": "~{0}",
-    "trunc_div": "{0} // gk.nonzero({1})",
-    "fmod": "{0} % gk.nonzero({1})",
-    "pow": "gk.integer_power({0}, {1})",
-    "random_bits": "gk.random_bits({0}, {1}, {2}, {3})",
-    "shift_left": "gk.shift_left({0}, {1})",
-    "shift_right": "gk.shift_right({0}, {1})",
+    p.NEG: "-{0}",
+    p.BIT_NOT: "~{0}",
+    p.TRUNC_DIV: "{0} // gk.nonzero({1})",
+    p.FMOD: "{0} % gk.nonzero({1})",
+    p.POW: "gk.integer_power({0}, {1})",
+    p.RANDOM_BITS: "gk.random_bits({0}, {1}, {2}, {3})",
+    p.SHIFT_LEFT: "gk.shift_left({0}, {1})",
+    p.SHIFT_RIGHT: "gk.shift_right({0}, {1})",
 }
 #: Float ops that are not listed have libdevice's name. `tl.exp` and its kin are fast approximations.
 _FLOAT64 = _ANY_TYPE | {
-    "neg": "{0} * -1.0",  # Triton 3.6 negates by subtracting from 0, which never gives -0.0
-    "div": "{0} / {1}",
-    "sqrt": "tl.sqrt({0})",
-    "fma": "tl.fma({0}, {1}, {2})",
-    "is_nan": "{0} != {0}",
-    "floor": "tl.floor({0})",
-    "ceil": "tl.ceil({0})",
-    "round": "libdevice.nearbyint({0})",  # ROCm has no `rint` on Triton 3.6
+    p.NEG: "{0} * -1.0",  # Triton 3.6 negates by subtracting from 0, which never gives -0.0
+    p.DIV: "{0} / {1}",
+    p.SQRT: "tl.sqrt({0})",
+    p.FMA: "tl.fma({0}, {1}, {2})",
+    p.IS_NAN: "{0} != {0}",
+    p.FLOOR: "tl.floor({0})",
+    p.CEIL: "tl.ceil({0})",
+    p.ROUND: "libdevice.nearbyint({0})",  # ROCm has no `rint` on Triton 3.6
 }
-_FLOAT32 = _FLOAT64 | {"div": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}
+_FLOAT32 = _FLOAT64 | {p.DIV: "tl.div_rn({0}, {1})", p.SQRT: "tl.sqrt_rn({0})"}
 
 _COMBINED = {
     Combiner.SUM: "{} + {}",
@@ -105,20 +107,22 @@ def cast(text: str, source: torch.dtype, target: torch.dtype) -> str:
 
 def elementwise(value: Value, operands: Sequence[str]) -> str:
     """The formula of a value, from its operands' names."""
-    source = value.args[-1].dtype
-    if value.op == "cast":
-        return cast(operands[0], source, value.dtype)
-    if value.op == "bitcast":
-        return f"{operands[0]}.to({type_name(value.dtype)}, bitcast=True)"
-    if value.op == "narrow":
-        return cast(cast(operands[0], source, value.attr), value.attr, value.dtype)
-    if value.op in (*_INFIX, "select", "maximum", "minimum") and any(arg.op != "const" for arg in value.args[-2:]):
+    op, source = value.op, value.args[-1].dtype
+    match op:
+        case ops.Cast():
+            return cast(operands[0], source, value.dtype)
+        case ops.Bitcast():
+            return f"{operands[0]}.to({type_name(value.dtype)}, bitcast=True)"
+        case Narrow(narrow):
+            return cast(cast(operands[0], source, narrow), narrow, value.dtype)
+    takes_literals = op in _INFIX or op in (ops.Select(), p.MAXIMUM, p.MINIMUM)
+    if takes_literals and any(arg.constant is None for arg in value.args[-2:]):
         pairs = zip(value.args, operands, strict=True)
-        operands = [beside_tensor(arg.attr, arg.dtype) if arg.op == "const" else text for arg, text in pairs]
-    if value.op in _INFIX:
-        return f" {_INFIX[value.op]} ".join(operands)
+        operands = [text if arg.constant is None else beside_tensor(arg.constant, arg.dtype) for arg, text in pairs]
+    if op in _INFIX:
+        return f" {_INFIX[op]} ".join(operands)
     table = _FLOAT32 if source == torch.float32 else _FLOAT64 if source == torch.float64 else _INTEGER
-    return table[value.op].format(*operands) if value.op in table else f"libdevice.{value.op}({', '.join(operands)})"
+    return table[op].format(*operands) if op in table else f"libdevice.{op.name}({', '.join(operands)})"
 
 
 def combined(combiner: Combiner, a: str, b: str) -> str:
@@ -127,25 +131,25 @@ def combined(combiner: Combiner, a: str, b: str) -> str:
 
 def reduced(combiner: Combiner, block: str, dim: int | None) -> str:
     """Along one dimension, which stays; or, with None, to a scalar."""
-    if combiner == Combiner.SUM:
+    if combiner is Combiner.SUM:
         return f"tl.sum({block})" if dim is None else f"tl.sum({block}, {dim}, keep_dims=True)"
     return f"tl.reduce({block}, {dim}, {_REDUCERS[combiner]}{'' if dim is None else ', keep_dims=True'})"
 
 
 def scanned(combiner: Combiner, block: str, dim: int) -> str:
-    if combiner == Combiner.SUM:
+    if combiner is Combiner.SUM:
         return f"tl.cumsum({block}, {dim})"
     return f"tl.associative_scan({block}, {dim}, {_REDUCERS[combiner]})"
 
 
 def atomic(combiner: Combiner, dtype: torch.dtype, pointer: str, value: str, mask: str, rank: int) -> str:
     """`rank` is that of the pointers if they are contiguous along some dimension, and otherwise 0."""
-    if combiner == Combiner.SUM and dtype == torch.float32:
+    if combiner is Combiner.SUM and dtype == torch.float32:
         return f'tl.atomic_add({pointer}, {value}, {mask}, sem="relaxed")'
     # The others move one element a thread. Triton 3.6 still gives each thread a run of aligned neighbours, so that
     # a warp's request is strided, unless it is told of no alignment.
     unaligned = f"tl.multiple_of({pointer}, {[dtype.itemsize] * rank})" if rank else pointer
-    if combiner != Combiner.SUM and dtype in dtypes.FLOATS:
+    if combiner is not Combiner.SUM and dtype in dtypes.FLOATS:
         return f"gk.atomic_float_{combiner}({pointer}, {unaligned}, {value}, {mask})"
-    verb = "add" if combiner == Combiner.SUM else combiner
+    verb = "add" if combiner is Combiner.SUM else combiner
     return f'tl.atomic_{verb}({unaligned}, {value}, {mask}, sem="relaxed")'

@@ -7,14 +7,25 @@ from collections.abc import Sequence
 import torch
 
 from gk_backend.base.errors import CompileError
-from gk_backend.ir import dtypes
 from gk_backend.ir.primitives import Combiner
-from gk_backend.kernel.values import Access, Buffer, Reduction, Store, Value
+from gk_backend.kernel.scalar_ops import (
+    Access,
+    After,
+    Const,
+    Divisor,
+    InRange,
+    Load,
+    Negative,
+    Position,
+    Reduction,
+    Running,
+)
+from gk_backend.kernel.values import Buffer, Store, Value
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Axis, Index
 from gk_backend.targets.triton import formulas
 from gk_backend.targets.triton.assertions import OUT_OF_RANGE, Assertions
-from gk_backend.targets.triton.online import Lanes
+from gk_backend.targets.triton.online import About, Lanes
 from gk_backend.targets.triton.schedule import NestSchedule, Role
 from gk_backend.targets.triton.statements import (
     Accumulate,
@@ -66,7 +77,7 @@ class NestPrinter:
         for statement in statements:
             match statement:
                 case Compute(value, waits):
-                    self.known[value] = self._load(value, waits) if value.op == "load" else self._value(value)
+                    self.known[value] = self._load(value, waits) if isinstance(value.op, Load) else self._value(value)
                 case Carry(total):
                     self._carry(total)
                 case Start(reduction, compensated):
@@ -74,8 +85,10 @@ class NestPrinter:
                 case Accumulate(reduction, compensated):
                     self._accumulate(reduction, compensated)
                 case Finish(reduction):
-                    lanes, is_online = self.accumulators.pop(reduction), isinstance(reduction.attr, Lanes)
-                    self.known[reduction] = lanes if is_online else self._collapsed(reduction.attr, lanes)
+                    lanes, is_online = self.accumulators.pop(reduction), isinstance(reduction.op, Lanes)
+                    self.known[reduction] = (
+                        lanes if is_online else self._collapsed(reduction.combiner, reduction.reduced, lanes)
+                    )
                 case Write(store, runs, waits):
                     self._store(store, runs, waits)
                 case Loop(axis, body, waits):
@@ -90,34 +103,33 @@ class NestPrinter:
     def _value(self, value: Value) -> Tile:
         args = [self.known[arg] for arg in value.args]
         match value.op:
-            case "const":
-                return Tile(formulas.constant(value.attr, value.dtype))
-            case "after":
+            case Const(number):
+                return Tile(formulas.constant(number, value.dtype))
+            case After():
                 return args[0]
-            case "index":
-                position = self.tiles.index(value.attr)
+            case Position(index):
+                position = self.tiles.index(index)
                 return self._define(f"{grouped(position.text)}.to(tl.int64)", position)
-            case "negative":
-                position = self.tiles.index(value.attr)
+            case Negative(index):
+                position = self.tiles.index(index)
                 return self._define(f"{position.text} < 0", position)
-            case "checked":
-                return self._checked(value, args[0])
-            case "divisor":
-                self._verified(value, "check_divisor", args[0], [], f"{value.attr.label}: ZeroDivisionError")
+            case InRange() as check:
+                return self._checked(value, check, args[0])
+            case Divisor(label):
+                self._verified(value, "check_divisor", args[0], [], f"{label}: ZeroDivisionError")
                 return args[0]
-            case "running":
+            case Running():
                 return self._running(value, args[0])
-            case "reduce":
-                return self._collapsed(value.attr, self._padded_with_identity(value))
-            case "about":
-                lanes = value.args[0].attr
-                moved = joined(f"gk.{value.attr}_about({args[0].text}, {args[1].text})", *args)
-                return self._collapsed(Reduction(Combiner.SUM, lanes.axes), moved)
+            case Reduction(combiner, axes):
+                return self._collapsed(combiner, axes, self._padded_with_identity(value))
+            case About(summand):
+                moved = joined(f"gk.{summand}_about({args[0].text}, {args[1].text})", *args)
+                return self._collapsed(Combiner.SUM, value.args[0].reduced, moved)
         return self._define(formulas.elementwise(value, [arg.text for arg in args]), *args)
 
     def _carry(self, total: Value) -> None:
         rows = frozenset(axis for axis in total.axes if not axis.ragged)
-        identity = formulas.literal(dtypes.identity(total.combiner, total.dtype))
+        identity = formulas.literal(total.combiner.identity(total.dtype))
         start = f"tl.full({self.tiles.shape(rows)}, {identity}, {formulas.type_name(total.dtype)})"
         self.accumulators[total] = Tile(self.code.assign("carry", start), rows)
 
@@ -140,12 +152,12 @@ class NestPrinter:
         return self.tiles.spread(joined(name if offset.text == "0" else f"{name} + {offset.text}", offset), axes)
 
     def _load(self, value: Value, waits: bool) -> Tile:
-        buffer, guard = self.buffers[value.attr.slot], next(iter(value.args), None)
-        mask = self.tiles.mask(self.tiles.conditions(value.axes, guard, value.attr.address))
+        buffer, guard = self.buffers[value.access.slot], next(iter(value.args), None)
+        mask = self.tiles.mask(self.tiles.conditions(value.axes, guard, value.access.address))
         if buffer.on_host:
             text = buffer.name if mask is None else f"tl.where({mask.text}, {buffer.name}, 0)"
             return self._define(f"{text} != 0" if buffer.dtype == torch.bool else text, mask)
-        pointer = self._pointer(value.attr, mask.axes if mask else frozenset())
+        pointer = self._pointer(value.access, mask.axes if mask else frozenset())
         self._barrier(waits)
         text = f"tl.load({pointer.text})" if mask is None else f"tl.load({pointer.text}, {mask.text}, 0)"
         stored = torch.int8 if buffer.dtype == torch.bool else buffer.dtype
@@ -159,9 +171,9 @@ class NestPrinter:
         self.assertions.require(valid, live, message)
         return valid
 
-    def _checked(self, value: Value, index: Tile) -> Tile:
+    def _checked(self, value: Value, check: InRange, index: Tile) -> Tile:
         """Unlike other values, the result is held in the index type."""
-        check, index_type = value.attr, self.tiles.index_type
+        index_type = self.tiles.index_type
         compared = torch.promote_types(value.args[0].dtype, index_type)
         index = self.tiles.named("v", joined(formulas.cast(index.text, value.args[0].dtype, compared), index))
         size = self.tiles.size(check.extent)
@@ -175,20 +187,20 @@ class NestPrinter:
 
     def _padded_with_identity(self, reduction: Value) -> Tile:
         operand = self.known[reduction.args[0]]
-        mask = self.tiles.mask(self.tiles.conditions(frozenset(reduction.attr.axes)))
+        mask = self.tiles.mask(self.tiles.conditions(frozenset(reduction.reduced)))
         if mask is None:
             return operand
-        identity = formulas.beside_tensor(dtypes.identity(reduction.attr.combiner, reduction.dtype), reduction.dtype)
+        identity = formulas.beside_tensor(reduction.combiner.identity(reduction.dtype), reduction.dtype)
         return joined(f"tl.where({mask.text}, {operand.text}, {identity})", mask, operand)
 
     def _start(self, reduction: Value, compensated: bool) -> None:
         """Each lane accumulates by itself, so that lanes meet only once, after the loop."""
         axes = spanned(reduction, self.schedule.nest)
         shape, dtype = self.tiles.shape(axes), formulas.type_name(reduction.dtype)
-        if isinstance(reduction.attr, Lanes):
-            start = reduction.attr.state.start
+        if isinstance(reduction.op, Lanes):
+            start = reduction.op.state.start
         else:
-            start = ((str(reduction.combiner), dtypes.identity(reduction.combiner, reduction.dtype)),)
+            start = ((str(reduction.combiner), reduction.combiner.identity(reduction.dtype)),)
         names = [self.code.assign(stem, f"tl.full({shape}, {formulas.literal(x)}, {dtype})") for stem, x in start]
         self.accumulators[reduction] = Tile(", ".join(names), axes)
         if compensated:
@@ -196,10 +208,10 @@ class NestPrinter:
 
     def _accumulate(self, reduction: Value, compensated: bool) -> None:
         state = self.accumulators[reduction].text
-        if isinstance(reduction.attr, Lanes):
-            live = self.tiles.mask(self.tiles.conditions(frozenset(reduction.attr.axes)))
+        if isinstance(reduction.op, Lanes):
+            live = self.tiles.mask(self.tiles.conditions(frozenset(reduction.reduced)))
             assert live, "a looped axis has a mask"
-            update = f"gk.{reduction.attr.state.step}({state}, {self.known[reduction.args[0]].text}, {live.text})"
+            update = f"gk.{reduction.op.state.step}({state}, {self.known[reduction.args[0]].text}, {live.text})"
         elif compensated:
             state = f"{state}, {self.rounding_errors[reduction]}"
             update = f"gk.compensated_step({state}, {self._padded_with_identity(reduction).text})"
@@ -207,12 +219,12 @@ class NestPrinter:
             update = formulas.combined(reduction.combiner, state, self._padded_with_identity(reduction).text)
         self.code.line(f"{state} = {update}")
 
-    def _collapsed(self, reduction: Reduction, tile: Tile) -> Tile:
-        axes = frozenset(reduction.axes)
+    def _collapsed(self, combiner: Combiner, reduced: Sequence[Axis], tile: Tile) -> Tile:
+        axes = frozenset(reduced)
         text, kept = self.tiles.spread(tile, axes).text, tile.axes - axes
         dims: list[int | None] = [dim for dim, axis in enumerate(self.tiles.order) if axis in axes]
         for dim in reversed(dims) if kept else [None]:
-            text = formulas.reduced(reduction.combiner, text, dim)
+            text = formulas.reduced(combiner, text, dim)
         return Tile(self.code.assign("v", text), kept)
 
     def _store(self, store: Store, runs: Axis | None, waits: bool) -> None:

@@ -17,7 +17,8 @@ from gk_backend.ir.centred_sums import CentredSum, Summand, centred_sum
 from gk_backend.ir.primitives import Combiner
 from gk_backend.ir.spec import Elementwise
 from gk_backend.kernel.dag import Dag, Rewriter
-from gk_backend.kernel.values import Nest, Reduction, Value
+from gk_backend.kernel.scalar_ops import Reduction, ScalarOp
+from gk_backend.kernel.values import Nest, Value
 from gk_backend.symbolic.index import Axis, Index
 
 
@@ -31,11 +32,18 @@ class State:
 
 
 @dataclass(frozen=True)
-class Lanes:
-    """In place of a `Reduction`: the result is the state of every lane, which only an `about` reads."""
+class Lanes(Reduction):
+    """A sum whose result is the state of every lane, which only an `About` reads."""
 
     state: State
-    axes: tuple[Axis, ...]
+
+
+@dataclass(frozen=True)
+class About(ScalarOp):
+    """Args: `Lanes`, and a centre. The sum, with the part of each lane moved to that centre."""
+
+    name = "about"
+    summand: Summand
 
 
 _SOFTMAX = State("online softmax", "exponentials_step", (("top", -math.inf), ("total", 0.0)))
@@ -47,8 +55,8 @@ def candidates(nest: Nest, looped: Container[Axis]) -> dict[Value, CentredSum[Va
     """The sums that can be taken online."""
     if any(axis.ragged for axis in nest.inner):
         return {}
-    reductions = (value for value in nest.values if value.op == "reduce" and value.dtype == torch.float32)
-    swept = (total for total in reductions if any(axis in looped for axis in total.attr.axes))
+    reductions = (value for value in nest.values if isinstance(value.op, Reduction) and value.dtype == torch.float32)
+    swept = (total for total in reductions if any(axis in looped for axis in total.reduced))
     return {total: centred for total in swept if (centred := centred_sum(total, _Values()))}
 
 
@@ -68,22 +76,22 @@ class _Online(Rewriter):
     def copy(self, value: Value) -> Value:
         if (centred := self._sums.get(value)) is None:
             return super().copy(value)
-        state = Lanes(_STATES[centred.summand], value.attr.axes)
-        lanes = self.dag.value("reduce", value.dtype, [self.copies[centred.x]], state)
-        return self.dag.value("about", value.dtype, [lanes, self.copies[centred.centre]], centred.summand)
+        state = Lanes(Combiner.SUM, value.reduced, _STATES[centred.summand])
+        lanes = self.dag.value(state, value.dtype, [self.copies[centred.x]])
+        return self.dag.value(About(centred.summand), value.dtype, [lanes, self.copies[centred.centre]])
 
 
 class _Values:
     """The terms of a Kernel, as `centred_sum` reads them."""
 
     def operands(self, term: Value, op: Elementwise) -> Sequence[Value]:
-        return term.args if term.op == op.name else ()
+        return term.args if term.op == op else ()
 
     def is_zero(self, term: Value) -> bool:
-        return term.op == "const" and term.attr == 0
+        return term.constant == 0
 
     def reduced(self, term: Value, combiner: Combiner, like: Value) -> Value | None:
-        return term.args[0] if term.op == "reduce" and term.attr == Reduction(combiner, like.attr.axes) else None
+        return term.args[0] if term.op == Reduction(combiner, like.reduced) else None
 
     def per_result(self, term: Value, total: Value) -> Value | None:
-        return term if term.axes.isdisjoint(total.attr.axes) else None
+        return term if term.axes.isdisjoint(total.reduced) else None

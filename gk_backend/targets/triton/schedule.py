@@ -16,6 +16,7 @@ import torch
 from gk_backend.base.words import Word
 from gk_backend.ir import dtypes
 from gk_backend.ir.centred_sums import CentredSum
+from gk_backend.kernel.scalar_ops import Load, Reduction, Running
 from gk_backend.kernel.values import Buffer, Kernel, Nest, Value
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Axis
@@ -124,13 +125,13 @@ def _outline(statements: Sequence[Statement], buffers: Sequence[Buffer], indent:
                 yield f"{indent}for {axis}:"
                 yield from _outline(body, buffers, indent + "  ")
                 yield from [f"{indent}  barrier"] * waits
-            case Compute(Value(op="load", attr=access)):
+            case Compute(Value(op=Load(access))):
                 yield f"{indent}load {buffers[access.slot].name}"
-            case Compute(Value(op="reduce", attr=reduction)):
+            case Compute(Value(op=Reduction() as reduction)):
                 yield f"{indent}{reduction.combiner} along {', '.join(map(str, reduction.axes))}"
-            case Compute(Value(op="running", attr=scan)):
+            case Compute(Value(op=Running() as scan)):
                 yield f"{indent}running {scan.combiner}"
-            case Accumulate(Value(attr=online.Lanes(state=state))):
+            case Accumulate(Value(op=online.Lanes(state=state))):
                 yield f"{indent}accumulate {state.name}"
             case Accumulate(reduction, compensated):
                 yield f"{indent}accumulate {'compensated ' * compensated}{reduction.combiner}"

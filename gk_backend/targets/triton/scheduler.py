@@ -10,6 +10,7 @@ import torch
 from gk_backend.base.machine import Machine
 from gk_backend.ir.primitives import Combiner
 from gk_backend.kernel.axes import memory_order
+from gk_backend.kernel.scalar_ops import Reduction
 from gk_backend.kernel.values import SUM_TERMS, Kernel, Nest, Value, loaded_in
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Axis
@@ -60,5 +61,9 @@ def _long_sums(nest: Nest, dimensions: Mapping[Axis, Dimension], bucket: Bucket)
         length = bucket.ceiling(axis.longest)
         return math.inf if length is None else max(1, length / dimensions[axis].block)
 
-    sums = (v for v in nest.values if v.op == "reduce" and v.combiner == Combiner.SUM and v.dtype.is_floating_point)
-    return [total for total in sums if math.prod(map(most_steps, total.attr.axes)) > SUM_TERMS]
+    sums = (
+        v
+        for v in nest.values
+        if isinstance(v.op, Reduction) and v.combiner is Combiner.SUM and v.dtype.is_floating_point
+    )
+    return [total for total in sums if math.prod(map(most_steps, total.reduced)) > SUM_TERMS]

@@ -9,6 +9,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from gk_backend.kernel.scalar_ops import Load, Running
 from gk_backend.kernel.sweeps import Sweeps, Task
 from gk_backend.kernel.values import Buffer, Nest, Store, Value, loaded_in
 from gk_backend.symbolic.index import Axis
@@ -97,17 +98,17 @@ def statements_of(
 
     def computed(wanted: Iterable[Value], known: set[Value]) -> Iterator[Compute]:
         for value in _missing(wanted, known):
-            reads_memory = value.op == "load" and not buffers[value.attr.slot].on_host
-            yield Compute(value, reads_memory and barriers.waits_before(value.attr))
+            reads_memory = isinstance(value.op, Load) and not buffers[value.access.slot].on_host
+            yield Compute(value, reads_memory and barriers.waits_before(value.access))
             known.add(value)
 
-    carries = [Carry(value) for value in nest.values if value.op == "running"]
+    carries = [Carry(value) for value in nest.values if isinstance(value.op, Running)]
     return *carries, *scope(sweeps.stores(nest.stores, ()), set())
 
 
 def spanned(sink: Store | Value, nest: Nest) -> frozenset[Axis]:
     """The axes of the tile that a store writes or a reduction combines."""
-    own = (*nest.owner, *sink.axes) if isinstance(sink, Store) else sink.attr.axes
+    own = (*nest.owner, *sink.axes) if isinstance(sink, Store) else sink.reduced
     return frozenset().union(*(axis.axes for axis in own), *(operand.axes for operand in sink.operands))
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gk_backend.kernel.scalar_ops import InRange
 from gk_backend.kernel.values import Value, loaded_in
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Atom, Axis, Divided, Index
@@ -184,7 +185,7 @@ class Tiles:
             inner, divisor = self.index(atom.index), grouped(sizes.code(atom.divisor))
             return self.named("i", joined(f"{grouped(inner.text)} {'%' if atom.remainder else '//'} {divisor}", inner))
         tile = self.scope.values[atom.value]
-        held = self.index_type if atom.value.op == "checked" else atom.value.dtype
+        held = self.index_type if isinstance(atom.value.op, InRange) else atom.value.dtype
         wanted = torch.int64 if range_of(atom) is None else self.index_type
         return self.named("i", joined(formulas.cast(tile.text, held, wanted), tile))
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from gk_backend.base.machine import SECTOR, Machine
+from gk_backend.kernel.scalar_ops import Reduction
 from gk_backend.kernel.values import Kernel, Nest, Store, Value, limits_of, loaded_in
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Axis
@@ -145,7 +146,7 @@ def _length(axis: Axis) -> Size:
 
 
 def _shapes(nest: Nest) -> list[frozenset[Axis]]:
-    sinks: list[Store | Value] = [*nest.stores, *(value for value in nest.values if value.op == "reduce")]
+    sinks: list[Store | Value] = [*nest.stores, *(value for value in nest.values if isinstance(value.op, Reduction))]
     return list(dict.fromkeys(spanned(sink, nest) for sink in sinks))
 
 

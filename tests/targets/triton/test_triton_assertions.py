@@ -6,6 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from gk_backend.ir.primitives import Combiner
+
 pytest.importorskip("triton")
 
 from forms import Forms
@@ -67,7 +69,7 @@ def test_no_barrier_stands_between_a_gather_and_its_scatter():
     e, j = s.axes(160_000, 64)
     source, target = (s.checked(s.load(name, [e], dtype=torch.int64), 10_000, name) for name in ("src", "dst"))
     rows = s.load("x", [source, j], [10_000, 64])
-    s.nest([e, j], s.store("y", [target, j], rows, [10_000, 64], combiner="sum", atomic=True))
+    s.nest([e, j], s.store("y", [target, j], rows, [10_000, 64], combiner=Combiner.SUM, atomic=True))
     compiled = machine_code(source_of(s.kernel()))
     steps = re.findall(r"\b(ld|atom|red|bar)\.(?:global|sync)", compiled.asm["ptx"])
     assert steps[steps.index("bar") :] == ["bar", "bar"] and compiled.metadata.shared == 0

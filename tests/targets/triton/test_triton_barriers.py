@@ -7,6 +7,8 @@ from functools import partial
 import pytest
 import torch
 
+from gk_backend.ir.primitives import Combiner
+
 pytest.importorskip("triton")
 
 import triton_kernels as kernels
@@ -52,7 +54,9 @@ def test_updates_that_do_not_commute_are_kept_in_order():
         s = Sketch()
         (i,) = s.axes(5)
         x = s.load("x", [i])
-        return s.nest([i], *(s.store("y", [i], x, combiner=each, atomic=bool(each)) for each in combiners)).kernel()
+        return s.nest(
+            [i], *(s.store("y", [i], x, combiner=each and Combiner(each), atomic=bool(each)) for each in combiners)
+        ).kernel()
 
     assert outline(source_of(kernel("sum", "sum")).text) == "load atomic atomic"
     assert outline(source_of(kernel(None, "sum", "max")).text) == "load store barrier atomic barrier atomic"

@@ -4,11 +4,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from gk_backend.kernel.scalar_ops import Divisor, Narrow
+
 pytest.importorskip("triton")
 
 from gk_backend.ir import dtypes
 from gk_backend.ir.primitives import PRIMITIVES
-from gk_backend.kernel.values import Check
 from support import rounded_sqrt
 from triton_kernels import Sketch, run
 
@@ -66,9 +67,9 @@ def test_casts_round_when_stored_and_when_kept(source):
     (i,) = s.axes(len(x))
     loaded, results = s.load("x", [i], dtype=source), {}
     for dtype in sorted(dtypes.COMPUTABLE, key=str):
-        wide = s.dag.value("cast", dtypes.wide(dtype), [loaded])
+        wide = s.dag.cast(loaded, dtypes.wide(dtype))
         results[dtype, "stored"] = wide, dtype
-        results[dtype, "kept"] = s.dag.value("narrow", wide.dtype, [wide], dtype), wide.dtype
+        results[dtype, "kept"] = s.dag.value(Narrow(dtype), wide.dtype, [wide]), wide.dtype
     for (dtype, how), got in evaluated(s, i, [x], results).items():
         assert_identical(got, x.to(dtype).to(got.dtype), f"{dtype} {how}")
 
@@ -104,7 +105,7 @@ def test_integer_division_by_zero_is_an_error_but_padding_is_not():
     s = Sketch()
     (i,) = s.axes(3)
     a, b = (s.load(name, [i], dtype=torch.int64) for name in "ab")
-    quotient = s.op("trunc_div", a, s.dag.value("divisor", torch.int64, [b], Check("div")))
+    quotient = s.op("trunc_div", a, s.dag.value(Divisor("div"), torch.int64, [b]))
     kernel = s.nest([i], s.store("y", [i], quotient)).kernel()
     top, y = torch.tensor([7, -7, -(2**63)]), torch.zeros(3, dtype=torch.int64)
     run(kernel, top, torch.tensor([2, 2, -1]), y)

@@ -9,9 +9,23 @@ from dataclasses import dataclass
 
 import torch
 
+from gk_backend.ir import ops
+from gk_backend.ir import primitives as p
 from gk_backend.ir.dtypes import Number
-from gk_backend.ir.primitives import COMBINERS
-from gk_backend.kernel.values import Buffer, Check, Nest, Store, Value
+from gk_backend.ir.primitives import Combiner, Primitive
+from gk_backend.kernel.scalar_ops import (
+    After,
+    Check,
+    Const,
+    InRange,
+    Load,
+    Narrow,
+    OfIndex,
+    Position,
+    Reduction,
+    Running,
+)
+from gk_backend.kernel.values import Buffer, Nest, Store, Value
 from gk_backend.symbolic.index import Atom, Axis, Index, Loaded
 from gk_backend.symbolic.sizes import Size
 from gk_backend.targets.cpu.printing.code import Code
@@ -31,9 +45,22 @@ STORAGE = {
 }
 #: A NaN that these give has the payload of an operand, or none.
 _PASS_NANS_ON = {
-    *("const", "cast", "select", "after", "reduce", "neg", "abs", "maximum", "minimum"),
-    *("add", "sub", "mul", "div", "fma", "sqrt", "exp", "log", "tanh", "erf"),
+    p.NEG,
+    p.ABS,
+    p.MAXIMUM,
+    p.MINIMUM,
+    p.ADD,
+    p.SUB,
+    p.MUL,
+    p.DIV,
+    p.FMA,
+    p.SQRT,
+    p.EXP,
+    p.LOG,
+    p.TANH,
+    p.ERF,
 }
+_ALSO_PASS_NANS_ON = Const, ops.Cast, ops.Select, After, Reduction
 
 
 def compute_type(dtype: torch.dtype) -> str:
@@ -55,9 +82,11 @@ def _with_tame_nans(nest: Nest, buffers: tuple[Buffer, ...]) -> set[Value]:
     """The floats whose NaNs can only be a bfloat16's or the processor's own, and so survive any rounding."""
     tame: set[Value] = set()
     for value in nest.values:
-        held = buffers[value.attr.slot].dtype if value.op == "load" else value.attr if value.op == "narrow" else None
+        op = value.op
+        held = buffers[op.access.slot].dtype if isinstance(op, Load) else op.dtype if isinstance(op, Narrow) else None
+        passes_on = op in _PASS_NANS_ON if isinstance(op, Primitive) else isinstance(op, _ALSO_PASS_NANS_ON)
         floats = [arg for arg in value.args if arg.dtype.is_floating_point]
-        if held == torch.bfloat16 or (value.op in _PASS_NANS_ON and tame.issuperset(floats)):
+        if held == torch.bfloat16 or (passes_on and tame.issuperset(floats)):
             tame.add(value)
     return tame
 
@@ -115,13 +144,15 @@ class Expressions:
 
     def name(self, value: Value) -> str:
         """The value's variable, after the statements that it needs."""
-        if value.op == "const":
-            return literal(value.attr, value.dtype)
+        if isinstance(value.op, Const):
+            return literal(value.op.number, value.dtype)
         pending = [value]
         while pending:
             top = pending[-1]
             missing = (
-                [x for x in top.operands if x not in self.known and x.op != "const"] if top not in self.known else []
+                [x for x in top.operands if x not in self.known and not isinstance(x.op, Const)]
+                if top not in self.known
+                else []
             )
             if missing:
                 pending += reversed(missing)
@@ -169,7 +200,7 @@ class Expressions:
 
     def compute(self, value: Value) -> str:
         """A new variable for a value whose operands are at hand."""
-        if value.op == "running":
+        if isinstance(value.op, Running):
             self.accumulate(self.running[value], self.spread(value.args[0]))
             return self.code.let(self.read(self.running[value]))
         name = self._operation(value)
@@ -178,34 +209,38 @@ class Expressions:
         return name
 
     def _operation(self, value: Value) -> str:
-        vector, op = self.varies(value), value.op
-        if op == "after":
-            return self.code.let(self.spread(value.args[0], vector))
-        if op == "load":
-            return self.code.let(self._load(value))
-        if op in ("checked", "divisor"):
-            return self._checked(value)
-        if op in ("index", "negative"):
-            index = self.index(value.attr, True) if vector else f"i64({self.index(value.attr)})"
-            return self.code.let(index if op == "index" else f"less({index}, {self.splat('i64(0)', vector)})")
-        if self.lanes and vector and counts_in_int32(value, self.lanes.axis):
-            first = self.splat(f"i32({self.index(value.args[0].attr)})")
+        vector = self.varies(value)
+        match op := value.op:
+            case After():
+                return self.code.let(self.spread(value.args[0], vector))
+            case Load():
+                return self.code.let(self._load(value))
+            case Check():
+                return self._checked(value, op)
+            case OfIndex(index):
+                text = self.index(index, True) if vector else f"i64({self.index(index)})"
+                is_position = isinstance(op, Position)
+                return self.code.let(text if is_position else f"less({text}, {self.splat('i64(0)', vector)})")
+        if self.lanes and vector and (counted := counts_in_int32(value, self.lanes.axis)):
+            first = self.splat(f"i32({self.index(counted)})")
             return self.code.let(f"{first} + iota<i32, {self.lanes.width}>()")
         args = [self.spread(arg, vector) for arg in value.args]
         source = value.args[0].dtype
-        if op == "cast" and value.dtype == torch.bool:
+        if isinstance(op, ops.Cast) and value.dtype == torch.bool:
             return self.code.let(f"not_equal({args[0]}, {self.splat(literal(0, source), vector)})")
-        if op == "cast" and source == torch.bool:
+        if isinstance(op, ops.Cast) and source == torch.bool:
             args[0] += " & 1"
-        template = {"cast": value.dtype, "bitcast": value.dtype, "narrow": value.attr}.get(op)
-        kind = f"<{self._storage(template, value.args[0])}>" if template else ""
-        return self.code.let(f"gk::{op}{kind}({', '.join(args)})")
+        converts = isinstance(op, (ops.Cast, ops.Bitcast, Narrow))
+        kind = (
+            f"<{self._storage(op.dtype if isinstance(op, Narrow) else value.dtype, value.args[0])}>" if converts else ""
+        )
+        return self.code.let(f"gk::{op.name}{kind}({', '.join(args)})")
 
     def _storage(self, dtype: torch.dtype, source: Value) -> str:
         return "tame_bf16" if dtype == torch.bfloat16 and source in self.tame else STORAGE[dtype]
 
     def _load(self, value: Value) -> str:
-        pointer, address = self.pointer(value.attr.slot), value.attr.address
+        pointer, address = self.pointer(value.access.slot), value.access.address
         guard = value.args[0] if value.args else None
         zero = literal(0, value.dtype)
         if not self.lanes or not self.varies(address):
@@ -227,10 +262,10 @@ class Expressions:
         text = text if step == 1 else f"load_strided<{width}>({start}, {self.code.size(step)}, {tail or width})"
         return text if guard is None else f"{self.name(guard)} ? {text} : {self.splat(zero)}"
 
-    def _checked(self, value: Value) -> str:
-        check, vector = value.attr, self.varies(value)
-        given, extent = self.spread(value.args[0], vector), f"i64({self.code.size(check.extent)})"
-        if value.op == "divisor":
+    def _checked(self, value: Value, check: Check) -> str:
+        vector, size = self.varies(value), check.extent if isinstance(check, InRange) else 0
+        given, extent = self.spread(value.args[0], vector), f"i64({self.code.size(size)})"
+        if not isinstance(check, InRange):
             result, given = self.code.let(given), self.splat("i64(0)", vector)
             bad = f"equal({result}, {self.splat(literal(0, value.dtype), vector)})"
         else:
@@ -246,7 +281,7 @@ class Expressions:
         self.checks += [check] * (check not in self.checks)
         culprit = f"first_where({bad}, {given})" if vector else given
         number = self.checks.index(check) + 1
-        number *= 1 if value.op == "checked" else -1
+        number *= 1 if isinstance(check, InRange) else -1
         self.code.line(f"if (any({bad})) return fail(failure, {number}, {culprit}, {extent});")
         return result
 
@@ -273,7 +308,7 @@ class Expressions:
         return self.code.line(f"store_strided<{width}>({start}, {step}, {text}, {self.lanes.count or width});")
 
     def accumulate(self, variable: Variable, text: str) -> None:
-        self.write(variable, f"gk::{COMBINERS[variable.temporary.value.combiner]}({self.read(variable)}, {text})")
+        self.write(variable, f"gk::{variable.temporary.value.combiner.primitive.name}({self.read(variable)}, {text})")
 
     def _element(self, table: Variable) -> str:
         """The address of the current point in a table, which covers only the task's blocks."""
@@ -285,7 +320,7 @@ class Expressions:
 
     def store(self, store: Store) -> None:
         pointer, address = self.pointer(store.access.slot), store.access.address
-        combine = COMBINERS.get(store.combiner) if store.combiner else None
+        combine = store.combiner.primitive.name if store.combiner and store.combiner is not Combiner.REPLACE else None
         if self._storage(self.buffers[store.access.slot].dtype, store.value) == "tame_bf16" and not combine:
             pointer = f"(tame_bf16*){pointer}"
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gk_backend.kernel.values import Check, Kernel
+from gk_backend.kernel.scalar_ops import Check
+from gk_backend.kernel.values import Kernel
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Size
 from gk_backend.targets.cpu.printing.code import Code

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from gk_backend.ir.primitives import COMBINERS
-from gk_backend.kernel.values import Buffer, Check
+from gk_backend.kernel.scalar_ops import Check
+from gk_backend.kernel.values import Buffer
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Axis
 from gk_backend.symbolic.sizes import Size
@@ -109,8 +109,8 @@ class NestPrinter:
         load, (across, along) = table.temporary.value, table.temporary.axes
         with self._block():
             self.code.line(f"i64 {across} = {across}_start, {along} = {along}_start;")
-            start = f"{self.values.pointer(load.attr.slot)} + {self.values.index(load.attr.address)}"
-            source = f"{start}, {self.code.size(load.attr.address.stride(along))}"
+            start = f"{self.values.pointer(load.access.slot)} + {self.values.index(load.access.address)}"
+            source = f"{start}, {self.code.size(load.access.address.stride(along))}"
             extents = f"{along}_stop - {along}, {across}_stop - {across}"
             target = f"{table.name}, {table.steps[across]}"
             self.code.line(f"load_transposed<{table.temporary.width}>({target}, {source}, {extents});")
@@ -125,7 +125,7 @@ class NestPrinter:
             return values.accumulate(variable, term)
         if live := values.live(None, True):
             term = f"select({live}, {term}, {values.splat(identity(value))})"
-        return self.code.line(f"{partial} = gk::{COMBINERS[value.combiner]}({partial}, {term});")
+        return self.code.line(f"{partial} = gk::{value.combiner.primitive.name}({partial}, {term});")
 
     def _finish(self, variable: Variable) -> None:
         values, value = self.values, variable.temporary.value
@@ -225,7 +225,7 @@ class NestPrinter:
                 value, width = total.temporary.value, total.temporary.width
                 piece = f"({compute_type(value.dtype)}*)(scratch + (piece + 1) * pitch + {code.size(offset)})"
                 terms = f"load<{width}>({total.pointer} + i), load<{width}>({piece} + i)"
-                combined = f"gk::{COMBINERS[value.combiner]}({terms})"
+                combined = f"gk::{value.combiner.primitive.name}({terms})"
                 for_each_vector(code, total, f"store<{width}>({total.pointer} + i, {combined});")
 
     def _hand_over(self, result: Variable) -> Size:

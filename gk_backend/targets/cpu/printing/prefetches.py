@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from gk_backend.kernel.values import Access, loaded_in, reachable
+from gk_backend.kernel.scalar_ops import Access, InRange
+from gk_backend.kernel.values import loaded_in, reachable
 from gk_backend.symbolic.index import Axis, Index
 from gk_backend.targets.cpu.printing.expressions import STORAGE, Expressions
 from gk_backend.targets.cpu.schedule import Fetch, FetchRows, FetchWithinRow, Prefetch, Row
@@ -40,7 +41,7 @@ class Prefetches:
         with code.braces(), values.scope():
             code.line(f"i64 {stepping} = {ahead};")
             for value in reachable(loaded_in([access.address])):
-                if value.op == "checked" and value not in values.known:
+                if isinstance(value.op, InRange) and value not in values.known:
                     values.known[value] = code.let(f"i64({values.name(value.args[0])})")
             for axis in row.axes:
                 from_block = row.nbytes is not None and axis in values.blocks

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from gk_backend.ir import dtypes
 from gk_backend.kernel.values import Value
 from gk_backend.symbolic import sizes
 from gk_backend.targets.cpu.printing.code import Code
@@ -11,7 +10,7 @@ from gk_backend.targets.cpu.schedule import Blocks, Temporary, element_bytes
 
 
 def identity(reduction: Value) -> str:
-    return literal(dtypes.identity(reduction.combiner, reduction.dtype), reduction.dtype)
+    return literal(reduction.combiner.identity(reduction.dtype), reduction.dtype)
 
 
 def declare(code: Code, temporary: Temporary, blocks: Blocks) -> Variable:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gk_backend.ir.primitives import Combiner
+from gk_backend.kernel.scalar_ops import Load, Narrow, Negative, Reduction, Running
 from gk_backend.kernel.sweeps import Task
 from gk_backend.kernel.values import SUM_TERMS, Kernel, Store, Value
 from gk_backend.symbolic.index import Axis, points
@@ -43,24 +44,28 @@ class Sweep:
     @property
     def sums(self) -> list[Value]:
         """The sums of floats along its axis."""
-        reductions = (value for value in self.results if value.op == "reduce" and self.axis not in value.axes)
-        return [value for value in reductions if value.combiner == Combiner.SUM and value.dtype.is_floating_point]
+        reductions = (
+            value for value in self.results if isinstance(value.op, Reduction) and self.axis not in value.axes
+        )
+        return [value for value in reductions if value.combiner is Combiner.SUM and value.dtype.is_floating_point]
 
 
 def choose_lanes(sweep: Sweep, tiling: Tiling, vector_bytes: int) -> tuple[int, int]:
     """The lanes that pay, and the most that the loop can have."""
     axis, stores, results = sweep.axis, sweep.stores, sweep.results
-    if not sweep.is_innermost or (axis.ragged and any(value.op == "running" for value in sweep.computed)):
+    if not sweep.is_innermost or (axis.ragged and any(isinstance(value.op, Running) for value in sweep.computed)):
         return 1, 1
-    users = [*(value for value in sweep.computed if value.op != "reduce"), *results]
-    addresses = [value.attr.address for value in users if value.op == "load"] + [s.access.address for s in stores]
+    users = [*(value for value in sweep.computed if not isinstance(value.op, Reduction)), *results]
+    addresses = [value.access.address for value in users if isinstance(value.op, Load)] + [
+        s.access.address for s in stores
+    ]
     indirect = any(address.stride(axis) is None for address in addresses)
     meets = any(not store.access.address.stride(axis) for store in stores)
 
     on_lanes = [*results, *(store.value for store in stores)]
     on_lanes += [a for v in users if axis in v.axes and not counts_in_int32(v, axis) for a in v.args]
     wide = indirect or meets or any(value.dtype.itemsize == 8 for value in on_lanes)
-    wide |= any(value.op == "negative" and axis in value.axes for value in users)
+    wide |= any(isinstance(value.op, Negative) and axis in value.axes for value in users)
     most = fitted(vector_bytes // (8 if wide else 4), span(axis, tiling.blocks))
 
     # Lanes also keep a long sum accurate.
@@ -74,7 +79,11 @@ def choose_copies(sweep: Sweep, lanes: int, tiling: Tiling, kernel: Kernel, vect
     """How many vectors to work on side by side. One long chain of operations leaves most of a core waiting."""
     if lanes == 1 or any(store.access.address.stride(sweep.axis) != 1 for store in sweep.stores):
         return 1
-    cost = sum(NARROWING_COST if value.op == "narrow" else value.cost for value in sweep.computed if value.op != "load")
+    cost = sum(
+        NARROWING_COST if isinstance(value.op, Narrow) else value.cost
+        for value in sweep.computed
+        if not isinstance(value.op, Load)
+    )
     if cost not in COPIED_COSTS:
         return 1
     elements = kernel.hint(points(frozenset([sweep.axis]).union(*(value.axes for value in sweep.computed))))

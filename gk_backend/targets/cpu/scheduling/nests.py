@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from gk_backend.kernel.scalar_ops import Const, Reduction, Running
 from gk_backend.kernel.sweeps import Phase, Sweeps, Task
 from gk_backend.kernel.values import Kernel, Nest, Store, Value, limits_of, loaded_in
 from gk_backend.symbolic import sizes
@@ -81,7 +82,7 @@ class _Steps:
         for load, across in self.tiling.transposed.items():
             steps.append(self._temporary(Role.TRANSPOSED, load, (across, self.tiling.loops[-1])))
             self.known.add(load)
-        for total in (value for value in self.nest.values if value.op == "running"):
+        for total in (value for value in self.nest.values if isinstance(value.op, Running)):
             steps.append(self._temporary(Role.RUNNING, total, [axis for axis in self.tiling.loops if not axis.ragged]))
         tasks = self.sweeps.stores(self.nest.stores, self.nest.owner)
         steps += self.prefetcher.for_task(tasks)
@@ -93,7 +94,9 @@ class _Steps:
         worth_keeping = self._worth_keeping(phases)
         for number, phase in enumerate(phases):
             started = [
-                self._temporary(Role.ACCUMULATOR if task.sink.op == "reduce" else Role.STAGED, task.sink, task.loops)
+                self._temporary(
+                    Role.ACCUMULATOR if isinstance(task.sink.op, Reduction) else Role.STAGED, task.sink, task.loops
+                )
                 for task in phase.tasks
                 if isinstance(task.sink, Value) and task.sink in phase.started and task not in tasks
             ]
@@ -156,7 +159,7 @@ class _Steps:
         pending = list(values)
         while pending:
             value = pending.pop()
-            if value not in self.known and value.op != "const":
+            if value not in self.known and not isinstance(value.op, Const):
                 self.known.add(value)
                 pending += value.operands
 
@@ -168,7 +171,7 @@ class _Steps:
             value = pending.pop()
             if value not in found and value not in self.known and value not in self.tiling.staged:
                 found[value] = None
-                pending += value.operands if value.op != "reduce" else ()
+                pending += value.operands if not isinstance(value.op, Reduction) else ()
         return list(found)
 
     def _worth_keeping(self, phases: list[Phase]) -> dict[Value, tuple[int, tuple[Axis, ...]]]:
@@ -184,7 +187,7 @@ class _Steps:
                     costly = [
                         v
                         for v in self._computed([task])
-                        if v.cost >= COSTLY or (v.op == "reduce" and len(task.loops) == 1)
+                        if v.cost >= COSTLY or (isinstance(v.op, Reduction) and len(task.loops) == 1)
                     ]
                     seen.update({value: task.loops for value in costly if value.axes.issuperset(task.loops)})
             uses.update(seen.keys())

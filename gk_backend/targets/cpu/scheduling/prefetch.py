@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from gk_backend.ir import ops
+from gk_backend.kernel.scalar_ops import Access, InRange, Load
 from gk_backend.kernel.sweeps import Task
-from gk_backend.kernel.values import Access, Kernel, Nest, Store, Value, loaded_in, reachable
+from gk_backend.kernel.values import Kernel, Nest, Store, Value, loaded_in, reachable
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Axis, Loaded
 from gk_backend.targets.cpu.schedule import Fetch, FetchRows, FetchWithinRow, Prefetch, Row, span
@@ -56,7 +58,7 @@ class Prefetcher:
     def _gathered(self, axis: Axis, tasks: Sequence[Task]) -> Iterator[FetchRows]:
         """Rows that an index picks lie anywhere. A load that leads to another is fetched earlier than that one."""
         needed = reachable(operand for task in tasks for operand in task.sink.operands)
-        accesses: dict[Value | Store, Access] = {v: v.attr for v in needed if v.op == "load" and not v.args}
+        accesses: dict[Value | Store, Access] = {v: v.access for v in needed if isinstance(v.op, Load) and not v.args}
         accesses |= {task.sink: task.sink.access for task in tasks if isinstance(task.sink, Store)}
         depths = {
             user: self._depth_of(access, axis)
@@ -86,11 +88,11 @@ class Prefetcher:
     def _depth_of(self, access: Access, axis: Axis) -> int:
         """How many loads lead to an address; 0 unless they are safe at any step and need no other loop."""
         chain = reachable(loaded_in([access.address]))
-        loads = [value for value in chain if value.op == "load"]
+        loads = [value for value in chain if isinstance(value.op, Load)]
         fixed = axis.axes.union(self.tiling.outer)
-        plain = all(value.op in ("load", "checked", "cast") and value.axes <= fixed for value in chain)
+        plain = all(isinstance(value.op, (Load, InRange, ops.Cast)) and value.axes <= fixed for value in chain)
         unguarded = not any(value.args for value in loads)
-        trusted = not any(operand.op == "checked" for value in loads for operand in value.operands)
+        trusted = not any(isinstance(operand.op, InRange) for value in loads for operand in value.operands)
         return sum(axis in value.axes for value in loads) if plain and unguarded and trusted else 0
 
     def _row(self, access: Access) -> Row | None:

@@ -10,8 +10,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from gk_backend.ir.primitives import PRIMITIVES
+from gk_backend.ir import primitives
 from gk_backend.kernel.axes import memory_order, step_along
+from gk_backend.kernel.scalar_ops import Load, Reduction
 from gk_backend.kernel.values import Kernel, Nest, Value, loaded_in
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Axis
@@ -32,7 +33,7 @@ TILE_LENGTH = 2048
 #: From this cost on, a value is worth a trip through a table.
 COSTLY = 16
 #: ... and from this one, if many rows then share it.
-DIVISION = PRIMITIVES["div"].cost
+DIVISION = primitives.DIV.cost
 
 
 @dataclass(frozen=True)
@@ -113,8 +114,12 @@ def _transposed_loads(nest: Nest, kernel: Kernel, order: list[Axis]) -> dict[Val
         return {}
     found: dict[Value, Axis] = {}
     for value in nest.values:
-        if value.op == "load" and not value.operands and step_along(value.attr.address, order[-1], kernel) >= 16:
-            address = value.attr.address
+        if (
+            isinstance(value.op, Load)
+            and not value.operands
+            and step_along(value.access.address, order[-1], kernel) >= 16
+        ):
+            address = value.access.address
             across = next((a for a in order[:-1] if address.stride(a) == 1 and kernel.hint(a.extent) >= 16), None)
             if across and address.stride(order[-1]) is not None and set(found.values()) <= {across}:
                 found[value] = across
@@ -129,7 +134,9 @@ def _staged(nest: Nest, kernel: Kernel, loops: list[Axis]) -> frozenset[Value]:
     for value in nest.values:
         along = value.axes & regular
         same = [operand for operand in value.operands if operand.axes & regular == along]
-        costs[value] = 0 if value.op == "reduce" else value.cost + max(map(costs.__getitem__, same), default=0)
+        costs[value] = (
+            0 if isinstance(value.op, Reduction) else value.cost + max(map(costs.__getitem__, same), default=0)
+        )
         for operand in value.args:
             own = operand.axes & regular
             if own and own < along and operand.dtype.is_floating_point and not any(axis.ragged for axis in own):
