@@ -280,7 +280,7 @@ def main():
             try:
                 left = options.judge(op, dtype=getattr(torch, options.dtype), **settings)
                 verdict = "skipped" if left is None else "library" if left else "generated"
-                why = " ".join(sorted(left or ()))
+                why = "(no sample fits; try another --dtype)" if left is None else " ".join(sorted(left))
             except Exception as failure:
                 verdict, why = "FAILED", f"{type(failure).__name__}: {' '.join(str(failure).split())[:600]}"
             print(verdict, why, flush=True)

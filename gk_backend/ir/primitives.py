@@ -26,15 +26,29 @@ class Accuracy(Enum):
     FEW_ULP = auto()  # a kernel may differ a little from the reference
 
 
+class Course(Enum):
+    """How a result moves while an operand crosses a short range. `verify` carries rounding errors through by this."""
+
+    MONOTONE = auto()  # its extremes are at the ends
+    VALLEY = auto()  # at the ends or at 0
+    WAVY = auto()  # it is smooth, but may turn
+    ERRATIC = auto()  # it may jump or turn anywhere. This is never wrong, but checks the least
+
+
+MONOTONE, VALLEY, WAVY, ERRATIC = Course
+
+
 @dataclass(frozen=True, eq=False)
 class Primitive(Elementwise):
     name: str
+    course: Course
     arity: int
     dtypes: frozenset[torch.dtype]  # of its operands, which all agree
-    function: Callable[..., torch.Tensor]
-    cost: int = 1
+    function: Callable[..., torch.Tensor]  # its reference
+    cost: int = 1  # in additions
     accuracy: Accuracy = Accuracy.ROUNDED
     boolean: bool = False  # whether the result is bool instead of the operands' dtype
+    jumps_with: int | None = None  # the operand at whose 0 it leaves its course
 
     def __post_init__(self) -> None:
         PRIMITIVES[self.name] = self
@@ -88,69 +102,69 @@ def _threefry(key0: torch.Tensor, key1: torch.Tensor, row: torch.Tensor, column:
 INLINE, LIBRARY = 16, 100
 
 
-def _maths(name: str, cost: int, arity: int = 1) -> Primitive:
-    return Primitive(name, arity, FLOATS, getattr(torch, name), cost, Accuracy.FEW_ULP)
+def _maths(name: str, course: Course, cost: int, arity: int = 1, jumps_with: int | None = None) -> Primitive:
+    return Primitive(name, course, arity, FLOATS, getattr(torch, name), cost, Accuracy.FEW_ULP, jumps_with=jumps_with)
 
 
-ADD = Primitive("add", 2, NUMBERS, torch.add)
-SUB = Primitive("sub", 2, NUMBERS, torch.sub)
-MUL = Primitive("mul", 2, NUMBERS, torch.mul)
-DIV = Primitive("div", 2, FLOATS, torch.div, 4)
-FMA = Primitive("fma", 3, FLOATS, _fma, accuracy=Accuracy.FEW_ULP)
-TRUNC_DIV = Primitive("trunc_div", 2, INTEGERS, partial(torch.div, rounding_mode="trunc"), 30)
-FMOD = Primitive("fmod", 2, NUMBERS, torch.fmod, LIBRARY)
-POW = Primitive("pow", 2, NUMBERS, torch.pow, LIBRARY, Accuracy.FEW_ULP)
-NEG = Primitive("neg", 1, NUMBERS, torch.neg)
-ABS = Primitive("abs", 1, NUMBERS, torch.abs)
-MAXIMUM = Primitive("maximum", 2, NUMBERS, torch.maximum, accuracy=Accuracy.EXACT)
-MINIMUM = Primitive("minimum", 2, NUMBERS, torch.minimum, accuracy=Accuracy.EXACT)
-COPYSIGN = Primitive("copysign", 2, FLOATS, torch.copysign, accuracy=Accuracy.EXACT)
-NEXTAFTER = Primitive("nextafter", 2, FLOATS, torch.nextafter, LIBRARY)
+ADD = Primitive("add", MONOTONE, 2, NUMBERS, torch.add)
+SUB = Primitive("sub", MONOTONE, 2, NUMBERS, torch.sub)
+MUL = Primitive("mul", MONOTONE, 2, NUMBERS, torch.mul)
+DIV = Primitive("div", MONOTONE, 2, FLOATS, torch.div, 4, jumps_with=1)
+FMA = Primitive("fma", MONOTONE, 3, FLOATS, _fma, accuracy=Accuracy.FEW_ULP)
+TRUNC_DIV = Primitive("trunc_div", MONOTONE, 2, INTEGERS, partial(torch.div, rounding_mode="trunc"), 30, jumps_with=1)
+FMOD = Primitive("fmod", ERRATIC, 2, NUMBERS, torch.fmod, LIBRARY)
+POW = Primitive("pow", MONOTONE, 2, NUMBERS, torch.pow, LIBRARY, Accuracy.FEW_ULP, jumps_with=0)
+NEG = Primitive("neg", MONOTONE, 1, NUMBERS, torch.neg)
+ABS = Primitive("abs", VALLEY, 1, NUMBERS, torch.abs)
+MAXIMUM = Primitive("maximum", MONOTONE, 2, NUMBERS, torch.maximum, accuracy=Accuracy.EXACT)
+MINIMUM = Primitive("minimum", MONOTONE, 2, NUMBERS, torch.minimum, accuracy=Accuracy.EXACT)
+COPYSIGN = Primitive("copysign", MONOTONE, 2, FLOATS, torch.copysign, accuracy=Accuracy.EXACT, jumps_with=1)
+NEXTAFTER = Primitive("nextafter", MONOTONE, 2, FLOATS, torch.nextafter, LIBRARY)
 
-EQUAL = Primitive("equal", 2, COMPUTABLE, torch.eq, boolean=True)
-NOT_EQUAL = Primitive("not_equal", 2, COMPUTABLE, torch.ne, boolean=True)
-LESS = Primitive("less", 2, NUMBERS, torch.lt, boolean=True)
-LESS_EQUAL = Primitive("less_equal", 2, NUMBERS, torch.le, boolean=True)
-IS_NAN = Primitive("is_nan", 1, FLOATS, torch.isnan, boolean=True)
+EQUAL = Primitive("equal", ERRATIC, 2, COMPUTABLE, torch.eq, boolean=True)
+NOT_EQUAL = Primitive("not_equal", ERRATIC, 2, COMPUTABLE, torch.ne, boolean=True)
+LESS = Primitive("less", MONOTONE, 2, NUMBERS, torch.lt, boolean=True)
+LESS_EQUAL = Primitive("less_equal", MONOTONE, 2, NUMBERS, torch.le, boolean=True)
+IS_NAN = Primitive("is_nan", MONOTONE, 1, FLOATS, torch.isnan, boolean=True)
 
-BIT_AND = Primitive("bit_and", 2, INTEGERS | BOOLEANS, torch.bitwise_and, accuracy=Accuracy.EXACT)
-BIT_OR = Primitive("bit_or", 2, INTEGERS | BOOLEANS, torch.bitwise_or, accuracy=Accuracy.EXACT)
-BIT_XOR = Primitive("bit_xor", 2, INTEGERS | BOOLEANS, torch.bitwise_xor, accuracy=Accuracy.EXACT)
-BIT_NOT = Primitive("bit_not", 1, INTEGERS | BOOLEANS, torch.bitwise_not)
-SHIFT_LEFT = Primitive("shift_left", 2, INTEGERS, torch.bitwise_left_shift)
-SHIFT_RIGHT = Primitive("shift_right", 2, INTEGERS, torch.bitwise_right_shift)
-RANDOM_BITS = Primitive("random_bits", 4, frozenset({torch.int32}), _threefry, 70)
+BIT_AND = Primitive("bit_and", ERRATIC, 2, INTEGERS | BOOLEANS, torch.bitwise_and, accuracy=Accuracy.EXACT)
+BIT_OR = Primitive("bit_or", ERRATIC, 2, INTEGERS | BOOLEANS, torch.bitwise_or, accuracy=Accuracy.EXACT)
+BIT_XOR = Primitive("bit_xor", ERRATIC, 2, INTEGERS | BOOLEANS, torch.bitwise_xor, accuracy=Accuracy.EXACT)
+BIT_NOT = Primitive("bit_not", MONOTONE, 1, INTEGERS | BOOLEANS, torch.bitwise_not)
+SHIFT_LEFT = Primitive("shift_left", ERRATIC, 2, INTEGERS, torch.bitwise_left_shift)
+SHIFT_RIGHT = Primitive("shift_right", ERRATIC, 2, INTEGERS, torch.bitwise_right_shift)
+RANDOM_BITS = Primitive("random_bits", ERRATIC, 4, frozenset({torch.int32}), _threefry, 70)
 
-FLOOR = Primitive("floor", 1, FLOATS, torch.floor, accuracy=Accuracy.EXACT)
-CEIL = Primitive("ceil", 1, FLOATS, torch.ceil, accuracy=Accuracy.EXACT)
-TRUNC = Primitive("trunc", 1, FLOATS, torch.trunc, accuracy=Accuracy.EXACT)
-ROUND = Primitive("round", 1, FLOATS, torch.round)
+FLOOR = Primitive("floor", MONOTONE, 1, FLOATS, torch.floor, accuracy=Accuracy.EXACT)
+CEIL = Primitive("ceil", MONOTONE, 1, FLOATS, torch.ceil, accuracy=Accuracy.EXACT)
+TRUNC = Primitive("trunc", MONOTONE, 1, FLOATS, torch.trunc, accuracy=Accuracy.EXACT)
+ROUND = Primitive("round", MONOTONE, 1, FLOATS, torch.round)
 
-SQRT = _maths("sqrt", 5)
-EXP = _maths("exp", INLINE)
-LOG = _maths("log", INLINE)
-TANH = _maths("tanh", INLINE)
-ERF = _maths("erf", INLINE)
-LOG1P = _maths("log1p", INLINE)
-EXPM1 = _maths("expm1", INLINE)
-SIN = _maths("sin", INLINE)
-COS = _maths("cos", INLINE)
-EXP2 = _maths("exp2", LIBRARY)
-LOG2 = _maths("log2", LIBRARY)
-LOG10 = _maths("log10", LIBRARY)
-TAN = _maths("tan", LIBRARY)
-ERFC = _maths("erfc", LIBRARY)
-LGAMMA = _maths("lgamma", LIBRARY)
-ASIN = _maths("asin", LIBRARY)
-ACOS = _maths("acos", LIBRARY)
-ATAN = _maths("atan", LIBRARY)
-SINH = _maths("sinh", LIBRARY)
-COSH = _maths("cosh", LIBRARY)
-ASINH = _maths("asinh", LIBRARY)
-ACOSH = _maths("acosh", LIBRARY)
-ATANH = _maths("atanh", LIBRARY)
-ATAN2 = _maths("atan2", LIBRARY, arity=2)
-HYPOT = _maths("hypot", LIBRARY, arity=2)
+SQRT = _maths("sqrt", MONOTONE, 5)
+EXP = _maths("exp", MONOTONE, INLINE)
+LOG = _maths("log", MONOTONE, INLINE)
+TANH = _maths("tanh", MONOTONE, INLINE)
+ERF = _maths("erf", MONOTONE, INLINE)
+LOG1P = _maths("log1p", MONOTONE, INLINE)
+EXPM1 = _maths("expm1", MONOTONE, INLINE)
+SIN = _maths("sin", WAVY, INLINE)
+COS = _maths("cos", WAVY, INLINE)
+EXP2 = _maths("exp2", MONOTONE, LIBRARY)
+LOG2 = _maths("log2", MONOTONE, LIBRARY)
+LOG10 = _maths("log10", MONOTONE, LIBRARY)
+TAN = _maths("tan", WAVY, LIBRARY)
+ERFC = _maths("erfc", MONOTONE, LIBRARY)
+LGAMMA = _maths("lgamma", WAVY, LIBRARY)
+ASIN = _maths("asin", MONOTONE, LIBRARY)
+ACOS = _maths("acos", MONOTONE, LIBRARY)
+ATAN = _maths("atan", MONOTONE, LIBRARY)
+SINH = _maths("sinh", MONOTONE, LIBRARY)
+COSH = _maths("cosh", VALLEY, LIBRARY)
+ASINH = _maths("asinh", MONOTONE, LIBRARY)
+ACOSH = _maths("acosh", MONOTONE, LIBRARY)
+ATANH = _maths("atanh", MONOTONE, LIBRARY)
+ATAN2 = _maths("atan2", MONOTONE, LIBRARY, arity=2, jumps_with=0)
+HYPOT = _maths("hypot", VALLEY, LIBRARY, arity=2)
 
 
 class Combiner(Word):

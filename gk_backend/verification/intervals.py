@@ -18,7 +18,7 @@ import torch
 from gk_backend.ir import dtypes, ops
 from gk_backend.ir import primitives as p
 from gk_backend.ir.graph import LiteGraph, Node
-from gk_backend.ir.primitives import Accuracy, Combiner, Primitive
+from gk_backend.ir.primitives import Accuracy, Combiner, Course, Primitive
 from gk_backend.ir.spec import Op
 from gk_backend.symbolic import sizes
 
@@ -31,12 +31,6 @@ ULPS = 16
 #: A dense reduction may round as a serial sum of this many terms does. Eager's does far better.
 LONGEST_CHAIN = 4096
 
-#: Within a range of operands, these can jump or turn anywhere. The others have their extremes at the ends or at 0.
-_ERRATIC = {p.FMOD, p.RANDOM_BITS, p.SHIFT_LEFT, p.SHIFT_RIGHT, p.BIT_AND, p.BIT_OR, p.BIT_XOR}
-#: These are smooth only over a short range.
-_WAVY = {p.SIN, p.COS, p.TAN, p.LGAMMA}
-#: These jump where the operand at this position is 0.
-_JUMPS_AT_ZERO: dict[Op, int] = {p.DIV: 1, p.TRUNC_DIV: 1, p.COPYSIGN: 1, p.POW: 0, p.ATAN2: 0}
 _ROUNDING_COMBINERS = Combiner.SUM, Combiner.PROD
 
 
@@ -156,6 +150,7 @@ def _mapped(op: Op, apply: Apply, operands: list[Range], value: Tensor) -> Range
         return Range.of(value)
     ends = [(x.value,) if x.is_exact else (x.low, x.high) for x in operands]
     samples = [value, *itertools.starmap(apply, itertools.product(*ends))]
+    course = op.course if isinstance(op, Primitive) else Course.VALLEY if isinstance(op, ops.Cast) else Course.ERRATIC
     first, last = operands[0], operands[-1]
     free = reduce(torch.logical_or, (x.free for x in operands))
     if isinstance(op, ops.Select):
@@ -165,11 +160,11 @@ def _mapped(op: Op, apply: Apply, operands: list[Range], value: Tensor) -> Range
         samples.append(
             apply(first.low.maximum(last.low).minimum(first.high), last.low.maximum(first.low).minimum(last.high))
         )
-    elif (op in (p.ABS, p.COSH, p.HYPOT) or isinstance(op, ops.Cast)) and first.value.dtype != torch.bool:
+    elif course is Course.VALLEY and first.value.dtype != torch.bool:
         samples.append(apply(*(x.low.clamp(min=0).minimum(x.high) for x in operands)))
-    elif (op in _ERRATIC or isinstance(op, ops.Bitcast)) and first.value.dtype != torch.bool:
+    elif course is Course.ERRATIC and first.value.dtype != torch.bool:
         free = reduce(torch.logical_or, (x.in_doubt for x in operands))
-    elif op in _JUMPS_AT_ZERO and not (x := operands[_JUMPS_AT_ZERO[op]]).is_exact:
+    elif isinstance(op, Primitive) and op.jumps_with is not None and not (x := operands[op.jumps_with]).is_exact:
         free = free | ((x.low <= 0) & (x.high >= 0))
     if unspecified is not None:
         free = free | unspecified
@@ -180,7 +175,7 @@ def _mapped(op: Op, apply: Apply, operands: list[Range], value: Tensor) -> Range
         if op in (p.FMA, p.LGAMMA):  # their references cancel
             size = size + (_size(last) if op is p.FMA else 1)
         slack = (size + info.tiny) * max(ULPS * torch.finfo(dtypes.wide(value.dtype)).eps, info.eps)
-        if op in _WAVY and not first.is_exact:
+        if course is Course.WAVY and not first.is_exact:
             width = first.high - first.low
             slack, free = slack + width * width, free | (width > 1) | ((low < -1) & (high > 1))
         low, high = low - slack.nan_to_num(0, 0), high + slack.nan_to_num(0, 0)

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import gk_backend
+from gk_backend.base.options import OPTIONAL_PASSES
+from gk_backend.pipeline.passes import GRAPH_PASSES, PROGRAM_PASSES
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -45,3 +47,11 @@ def test_links_lead_somewhere(page):
 def test_every_page_and_public_name_is_listed():
     assert all(f"docs/{page.name}" in PAGES[0].read_text("utf-8") for page in PAGES[1:])
     assert all(f"`{name}`" in (ROOT / "docs/api.md").read_text("utf-8") for name in gk_backend.__all__)
+
+
+def test_every_pass_is_listed():
+    row = re.search(r"^\| `disable_passes` .*", (ROOT / "docs/api.md").read_text("utf-8"), re.MULTILINE)[0]
+    assert re.findall(r"`(\w+)`", row)[1:] == list(OPTIONAL_PASSES)
+    table = re.search(r"^## Passes\n(.*?)^## ", (ROOT / "docs/architecture.md").read_text("utf-8"), re.S | re.M)[1]
+    listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\|[^|]*", table, re.MULTILINE)))
+    assert listed == [*(each.__name__ for each in GRAPH_PASSES), "partition", *(e.__name__ for e in PROGRAM_PASSES)]

@@ -6,7 +6,9 @@ import math
 from collections.abc import Sequence
 
 import torch
+from triton.language.extra import libdevice
 
+from gk_backend.base.errors import CompileError
 from gk_backend.ir import dtypes, ops
 from gk_backend.ir import primitives as p
 from gk_backend.ir.primitives import Combiner
@@ -122,7 +124,11 @@ def elementwise(value: Value, operands: Sequence[str]) -> str:
     if op in _INFIX:
         return f" {_INFIX[op]} ".join(operands)
     table = _FLOAT32 if source == torch.float32 else _FLOAT64 if source == torch.float64 else _INTEGER
-    return table[op].format(*operands) if op in table else f"libdevice.{op.name}({', '.join(operands)})"
+    if op in table:
+        return table[op].format(*operands)
+    if not (source.is_floating_point and hasattr(libdevice, op.name)):
+        raise CompileError(f"the Triton target has no formula for {op.name} of {dtypes.name(source)}")
+    return f"libdevice.{op.name}({', '.join(operands)})"
 
 
 def combined(combiner: Combiner, a: str, b: str) -> str:

@@ -1,9 +1,14 @@
 """Every primitive, cast and constant of the Triton target gives what eager gives, on awkward values too."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch.testing import assert_close
 
+from gk_backend.base.errors import CompileError
+from gk_backend.ir import primitives
+from gk_backend.ir.primitives import Accuracy, Primitive
 from gk_backend.kernel.scalar_ops import Divisor, Narrow
 
 pytest.importorskip("triton")
@@ -16,8 +21,8 @@ from triton_kernels import Sketch, run
 INF, NAN = float("inf"), float("nan")
 FLOATS = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.5, 0.1, 1e-40, -1e30, 88.0, INF, -INF, NAN]
 INTEGERS = [0, 1, -1, 2, -2, 3, -7, 31, 32, 63, 64, 1000]
-#: Library functions, which may differ from eager by a few ulp.
-INEXACT = {name for name, primitive in PRIMITIVES.items() if primitive.cost >= 16} - {"trunc_div", "fmod", "nextafter"}
+#: These may differ from eager by a few ulp. Of those that `verify` excuses, a GPU rounds two correctly.
+INEXACT = {name for name, primitive in PRIMITIVES.items() if primitive.accuracy is Accuracy.FEW_ULP} - {"sqrt", "fma"}
 
 
 def samples(dtype):
@@ -112,3 +117,14 @@ def test_integer_division_by_zero_is_an_error_but_padding_is_not():
     assert y.tolist() == [3, -3, -(2**63)]
     with pytest.raises(RuntimeError, match="div: ZeroDivisionError"):
         run(kernel, top, torch.tensor([2, 0, 1]), y)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32], ids=str)
+def test_a_primitive_without_a_formula_is_named(dtype):
+    with mock.patch.dict(PRIMITIVES):
+        Primitive("novel", primitives.ERRATIC, 1, dtypes.NUMBERS, torch.neg)
+        s = Sketch()
+        (i,) = s.axes(4)
+        kernel = s.nest([i], s.store("y", [i], s.op("novel", s.load("x", [i], dtype=dtype)))).kernel()
+    with pytest.raises(CompileError, match="no formula for novel"):
+        run(kernel)
