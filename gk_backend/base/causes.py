@@ -58,6 +58,7 @@ class Library(Cause):
     SPECIAL_CASE = "{}"  # an expander says what its formula leaves out
     RUN_TIME_ARGUMENT = "{} is known only at run time", "Pass that argument as a constant."
     DATA_DEPENDENT = "its result is a size, or has one, that depends on data", _KEEP_SIZES
+    UNKNOWN_SIZE = "the size of its result depends on data", _KEEP_SIZES
     BOOLEAN_MASK = "the number of elements under a boolean mask depends on data", _KEEP_SIZES
     IRREGULAR_SIZE = "the size of its result is not integer arithmetic on other sizes"
     OPAQUE = "kernels do not compute on the dtype, layout or device of {}", _PLAIN_TENSORS

@@ -77,7 +77,7 @@ class Decision:
     detail: str = ""  # fills the gap in the cause's clause
     label: str = ""  # the user's op
     obstacle: str = ""  # the name of what stands in the way
-    estimates: Estimates = field(default_factory=dict)
+    estimates: Estimates = field(default_factory=dict, hash=False)
 
     @property
     def stage(self) -> str:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from enum import Enum
 
 
-class Word(str, Enum):
+class Word(Enum):
     """A member prints as its value, in dumps, in generated code and in reports."""
 
     def __str__(self) -> str:
-        return self.value
+        return str(self.value)

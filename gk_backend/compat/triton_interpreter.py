@@ -239,7 +239,7 @@ def interpret(
     programs: int,
     arguments: Sequence[Any],
     types: Sequence[str],
-    constants: Mapping[str, int],
+    constants: Mapping[str, Any],
     watcher: Watcher | None = None,
 ) -> None:
     """Run a one-dimensional grid on CPU tensors and numbers, which take the types of the compiled signature."""
@@ -249,6 +249,7 @@ def interpret(
         _BUILDER.set_grid_dim(programs, 1, 1)
         typed = [_argument(argument, name) for argument, name in zip(arguments, types, strict=True)]
         run = _LANGUAGE.copied(function)
+        constants = {name: _LANGUAGE.translated(item) for name, item in constants.items()}
         for program in watcher.order(programs) if watcher else range(programs):
             _BUILDER.set_grid_idx(program, 0, 0)
             _BUILDER.create_barrier()

@@ -60,6 +60,8 @@ class Language:
             return self._stand_ins[id(item)]
         if isinstance(item, ModuleType):
             return self._module(item)
+        if isinstance(item, tl.constexpr) and callable(item.value):
+            return self.translated(item.value)
         if isinstance(item, triton.JITFunction | InterpretedFunction):
             copy = cache(lambda: self.copied(item))  # not yet, since functions of one module all see each other
             return lambda *args, **kwargs: self._call(copy(), *args, **kwargs)
@@ -69,7 +71,10 @@ class Language:
         """The Python function inside a `@triton.jit` one."""
         names = {name: self.translated(item) for name, item in function.fn.__globals__.items()}
         cells = tuple(CellType(self.translated(cell.cell_contents)) for cell in function.fn.__closure__ or ())
-        return with_globals(function.fn, names, cells)
+        copy = with_globals(function.fn, names, cells)
+        copy.__defaults__ = tuple(map(self.translated, copy.__defaults__ or ()))
+        copy.__kwdefaults__ = {name: self.translated(item) for name, item in (copy.__kwdefaults__ or {}).items()}
+        return copy
 
     def _bound(self, builtin: Callable[..., Any]) -> Callable[..., Any]:
         def bound(*args: Any, **kwargs: Any) -> Any:

@@ -133,7 +133,7 @@ class _Importer:
         if not all(isinstance(tensor, torch.Tensor) and not _is_opaque(tensor) for tensor in tensors):
             raise Unsupported(Library.OPAQUE, "its result")
         if not self.b.is_defined([self.reader.size(s) for s in _unbacked(step)]):
-            raise Unsupported(Library.DATA_DEPENDENT)
+            raise Unsupported(Library.UNKNOWN_SIZE)
         self.b.expected = [None if r is None else (self.reader.shape(r), r.dtype) for r in results]
         self.b.first_strides = lambda: self.reader.strides(_operand(step).meta["val"])
         args, kwargs = fx.map_arg((step.args, step.kwargs), self._argument)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from gk_backend.base.causes import Library, Reason
+from gk_backend.base.words import Word
 from gk_backend.ir import ops
 from gk_backend.ir.graph import LiteGraph, Node
 from gk_backend.pipeline.compiled import is_native_plan
@@ -26,6 +27,15 @@ class Labels(NamedTuple):
     returned: int | None  # the outputs after these are saved for backward
 
 
+class Mark(Word):
+    """How an op writes its result."""
+
+    IN_PLACE = "in place"
+    ATOMIC = "atomic"
+    IN_STRIPS = "in strips"
+    SAVED = "saved"
+
+
 @dataclass(eq=False)
 class Op:
     """One op of the user's program, or as much of it as one block computes."""
@@ -33,14 +43,14 @@ class Op:
     name: str
     line: str
     reads: dict[Op | Input, Node] = field(default_factory=dict)  # where each operand comes from, and its type
-    marks: set[str] = field(default_factory=set)  # how it writes: "in place", "atomic", "in strips", "saved"
+    marks: set[Mark] = field(default_factory=set)
 
 
 @dataclass(eq=False)
 class Block:
     """A fused subgraph, a plan of an index, or a library call."""
 
-    kind: str  # "kernel", "plan" or "library"
+    kind: Literal["kernel", "plan", "library"]
     name: str
     step: Step  # of the final Program, where several subgraphs may share a launch
     ops: list[Op]
@@ -99,13 +109,15 @@ class Flow:
             elif isinstance(step, (View, Call)):
                 self._call(step, call_of(step, final))
             elif isinstance(step, Copy) and step in copies and (call := call_of(step, final)):
-                op = Op(f"copy to {self.inputs[step.destination].name}", "", self._reads([step.source]), {"in place"})
+                op = Op(
+                    f"copy to {self.inputs[step.destination].name}", "", self._reads([step.source]), {Mark.IN_PLACE}
+                )
                 self._add(Block("library", call[0], step, [op], call[1]))
         returned = partitioned.outputs[: labels.returned]
         self.results = [pair for name in returned for pair in self._reads([name]).items()]
         for source in self._reads(partitioned.outputs[len(returned) :]):
             if isinstance(source, Op):
-                source.marks.add("saved")
+                source.marks.add(Mark.SAVED)
 
     def describe(self, value: str) -> str:
         source, *_ = self.sources.get(value) or [Input(value)]
@@ -151,8 +163,8 @@ class Flow:
             assert isinstance(op, Op)
             self.writers.setdefault(name, op)
             reuse = self._reuses.get(name)
-            op.marks.update(["atomic"] * (name in atomic) + ["in strips"] * (isinstance(node.op, ops.Strips)))
-            op.marks.update(["in place"] if reuse and (reuse.as_is or not isinstance(node.op, ops.Scatter)) else [])
+            op.marks.update([Mark.ATOMIC] * (name in atomic) + [Mark.IN_STRIPS] * isinstance(node.op, ops.Strips))
+            op.marks.update([Mark.IN_PLACE] if reuse and (reuse.as_is or not isinstance(node.op, ops.Scatter)) else [])
             self.block_of_node[own[node].name] = block
         self._add(block)
 
@@ -168,19 +180,11 @@ def _ops(graph: LiteGraph, own: Mapping[Node, Node], reads: dict[Node, dict[Op |
             reads[node] = operands
             continue
         # The nodes of one op share one Origin, but a store has that of the op which needs it.
-        origin = own[node].origin
-        name = (
-            ("copy" if operands else "fill")
-            if isinstance(node.op, ops.Store)
-            else short_name(origin.op) or node.op.name
-        )
-        op = found.setdefault(
-            id(node if isinstance(node.op, ops.Store) else origin), Op(name, readable_line(origin.source))
-        )
-        if isinstance(node.op, (ops.Scatter, ops.Segment)) and op.name in (
-            "add",
-            "sub",
-        ):  # `absorb_updates` has joined the two
+        origin, is_store = own[node].origin, isinstance(node.op, ops.Store)
+        name = ("copy" if operands else "fill") if is_store else short_name(origin.op) or node.op.name
+        op = found.setdefault(id(node if is_store else origin), Op(name, readable_line(origin.source)))
+        scatters = isinstance(node.op, (ops.Scatter, ops.Segment))
+        if scatters and op.name in ("add", "sub"):  # `absorb_updates` has joined the two
             op.name = f"scatter and {op.name}"
         op.reads.update({source: value for source, value in operands.items() if source is not op})
         reads[node] = {op: own[node]}

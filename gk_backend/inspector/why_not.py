@@ -10,7 +10,7 @@ from gk_backend.base.causes import Cause, Hazard, Library, Motive, Reason
 from gk_backend.base.decisions import Decision, Rule, Verdict
 from gk_backend.compat.dynamo_log import Event
 from gk_backend.inspector.dynamo_wording import advice_on, plainer
-from gk_backend.inspector.flow import Block, Flow, Op
+from gk_backend.inspector.flow import Block, Flow, Mark, Op
 from gk_backend.inspector.folding import Folding
 from gk_backend.program.steps import Program, Reuse
 
@@ -85,7 +85,7 @@ class Reasons:
             if first.kind == second.kind == "kernel":
                 cause = refusals.pop((first, second), None) or self._unjudged()
                 lines = [producer.line, consumer.line]
-                if producer.name == consumer.name and "in strips" in producer.marks:
+                if producer.name == consumer.name and Mark.IN_STRIPS in producer.marks:
                     cause = Motive.STRIPS
                 elif producer.line == consumer.line:  # the second finishes an op that the first began
                     lines += [line for line in second.lines if line not in first.lines][:1]
@@ -96,7 +96,7 @@ class Reasons:
                 yield (first, second), self._apart(first, second, "share an input, but are not fused", cause, [])
 
     def _unjudged(self) -> Cause:
-        return Hazard.READ_THROUGH_MEMORY if self.program.options.runs(Rule.MERGE) else Hazard.MERGE_DISABLED
+        return Hazard.READ_THROUGH_MEMORY if self.program.options.runs(Rule.MERGE.value) else Hazard.MERGE_DISABLED
 
     def _apart(self, first: Block, second: Block, fact: str, cause: Cause, lines: Sequence[str]) -> WhyNot:
         a, b = self.stand_in[first].name, self.stand_in[second].name

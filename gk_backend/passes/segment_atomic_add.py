@@ -113,9 +113,8 @@ class _Rewrite:
         if inputs and declared.keys() >= set(inputs):
             is_even = is_plain and only_rearranges(index) and not any(declared[position] for position in inputs)
             return Grouping.KEEP, may_split and not is_even
-        return Grouping.SEARCH if is_plain and is_sorted(
-            index, scatter.op.policy is Policy.WRAP
-        ) else Grouping.SORT, may_split
+        is_in_order = is_plain and is_sorted(index, scatter.op.policy is Policy.WRAP)
+        return Grouping.SEARCH if is_in_order else Grouping.SORT, may_split
 
     def __call__(self, b: Composer, node: Node, inputs: list[Node]) -> Node | None:
         if not isinstance(node.op, ops.Scatter):

@@ -93,9 +93,8 @@ def _patches(box: _Patch, base: Node) -> list[_Patch]:
         return []
     inner = node.beneath(ops.Reshape)
     real = [axis for axis, extent in enumerate(box.shape) if extent != 1]
-    if not isinstance(inner.op, ops.Concat) or [box.shape[axis] for axis in real] != [
-        extent for extent in inner.shape if extent != 1
-    ]:
+    is_alike = [box.shape[axis] for axis in real] == [extent for extent in inner.shape if extent != 1]
+    if not (isinstance(inner.op, ops.Concat) and is_alike):
         return [box]
     joined = inner.op.axis
     axis = real[sum(extent != 1 for extent in inner.shape[:joined])]

@@ -38,7 +38,7 @@ def set_infer_shape(program: Program, context: Context) -> Program:
             results = {size: sizes.symbol(f"_{next(numbers)}", signed=True) for size in needed}
             hints.update({symbol: sizes.hint(size, program.hints) for size, symbol in results.items()})
             pending = [InferShapes(function, tuple(results.values())), *(_named(each, results) for each in pending)]
-            names, listed = (step.unit.kernel.name,), ", ".join(map(str, needed))
+            names, listed = (step.unit.kernel.name,), f"{', '.join(map(str, needed))} from {function.name}"
             context.record(Decision(Rule.INFER_SHAPE, names, Verdict.SHAPE_FUNCTION, Motive.SYMBOLIC_SIZES, listed))
         steps += pending
         pending = []

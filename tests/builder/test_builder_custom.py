@@ -100,3 +100,32 @@ def test_a_bad_source_names_its_kernel(kind, source):
     b.set_outputs([b.custom([], [1], F32, "broken", kind, source)])
     with pytest.raises(CompileError, match="broken"):
         compile_graph(b.get())()
+
+
+CALLING = """
+import triton
+import triton.language as tl
+
+@triton.jit
+def plus_one(x):
+    return x + 1
+
+WRAPPED = tl.constexpr(plus_one)
+
+@triton.jit
+def by_default(x, FUNCTION: tl.constexpr = plus_one):
+    return FUNCTION(x)
+
+@triton.jit
+def calling(x, out, n, GIVEN: tl.constexpr):
+    i = tl.arange(0, 4)
+    tl.store(out + i, by_default(WRAPPED(GIVEN(tl.load(x + i)))))
+"""
+
+
+def test_a_triton_kernel_may_take_functions_as_constants():
+    tl = pytest.importorskip("triton.language")
+    b, x = GraphBuilder(), torch.randn(4)
+    attrs = {"constants": {"GIVEN": tl.sigmoid}}
+    b.set_outputs([b.custom([b.parameter([4], x.dtype)], [4], x.dtype, "calling", "triton", CALLING, attrs=attrs)])
+    torch.testing.assert_close(compile_graph(b.get(), {"strict": True})(x)[0], x.sigmoid() + 2)

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from gk_backend.frontend.registry import Expansion, expander_for
+from gk_backend.ir import primitives
 from gk_backend.ir.interpreter import interpret
 from support import assert_same, check, check_generated, compile_strictly, library_ops
 
@@ -62,7 +63,7 @@ def test_whole_powers_are_products_within_a_few_ulp():
     b = Expansion()
     b.expected = [((4,), torch.float32)]
     expander_for("aten.pow.Tensor_Scalar")(b, b.parameter((4,), torch.float32), 7)
-    assert [node.op for node in b.get().ops] == ["mul"] * 4
+    assert [node.op for node in b.get().ops] == [primitives.MUL] * 4
 
 
 def test_integers_and_bools():

@@ -66,6 +66,7 @@ def test_a_plan_is_a_launch_on_the_cpu_and_a_sort_for_triton(target, set_threads
     assert library_ops(report) == ({"aten.sort.stable"} if target == "triton" else set())
     assert graph.launches == len(graph.program.launches) + (target == "auto")
     (strategy,) = (decision for decision in graph.decisions if decision.stage == "segment_atomic_add")
+    assert strategy in set(graph.decisions)
     assert strategy.verdict in str(report) and strategy.reason in str(report)
 
 

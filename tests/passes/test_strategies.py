@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import gk_backend
+from gk_backend.base.causes import Motive
+from gk_backend.base.strategy import Strategy
 from gk_backend.ir import ops
 from gk_backend.ir.ops import Policy
 from gk_backend.passes import segment_atomic_add
@@ -23,7 +25,8 @@ STRATEGIES = [
 
 
 def forced(strategy):
-    return mock.patch.object(segment_atomic_add, "choose", lambda *_: Choice(strategy, "the test asks for it", 4))
+    choice = Choice(Strategy(strategy), Motive.ON_TRIAL, copies=4)
+    return mock.patch.object(segment_atomic_add, "choose", lambda *_: choice)
 
 
 def plans_of(graph):

@@ -59,7 +59,7 @@ def test_the_tuner_times_every_way_to_scatter_on_a_gpu():
         compile_strictly(accumulate, target="triton", options=TUNE)(total, x, src, dst)
     (race,) = (decision for decision in report.graphs[0].decisions if decision.stage == "autotune")
     # The default is `runs`.
-    assert {trial.strategy for trial in race.estimates} >= {"segmented", "unsplit segmented", "partials", "atomic"}
+    assert {str(trial.strategy) for trial in race.estimates} >= {"segmented", "unsplit segmented", "partials", "atomic"}
     assert ", unsplit segmented scatters: 1,000,000.0 us" in race.reason
     plans = (value for call in timer.call_args_list for value in call.args[0].program.values().values())
     assert {value.op.recipe is not None for value in plans if isinstance(value.op, ops.Plan)} == {True}

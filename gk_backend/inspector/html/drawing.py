@@ -90,7 +90,7 @@ class Drawing:
         returned = {op for op, _ in self._results} if len(self._results) > MOST_RESULTS else set()
         for ops in [block.ops] if len(block.ops) > MOST_OPS else [[op] for op in block.ops]:
             state = [source.name for op in ops for source in op.reads if isinstance(source, Input) and source.is_state]
-            marks = {mark for op in ops for mark in op.marks} | {"result" for op in ops if op in returned}
+            marks = {str(mark) for op in ops for mark in op.marks} | {"result" for op in ops if op in returned}
             text = clipped(ops[0].name, LONGEST_TEXT) if len(ops) == 1 else in_number(len(ops), "op")
             tooltip = "\n".join(filter(None, [ops[0].line, *state[:8], str(self._reasons.calls.get(block, ""))]))
             box = Box("op" if kernel else block.kind, text, _note(state), ", ".join(sorted(marks)), tooltip, kernel)

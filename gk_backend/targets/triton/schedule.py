@@ -65,7 +65,7 @@ class NestSchedule:
         for position, (axis, dimension) in enumerate(self.axes.items()):
             roles = [Role.GRID if axis in self.nest.owner else Role.LOOP, *([] if axis.ragged else [Role.WHOLE])]
             if dimension.role not in roles:
-                raise ValueError(f"the role of {axis} must be {' or '.join(roles)}, not {dimension.role}")
+                raise ValueError(f"the role of {axis} must be {' or '.join(map(str, roles))}, not {dimension.role}")
             if dimension.role is Role.WHOLE and sizes.known_le(dimension.block + 1, axis.extent):
                 raise ValueError(f"a block of {dimension.block} cannot hold the whole of {axis}")
             if not axis.axes <= set(list(self.axes)[: position + 1]):
