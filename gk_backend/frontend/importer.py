@@ -233,9 +233,8 @@ class _Importer:
         args, kwargs = _plain(fx.map_arg((step.args, step.kwargs), template))
         value, target = step.meta.get("val"), operators.operator_name(step.target) or step.target
         result = self._declaration(value)
-        call = with_traits(
-            ops.Extern(result, target=target, args=args, kwargs=kwargs, reason=reason, private=True), step
-        )
+        call = ops.Extern(result, target=target, args=args, kwargs=kwargs, reason=reason, private=True)
+        call = with_traits(call, step)
         call = replace(call, effect=True, barrier=True) if self._reveals_sizes(result) else call
         node = self.memory[step] = self.b.node(call, operands, step.name)
         if mask := mask_of(node):

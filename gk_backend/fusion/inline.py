@@ -56,11 +56,8 @@ Readings = dict[tuple[Hashable, int], float]
 
 def choose_roots(graph: LiteGraph, context: Context) -> list[Node]:
     nodes = graph.ordered_nodes()
-    continued = {
-        node.inputs[0]
-        for node in nodes
-        if isinstance(node.op, ops.Scatter) and isinstance(node.inputs[0].op, ops.Scatter)
-    }
+    bases = (node.inputs[0] for node in nodes if isinstance(node.op, ops.Scatter))
+    continued = {base for base in bases if isinstance(base.op, ops.Scatter)}
     roots = {node for node in nodes if isinstance(node.op, (ops.Store, *ops.COMBINING))} - continued
     expressions = _expressions(graph, nodes, roots)
     readings: dict[Node, Readings] = {}

@@ -54,17 +54,8 @@ def sources(graph: LiteGraph, roots: Sequence[Node], extents: Any) -> list[int]:
 
 def only_rearranges(index: Node) -> bool:
     """Whether no value of an index can occur much more often than in its inputs."""
-    plain = (
-        ops.Parameter,
-        ops.Iota,
-        ops.Cast,
-        ops.Reshape,
-        ops.Transpose,
-        ops.Slice,
-        ops.Concat,
-        ops.Store,
-        ops.AsStrided,
-    )
+    moves = ops.Reshape, ops.Transpose, ops.Slice, ops.Concat, ops.Store, ops.AsStrided
+    plain = ops.Parameter, ops.Iota, ops.Cast, *moves
     return all(isinstance(node.op, plain) for node in ancestors([index]))
 
 
@@ -112,11 +103,8 @@ def _sorts_a_row(call: Node) -> bool:
 
 def _orders(positions: Node, x: Node) -> bool:
     """Whether `positions` is `x.argsort()`."""
-    if (
-        not isinstance(positions.op, ops.TupleGetItem)
-        or positions.op.index != 1
-        or not _sorts_a_row(positions.inputs[0])
-    ):
+    is_order = isinstance(positions.op, ops.TupleGetItem) and positions.op.index == 1
+    if not (is_order and _sorts_a_row(positions.inputs[0])):
         return False
     operand = positions.inputs[0].inputs[0]
     return operand is x or (isinstance(operand.op, ops.Store) and operand.inputs[0] is x)

@@ -34,9 +34,8 @@ def integer_extremes(graph: LiteGraph, context: Context) -> LiteGraph:
     found = [node for node in nodes if _is_atomic_extreme(node)]
     if not found:
         return graph
-    kept = set(
-        map(_beneath_views, [*graph.results, *(node.inputs[0] for node in nodes if isinstance(node.op, ops.Store))])
-    )
+    stored = (node.inputs[0] for node in nodes if isinstance(node.op, ops.Store))
+    kept = set(map(_beneath_views, [*graph.results, *stored]))
     bases = {node.inputs[0] for node in found}
     keyed: set[Node] = set()
     for last in (node for node in found if node not in bases):

@@ -65,12 +65,8 @@ def on_trial(
 ) -> Choice | None:
     """The strategy that the autotuner wants to time, if the scatter can take it."""
     combiner, meeting = scatter.op.combiner, len(scatter.meeting_axes)
-    if (
-        strategy is None
-        or combiner is Combiner.REPLACE
-        or not meeting
-        or (machine.is_gpu and combiner is Combiner.PROD)
-    ):
+    has_no_choice = combiner is Combiner.REPLACE or (machine.is_gpu and combiner is Combiner.PROD)
+    if strategy is None or has_no_choice or not meeting:
         return None
     copies = GPU_COPIES if machine.is_gpu else machine.workers
     fits = {

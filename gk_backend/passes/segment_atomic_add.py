@@ -141,18 +141,12 @@ class _Rewrite:
     def _continues(self, node: Node) -> bool:
         """Whether a scatter can share the pass, and so the buffer, of the scatter that is its base."""
         base, values = node.inputs[:2]
-        if (
-            not isinstance(base.op, ops.Scatter)
-            or self.users[base] != [node]
-            or base in self.results
-            or base in node.inputs[1:]
-        ):
+        if base not in self.scatters or self.users[base] != [node] or base in self.results or base in node.inputs[1:]:
             return False
-        ours, theirs = (
-            (self.scatters[each].op.axes, self.scatters[each].op.combiner, choice.strategy, choice.copies)
-            for each, choice in ((node, self.choices[node]), (base, self.choices[base]))
-        )
-        return ours == theirs and base.inputs[1].shape == values.shape and base.op.combiner is not Combiner.REPLACE
+        ours, theirs = self.scatters[node].op, self.scatters[base].op
+        alike = (ours.axes, ours.combiner) == (theirs.axes, theirs.combiner) and base.inputs[1].shape == values.shape
+        ways = {(self.choices[each].strategy, self.choices[each].copies) for each in (node, base)}
+        return alike and len(ways) == 1 and ours.combiner is not Combiner.REPLACE
 
     def _last_of_chain(self, node: Node) -> Node:
         """The last of the scatters that each take the one before as their base."""

@@ -43,10 +43,8 @@ def settle_stores(graph: LiteGraph, context: Context) -> LiteGraph:
     for node in nodes:
         if isinstance(node.op, ops.Store) and node not in buffers:
             source = node.inputs[0].inputs[0] if isinstance(node.inputs[0].op, ops.Reshape) else node.inputs[0]
-            if (
-                isinstance(source.op, (ops.Elementwise, ops.Concat, ops.Reduction, ops.Take))
-                and source.device == node.device
-            ):
+            is_computed = isinstance(source.op, (ops.Elementwise, ops.Concat, ops.Reduction, ops.Take))
+            if is_computed and source.device == node.device:
                 homes.setdefault(source, node)
     written = {value for _, value in graph.writes}
     placed: dict[Node, Node] = {}
@@ -65,11 +63,8 @@ def settle_stores(graph: LiteGraph, context: Context) -> LiteGraph:
             return _in_place(b, inputs[0], node)
         # The buffer of a scatter or a scan belongs to no other result until one claims it.
         source = inputs[0].inputs[0] if isinstance(inputs[0].op, ops.Reshape) and node not in written else inputs[0]
-        view = (
-            _in_place(b, inputs[0], node)
-            if isinstance(source.op, (ops.Scatter, ops.Scan)) and source not in claimed
-            else None
-        )
+        is_free = isinstance(source.op, (ops.Scatter, ops.Scan)) and source not in claimed
+        view = _in_place(b, inputs[0], node) if is_free else None
         claimed.update([source] if view else [])
         return view
 

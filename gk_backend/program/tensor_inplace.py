@@ -201,11 +201,7 @@ def _sweeps_apart(store: Store, other: Store) -> bool:
 def _is_copy_of(launch: Launch, source: str) -> bool:
     kernel = launch.unit.kernel
     store, *others = kernel.nests[0].stores
-    if (
-        others
-        or not isinstance(store.value.op, Load)
-        or store.value.args
-        or launch.buffers[store.value.access.slot] != source
-    ):
+    if others or not isinstance(store.value.op, Load) or store.value.args:
         return False
-    return kernel.buffers[store.value.access.slot].dtype == kernel.buffers[store.access.slot].dtype
+    slot = store.value.access.slot
+    return launch.buffers[slot] == source and kernel.buffers[slot].dtype == kernel.buffers[store.access.slot].dtype

@@ -49,10 +49,8 @@ class _Windows:
         if self.tiled:
             return self.x.reshape(self.shape)
         indices = [coordinate.node for coordinate in self.coordinates]
-        return Term(
-            self.x.b,
-            self.x.b.take(self.x.node, indices, self.axes, self.shape, Policy.REJECT, "adaptive_pool", computed=True),
-        )
+        b, table = self.x.b, self.x.node
+        return Term(b, b.take(table, indices, self.axes, self.shape, Policy.REJECT, "adaptive_pool", computed=True))
 
 
 @formula("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")

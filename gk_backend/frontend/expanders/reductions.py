@@ -108,9 +108,8 @@ def count_nonzero(b: Expansion, x: Node, dims: Dims = None) -> Node:
 def trace(b: Expansion, x: Node) -> Node:
     require_valid(x.dtype != torch.bool)
     steps = b.iota(sizes.minimum(*x.shape))
-    return _reduction(Combiner.SUM)(
-        b, b.take(x, [steps, steps], [None, None], steps.shape, Policy.REJECT, "trace", computed=True)
-    )
+    diagonal = b.take(x, [steps, steps], [None, None], steps.shape, Policy.REJECT, "trace", computed=True)
+    return _reduction(Combiner.SUM)(b, diagonal)
 
 
 def mean_and_squares(x: Term, axes: Sequence[int]) -> tuple[Term, Term]:

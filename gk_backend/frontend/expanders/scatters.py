@@ -102,11 +102,9 @@ def _scatter_elements(
     where, values = elements(b, x, dim, index, label), converted(b, checked(b, src, x.dtype), x.dtype)
     for axis in range(values.rank):  # the source may be larger than the index
         values = b.narrow(values, axis, 0, where.shape[axis])
-    return (
-        where.write(Combiner.REPLACE, x, values)
-        if reduce is None
-        else _reduced(b, where, reduce, x, values, include_self)
-    )
+    if reduce is None:
+        return where.write(Combiner.REPLACE, x, values)
+    return _reduced(b, where, reduce, x, values, include_self)
 
 
 @expander("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce")
@@ -150,9 +148,8 @@ def put(b: Expansion, x: Node, index: Node, source: Node, accumulate: bool = Fal
     require_valid(source.dtype == x.dtype and index.dtype == torch.int64)
     _require_unbroadcast((source.numel,), (index.numel,))
     row, index, source = (b.reshape(node, [node.numel]) for node in (x, index, source))
-    return b.reshape(
-        subscripts(b, row, [index], "put").write(Combiner.SUM if accumulate else Combiner.REPLACE, row, source), x.shape
-    )
+    combiner = Combiner.SUM if accumulate else Combiner.REPLACE
+    return b.reshape(subscripts(b, row, [index], "put").write(combiner, row, source), x.shape)
 
 
 @expander("_unsafe_masked_index_put_accumulate")
