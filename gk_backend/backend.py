@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import fx
@@ -13,7 +13,8 @@ from gk_backend.base.errors import warn_once
 from gk_backend.base.options import Options
 from gk_backend.compat import ambient, aot, operators, patches, reliance, restart
 from gk_backend.compat.aot_node import AotNode, Calling
-from gk_backend.compat.patch_kinds import Feature, Misfit
+from gk_backend.compat.eager_strides import require_corrections
+from gk_backend.compat.patch_kinds import Misfit
 from gk_backend.frontend.costly_calls import warn_of_costly_calls
 from gk_backend.frontend.decompositions import decompositions
 from gk_backend.frontend.refusals import leave_refused_to_library
@@ -29,6 +30,7 @@ from gk_backend.pipeline.cuts import must_be_cut, uses_streams
 from gk_backend.pipeline.driver import compile_fx
 from gk_backend.pipeline.inputs import Inputs
 from gk_backend.pipeline.pieces import as_dynamo_gave_it, compiled_in_pieces
+from gk_backend.pipeline.trace import publish_uncompiled
 from gk_backend.pipeline.tuning import Finish
 from gk_backend.runtime import cache
 
@@ -47,30 +49,24 @@ def graphkernel(
 
 def compile_module(module: fx.GraphModule, inputs: Sequence[Any], options: Options, trace: Trace) -> Callable[..., Any]:
     """Have `trace` compile a Dynamo graph, or each of its pieces."""
-    reads_strides = reliance.reads_strides()
-    if not _fits(patches.TRACING, options):
-        return _in_eager(module, reads_strides, patches.TRACING.loss)
-    found = reliance.reliance_of(module, reads_strides and not restart.has_eager_strides.get())
+    attempt = restart.current_attempt()
+    if isinstance(attempt, restart.InEager):
+        return _in_eager(module, attempt.reason)
+    reads_strides = attempt is None and reliance.reads_strides()
+    if misfit := _misfit_of(require_corrections, options):
+        return _in_python(module, misfit) if reads_strides else _in_eager(module, misfit)
+    if attempt is None:
+        found = reliance.reliance_of(module, reads_strides)
+    else:
+        found = reliance.remaining_reliance_of(module, attempt.read)
+    if found.needs_eager_strides:
+        if misfit := _misfit_of(patches.RESTART.require, options):
+            return _in_python(module, misfit) if reads_strides else _in_eager(module, misfit)
+        if_refused = restart.InEager(reliance.PATHS_DIFFER, reads_strides) if found.may_be_refused else None
+        restart.trace_again(restart.WithEagerStrides(if_refused))
     if found.obstacle:
-        _warn_of(found.obstacle)
-        return _in_eager(module, reads_strides, found.obstacle)
-    if found.has_misread:
-        if _fits(patches.RESTART, options):
-            restart.trace_again_with_eager_strides()
-        restart.leave_to_python(patches.RESTART.loss)
+        return _in_python(module, found.obstacle) if found.has_misread else _in_eager(module, found.obstacle)
     return _whole_or_cut(module, inputs, options, trace)
-
-
-def _fits(feature: Feature, options: Options) -> bool:
-    if options.strict:
-        feature.require()
-    return feature.is_available()
-
-
-def _in_eager(module: fx.GraphModule, reads_strides: bool, reason: str) -> Callable[..., Any]:
-    if reads_strides:  # the graph has Dynamo's answers in it
-        restart.leave_to_python(reason)
-    return as_dynamo_gave_it(module)
 
 
 def _whole_or_cut(module: fx.GraphModule, inputs: Sequence[Any], options: Options, trace: Trace) -> Callable[..., Any]:
@@ -83,16 +79,42 @@ def _whole_or_cut(module: fx.GraphModule, inputs: Sequence[Any], options: Option
     except Misfit as misfit:
         if options.strict:
             raise
-        misfit.warn()
+        return _in_eager(module, misfit)
     except RuntimeError as error:
-        if (obstacle := reliance.obstacle_behind(error, module)) is None:
+        if (obstacle := reliance.obstacle_behind(error)) is None:
             raise
-        _warn_of(obstacle)
+        return _in_eager(module, obstacle)
+
+
+def _misfit_of(require: Callable[[], None], options: Options) -> Misfit | None:
+    try:
+        require()
+    except Misfit as misfit:
+        if options.strict:
+            raise
+        return misfit
+    return None
+
+
+def _in_eager(module: fx.GraphModule, reason: str | Misfit) -> Callable[..., Any]:
+    _announce(module, reason)
     return as_dynamo_gave_it(module)
 
 
-def _warn_of(obstacle: str) -> None:
-    warn_once(obstacle, f"a graph runs in eager, because of its strides. {obstacle}")
+def _in_python(module: fx.GraphModule, reason: str | Misfit) -> NoReturn:
+    """For a graph that has Dynamo's wrong answers in it."""
+    if patches.RESTART.is_available():
+        restart.trace_again(restart.InEager(reason, runs_python=True))
+    _announce(module, reason)
+    restart.give_up_on_function(str(reason))
+
+
+def _announce(module: fx.GraphModule, reason: str | Misfit) -> None:
+    if isinstance(reason, Misfit):
+        reason.warn()
+    else:
+        warn_once(reason, f"a graph runs in eager, because of its strides. {reason}")
+    publish_uncompiled(module, str(reason))
 
 
 def _cached(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from types import CodeType
 from typing import Any
 
+import torch
 from torch._C._dynamo import eval_frame
 from torch._dynamo import convert_frame
 
@@ -57,13 +58,17 @@ def trial_run(backend: Callable[..., Any]) -> Iterator[None]:
                 eval_frame.reset_code(code)
             else:
                 _void(added)
+        usual = patches.USUAL_ACTION.get()
+        for code in compiled:  # Dynamo may have given up on it. It had not before, or it would not have compiled it
+            patches.SET_STRATEGY.get()(code, patches.STRATEGY.get()(usual, usual))
 
 
 @contextmanager
 def eager_run() -> Iterator[None]:
     """All compiled functions that this thread calls run as they were written."""
     if not patches.TRIAL_RUNS.is_available():
-        yield
+        with torch.compiler.set_stance("force_eager"):  # which holds for other threads too
+            yield
         return
     # With `fullgraph`, a call in which no compiled frame ran is an error.
     with patches.CHOOSE_BACKEND.replaced(lambda *_: None), patches.COUNT_FRAMES.replaced(lambda *_: 1):

@@ -11,15 +11,16 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.fx.experimental.symbolic_shapes import guard_or_false, has_free_unbacked_symbols
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from gk_backend.compat import miniature, operators, patches
 from gk_backend.compat.composites import eager_composites, mended_ops
 from gk_backend.compat.miniature import Layout, axes_outward, is_like_channels_last, typical
-from gk_backend.compat.patch_kinds import swapped
+from gk_backend.compat.patch_kinds import Function, Misfit, swapped
 
 aten = torch.ops.aten
 #: Besides pointwise ops, those whose fake results may be laid out wrongly. `tests/opinfo.py --strides` finds them.
@@ -38,10 +39,32 @@ _is_inside = ContextVar("is inside a fake op", default=False)
 _doubts: ContextVar[list[OpOverload] | None] = ContextVar("ops whose layouts eager did not tell", default=None)
 
 
+def require_corrections() -> None:
+    """Raises `Misfit` if this release of PyTorch cannot be corrected."""
+    patches.TRACING.require()
+    for patch, mode in (patches.FAKE_OP, FakeTensorMode), (patches.FUNCTIONAL_OP, FunctionalTensorMode):
+        if not _sees_ops(patch, patch.target, mode):
+            raise Misfit(patch, "is not called")
+
+
+@cache
+def _sees_ops(patch: Function, _target: str, mode: Callable[[], Any]) -> bool:
+    """Tried once for each target."""
+    calls = []
+
+    def note(dispatch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        calls.append(dispatch)
+        return dispatch(*args, **kwargs)
+
+    with _disable_current_modes(), torch._C._DisableFuncTorch(), patch.replaced(note), mode():
+        aten.empty.memory_format([0], device="cpu")
+    return bool(calls)
+
+
 @contextmanager
 def as_in_eager() -> Iterator[None]:
-    """For each trace of a Dynamo graph. Raises `Misfit` if this release of PyTorch cannot be corrected."""
-    patches.TRACING.require()
+    """For each trace of a Dynamo graph. Raises `Misfit` as `require_corrections` does."""
+    require_corrections()
     with patches.FAKE_OP.replaced(_fake), patches.FUNCTIONAL_OP.replaced(_functional), eager_composites():
         yield
 
@@ -111,13 +134,13 @@ def _layouts_in_eager(
         return if_telling(miniature.outcome(op, args, kwargs, on_cpu=True))
     tensors = miniature.tensors_in(args, kwargs)
     _guard_what_decides(op, miniature.by_name(op, args, kwargs), tensors)
-    # In a miniature, an overlap becomes a gap.
-    is_true_to_life = not any(map(miniature.overlaps_itself, tensors))
+    # In a miniature, an overlap becomes a gap. Only the test for channels-last tells the two apart.
+    is_true_to_life = not any(miniature.overlaps_itself(each) and _has_channels_inmost(each) for each in tensors)
     if is_true_to_life and (small := if_telling(miniature.outcome(op, args, kwargs, on_cpu=False))):
         return small
     if has_free_unbacked_symbols([size for each in miniature.tensors_in(tensors, fakes) for size in each.shape]):
         return None
-    return if_telling(miniature.outcome_at_full_size(op, args, kwargs))
+    return if_telling(miniature.outcome_at_full_size(op, args, kwargs, fakes))
 
 
 def _tells(real: Layout | None, fake: Any) -> bool:
@@ -141,6 +164,12 @@ def _guard_what_decides(op: OpOverload, given: Mapping[str, Any], tensors: Seque
             moved = shift % x.size(dim)
             for length in () if guard_or_false(moved == 0) else (moved, x.size(dim) - moved):
                 is_like_channels_last([length if at == dim % x.ndim else n for at, n in enumerate(x.shape)], x.stride())
+
+
+def _has_channels_inmost(x: torch.Tensor) -> bool:
+    """They are on the first axis if there is no batch."""
+    strides = [*map(typical, x.stride())]
+    return min(strides[:2]) == min(strides)
 
 
 def _may_stay_channels_last(x: torch.Tensor) -> bool:

@@ -25,8 +25,10 @@ _FITTING = {
     **dict.fromkeys(("kernel_size", "stride", "dilation", "repeats", "upscale_factor", "downscale_factor"), 1),
     **dict.fromkeys(("padding", "pad"), 0),
 }
-#: The most elements of an operand in a call at full size.
-_MOST_ELEMENTS = 1 << 28
+#: Like pointwise ops, these order axes whose strides are equal by their lengths.
+_ORDERS_AS_POINTWISE = r"index|(mse|huber|smooth_l1|soft_margin)_loss|binary_cross|floor_divide|hard\w+_backward"
+#: The most memory for the operands and results of a call at full size.
+_MOST_BYTES = 8 << 20
 
 
 class Layout(NamedTuple):
@@ -55,9 +57,9 @@ def axes_outward(tensor: torch.Tensor) -> list[int]:
 def is_row_major(tensor: torch.Tensor) -> bool:
     """It may have gaps."""
     axes = _strides_and_lengths(tensor)
-    return all(outer >= stride * length for (outer, _), (stride, length) in pairwise(axes)) and axes[::-1] == sorted(
-        axes
-    )
+    is_nested = all(outer >= stride * length for (outer, _), (stride, length) in pairwise(axes))
+    is_descending = axes == sorted(axes, reverse=True)
+    return is_nested and is_descending
 
 
 def overlaps_itself(tensor: torch.Tensor) -> bool:
@@ -103,7 +105,7 @@ def outcome(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], on_cpu: boo
     if not tensors or not all(_can_stand_for(each, on_cpu) for each in tensors):
         return "it cannot be tried"
     given = by_name(op, args, kwargs)
-    compares_lengths = torch.Tag.pointwise in op.tags or "index" in op.name()  # of axes whose strides are equal
+    compares_lengths = torch.Tag.pointwise in op.tags or re.search(_ORDERS_AS_POINTWISE, op.name())
     lengths = {typical(size) for each in tensors for size in each.shape} if compares_lengths else ()
     short = {length: min(rank, 5) for rank, length in enumerate(sorted({0, 1, *lengths}))}
     small = {name: _shrunk(value, name, on_cpu, short) for name, value in given.items()}
@@ -111,11 +113,15 @@ def outcome(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], on_cpu: boo
     return _outcome(op, tuple(small.items()), tuple(map(type, small.values())))
 
 
-def outcome_at_full_size(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Layout | None] | str:
-    """For the calls that no miniature is true to."""
+def outcome_at_full_size(
+    op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], results: Sequence[Any]
+) -> list[Layout | None] | str:
+    """For the calls that no miniature is true to. `results` are the traced ones."""
     tensors = tensors_in(args, kwargs)
-    if not all(_can_stand_for(each, on_cpu=False) and typical(each.numel()) <= _MOST_ELEMENTS for each in tensors):
+    if not all(_can_stand_for(each, on_cpu=False) for each in tensors):
         return "it cannot be tried"
+    if sum(map(_bytes_for, tensors_in(tensors, results))) > _MOST_BYTES:
+        return "it is too large to be tried"
     full = {name: _as_it_is(value) for name, value in by_name(op, args, kwargs).items()}
     return _outcome(op, tuple(full.items()), tuple(map(type, full.values())))
 
@@ -138,6 +144,13 @@ def refuses_dtypes(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> b
 def _can_stand_for(tensor: torch.Tensor, on_cpu: bool) -> bool:
     has_device = tensor.device.type == "cpu" or (tensor.device.type == "cuda" and (on_cpu or torch.cuda.is_available()))
     return has_device and traced.is_plain(tensor) and not tensor.is_nested
+
+
+def _bytes_for(tensor: torch.Tensor) -> int:
+    """With its gaps, or as the dense copy that an op may make."""
+    axes = _strides_and_lengths(tensor)
+    span, count = sum(stride * length for stride, length in axes), math.prod(length for _, length in axes)
+    return max(span, count) * tensor.element_size()
 
 
 def _fit_together(op: Any, small: dict[str, Any], given: Mapping[str, Any]) -> None:
@@ -207,6 +220,8 @@ def _outcome(op: Any, arguments: tuple[tuple[str, Any], ...], _types: Any) -> li
         try:
             results = op._op(**{name: real(value) for name, value in arguments})
         except Exception as refusal:
+            if isinstance(refusal, (MemoryError, torch.OutOfMemoryError)) or "DefaultCPUAllocator" in str(refusal):
+                raise  # it says nothing about the call, so it must not be remembered
             return str(refusal)
         return [_described(each) if torch.is_tensor(each) else None for each in tree_leaves(results)]
 

@@ -49,11 +49,12 @@ RESIZE_STEP = Patch(TRACING, f"{_FORMULAS}:_compute_scale", "in_size, out_size, 
 RESIZE_SOURCE = Patch(TRACING, f"{_FORMULAS}:_compute_source_index", "scale, dst_index, align_corners")
 
 # `restart.py`
-RESTART = Feature("a function runs in eager if it reads strides that Dynamo has wrong")
+RESTART = Feature("a function runs in eager if it depends on strides that Dynamo has wrong")
 TRACE_ATTEMPT = Function(RESTART, "torch._dynamo.convert_frame:transform_code_object", "code, transformations*")
 #: The only kind of restart that Dynamo takes from a backend.
 RESTART_SIGNAL = Patch(RESTART, "torch._dynamo.exc:TensorifyScalarRestartAnalysis", "args, restart_reason")
 FORGET_BRANCHES = Patch(RESTART, "torch._dynamo.symbolic_convert:SpeculationLog.clear", "self")
+CALL_METHOD = Function(RESTART, "torch._dynamo.variables.tensor:TensorVariable.call_method", "self, tx, name, *")
 
 # Without these, forward could save what eager does not: `partitioner.py`.
 TRAINING = Feature("graphs that need gradients run in eager, without generated kernels")
@@ -109,6 +110,9 @@ SIZES_SEEN = Variable(TRIAL_RUNS, "torch._dynamo.pgo:_CODE_STATE")
 SIZES_OF_A_FUNCTION = Patch(TRIAL_RUNS, "torch._dynamo.pgo:CodeState")
 FIXED_FLOATS = Variable(TRIAL_RUNS, "torch._dynamo.symbolic_convert:TensorifyState.force_specializations")
 COMPILE_COUNTS = Variable(TRIAL_RUNS, "torch._dynamo.convert_frame:FRAME_COMPILE_COUNTER")
+SET_STRATEGY = Patch(TRIAL_RUNS, "torch._dynamo.eval_frame:set_code_exec_strategy")
+STRATEGY = Patch(TRIAL_RUNS, "torch._dynamo.types:FrameExecStrategy")
+USUAL_ACTION = Patch(TRIAL_RUNS, "torch._dynamo.types:FrameAction.DEFAULT")
 FAILING_GUARD = Patch(TRIAL_RUNS, "torch._dynamo.guards:DeletedGuardManagerWrapper", "reason")
 
 # Triton's. Asking one of these features imports Triton.

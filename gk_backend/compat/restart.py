@@ -1,49 +1,128 @@
-"""Turn down the graph that Dynamo is handing over, because it has folded strides that are not eager's."""
+"""Turn down the graph that Dynamo is handing over, and have it trace the function again in another way."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any, NoReturn
 
-from torch._dynamo.exc import RestartAnalysis, SkipFrame
+import torch
+from torch._dynamo.exc import BackendCompilerFailed, RestartAnalysis, SkipFrame
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import CompileContext
 
-from gk_backend.compat import patches
+from gk_backend.compat import patches, traced
 from gk_backend.compat.eager_strides import as_in_eager
+from gk_backend.compat.patch_kinds import Misfit
 
-#: Whether Dynamo has traced the graph at hand with eager's strides.
-has_eager_strides = ContextVar("Dynamo has eager's strides", default=False)
+#: The methods whose answers Dynamo folds.
+READING_STRIDES = frozenset({"stride", "is_contiguous", "dim_order"})
 
 
-def trace_again_with_eager_strides() -> NoReturn:
-    """Dynamo catches the exception, and at once makes another attempt at the frame. Needs `patches.RESTART`."""
-    compilation, pending = weakref.ref(CompileContext.get()), ExitStack()
+@dataclass
+class WithEagerStrides:
+    """An attempt under our corrections."""
 
-    def attempt(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if CompileContext.try_get() is not compilation():
-            return original(*args, **kwargs)
-        outer, is_last = has_eager_strides.set(True), True
+    #: The next attempt, if Dynamo refuses the program with these strides.
+    if_refused: InEager | None = None
+    #: Comes to hold the tensors whose strides the program has read.
+    read: list[torch.Tensor] = field(default_factory=list)
+
+
+@dataclass
+class InEager:
+    """An attempt with Dynamo's own strides, whose graph is not to be compiled."""
+
+    reason: str | Misfit
+    #: Whether the function's own code runs instead of the graph. That holds only for our backend, under its guards.
+    runs_python: bool
+
+
+Attempt = WithEagerStrides | InEager
+
+
+def current_attempt() -> Attempt | None:
+    """None until we have asked for one."""
+    restarts = _restarts.get()
+    return restarts.attempt if restarts and restarts.is_for_this_frame() else None
+
+
+def trace_again(attempt: Attempt) -> NoReturn:
+    """Dynamo catches the exception, and at once makes the attempt. Needs `patches.RESTART`."""
+    restarts = _restarts.get()
+    if not (restarts and restarts.is_for_this_frame()):
+        restarts = _Restarts()
+    raise restarts.signal_for(attempt)
+
+
+def give_up_on_function(reason: str) -> NoReturn:
+    """The last resort, since it holds for every backend and every later call. With `fullgraph` it may be an error."""
+    raise SkipFrame(reason)
+
+
+class _Restarts:
+    """Stands around each further attempt at one frame."""
+
+    attempt: Attempt
+
+    def __init__(self) -> None:
+        self._compilation, self._installed = weakref.ref(CompileContext.get()), ExitStack()
+        self._branches_taken = InstructionTranslator.current_tx().speculation_log
+        self._installed.enter_context(patches.TRACE_ATTEMPT.replaced(self._around))
+        weakref.finalize(CompileContext.get(), self._installed.close)  # a backend around ours may swallow the signal
+
+    def is_for_this_frame(self) -> bool:
+        return CompileContext.try_get() is self._compilation()
+
+    def signal_for(self, attempt: Attempt) -> Exception:
+        self.attempt = attempt
+        self._branches_taken.clear()  # the program may take others
+        return patches.RESTART_SIGNAL.get()(restart_reason="the program depends on strides that are not eager's")
+
+    def _around(self, transform: Callable[..., Any], code: CodeType, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_for_this_frame():
+            return transform(code, *args, **kwargs)
+        outer, is_last = _restarts.set(self), True
         try:
-            with as_in_eager():
-                return original(*args, **kwargs)
+            return self._make_attempt(transform, code, *args, **kwargs)
         except RestartAnalysis:  # as at a graph break
             is_last = False
             raise
         finally:
-            has_eager_strides.reset(outer)
+            _restarts.reset(outer)
             if is_last:
-                pending.close()
+                self._installed.close()
 
-    InstructionTranslator.current_tx().speculation_log.clear()  # the program may take other branches
-    pending.enter_context(patches.TRACE_ATTEMPT.replaced(attempt))
-    weakref.finalize(CompileContext.get(), pending.close)  # in case a backend around ours swallows the exception
-    raise patches.RESTART_SIGNAL.get()(restart_reason="the program reads strides that are not eager's")
+    def _make_attempt(self, transform: Callable[..., Any], code: CodeType, *args: Any, **kwargs: Any) -> Any:
+        attempt = self.attempt
+        if isinstance(attempt, InEager):
+            rewritten, findings = transform(code, *args, **kwargs)
+            # A copy, since Dynamo never compiles code that it has given out.
+            return code.replace() if attempt.runs_python else rewritten, findings
+        try:
+            with as_in_eager(), _noting_reads(attempt.read):
+                return transform(code, *args, **kwargs)
+        except (RestartAnalysis, SkipFrame, BackendCompilerFailed):
+            raise
+        except Exception:
+            if attempt.if_refused is None:
+                raise
+        raise self.signal_for(attempt.if_refused)
 
 
-def leave_to_python(reason: str) -> NoReturn:
-    """Dynamo runs the function as it was written, from now on. With `fullgraph`, it may raise an error instead."""
-    raise SkipFrame(reason)
+_restarts: ContextVar[_Restarts | None] = ContextVar("the restarts of the frame being traced", default=None)
+
+
+@contextmanager
+def _noting_reads(read: list[torch.Tensor]) -> Iterator[None]:
+    def note(call: Callable[..., Any], tensor: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        if name in READING_STRIDES:
+            read.extend(traced.tensors([tensor.as_proxy().node]))
+        return call(tensor, tx, name, *args, **kwargs)
+
+    with patches.CALL_METHOD.replaced(note):
+        yield

@@ -8,8 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from torch import fx
+
 from gk_backend.base.context import Context
 from gk_backend.base.errors import CompileError
+from gk_backend.compat import traced
+from gk_backend.compat.operators import operator_name
 from gk_backend.ir.graph import LiteGraph
 from gk_backend.program.steps import Program, Unit
 from gk_backend.runtime.launcher import Launcher
@@ -57,6 +61,14 @@ class Trace:
             files[f"{unit.kernel.name}.schedule"] = schedule_of(unit)
         for name, text in files.items():
             (folder / name).write_text(text, encoding="utf-8")
+
+
+def publish_uncompiled(module: fx.GraphModule, failure: str) -> None:
+    """For a Dynamo graph that runs in eager."""
+    calls = (node for node in module.graph.nodes if node.op.startswith("call") and traced.tensors([node]))
+    ops = [operator_name(node.target) or getattr(node.target, "__name__", str(node.target)) for node in calls]
+    kind = "forward" if any(map(traced.has_gradient, traced.results(module.graph))) else "inference"
+    Trace(kind, keeps_text=False, failure=failure, traced_ops=ops).publish(None)
 
 
 def schedule_of(unit: Unit) -> str:

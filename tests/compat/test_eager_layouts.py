@@ -149,6 +149,11 @@ def test_ops_on_a_tensor_that_overlaps_itself(dynamic):
     check(program, overlapping(), dynamic=dynamic)
 
 
+def test_a_loss_orders_axes_of_equal_strides_by_their_lengths():
+    x = torch.randn(200).as_strided((2, 4, 5, 3), (40, 12, 1, 1))
+    check(lambda x: (F.mse_loss(x, x, reduction="none"), x // 2), x)
+
+
 def test_padding_lengthens_an_axis_of_length_one():
     check(lambda x: in_memory_order(F.pad(x, (1,) * 6, mode="replicate")), channels_last(2, 2, 2, 1, 3))
 

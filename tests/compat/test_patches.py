@@ -68,8 +68,9 @@ def test_it_fits_the_installed_release(patch):
 
 def test_no_other_file_patches_anything():
     sources = {file.name: file.read_text() for file in Path(gk_backend.__file__).parent.rglob("*.py")}
-    patching = r"unittest|config\.patch\(|set_stance\(|\.py_kernels|py_impl|copyreg|os\.environ\[.*\] =|addHandler"
+    patching = r"unittest|config\.patch\(|\.py_kernels|py_impl|copyreg|os\.environ\[.*\] =|addHandler"
     assert [name for name, text in sources.items() if re.search(patching, text)] == ["patch_kinds.py"]
+    assert [name for name, text in sources.items() if "set_stance(" in text] == ["dynamo.py"]
 
 
 # A release that a patch does not fit
@@ -87,7 +88,9 @@ def assert_only_its_feature_is_lost(patch, warned):
     assert counters["aot_autograd"]["ok"] == is_compiled
     assert counters["aot_autograd"]["autograd_cache_hit"] == is_cached
     if patch.feature is not patches.TRACING or patch is patches.FAKE_OP:
-        assert bool(gk_backend.explain(program, x.requires_grad_()).graphs) == is_compiled
+        torch.compiler.reset()
+        failures = [graph.failure for graph in gk_backend.explain(program, x.requires_grad_()).graphs]
+        assert {failure is None for failure in failures} == {is_compiled}
     (message,) = warned()
     assert patch.name in message and patch.feature.loss in message
 
@@ -121,7 +124,9 @@ def test_an_op_takes_other_arguments(warned, monkeypatch):
     assert "takes (self, diagonal), not (self, num_classes)" in warned()[0]
 
 
-@pytest.mark.parametrize("patch", [patches.SPLIT_JOINT, patches.WRAP_COMPILED], **each_of)
+@pytest.mark.parametrize(
+    "patch", [patches.SPLIT_JOINT, patches.WRAP_COMPILED, patches.FAKE_OP, patches.FUNCTIONAL_OP], **each_of
+)
 def test_its_target_is_no_longer_called(patch, warned, monkeypatch):
     monkeypatch.setattr(sys.modules[__name__], "left_over", patch.get(), raising=False)
     monkeypatch.setattr(patch, "target", f"{__name__}:left_over")
@@ -131,11 +136,30 @@ def test_its_target_is_no_longer_called(patch, warned, monkeypatch):
     assert ["is not called" in message for message in warned()] == [True]
 
 
-def test_without_corrections_no_stride_of_dynamos_is_used(warned, monkeypatch):
-    monkeypatch.setattr(patches.FAKE_OP, "target", "torch:gone")
+@pytest.mark.parametrize("target", ["torch:gone", f"{__name__}:left_over"])
+def test_without_corrections_no_stride_of_dynamos_is_used(target, warned, monkeypatch):
+    monkeypatch.setattr(sys.modules[__name__], "left_over", patches.FAKE_OP.get(), raising=False)
+    monkeypatch.setattr(patches.FAKE_OP, "target", target)
     x = channels_last()
-    assert_same(torch.compile(reads_a_stride, backend="graphkernel")(x), reads_a_stride(x))
+    assert_same(torch.compile(reads_a_stride, backend="graphkernel", fullgraph=True)(x), reads_a_stride(x))
     assert len(warned()) == 1
+
+
+def test_a_trial_run_does_not_make_dynamo_give_up_on_a_function(warned, monkeypatch):
+    monkeypatch.setattr(patches.RESTART_SIGNAL, "target", "torch:gone")
+    x, used = channels_last(), []
+    gk_backend.explain(reads_a_stride, x)
+    gk_backend.profile(reads_a_stride, x, repeats=1)
+    torch.compile(reads_a_stride, backend=lambda module, _: used.append(module) or module.forward)(x)
+    assert len(used) == 1
+
+
+def test_an_eager_run_is_eager_without_its_patches(warned, monkeypatch):
+    monkeypatch.setattr(patches.FAILING_GUARD, "target", "torch:gone")
+    compiled = torch.compile(lambda x: x + 1, backend=lambda *_: lambda x: (x - 1,), fullgraph=True)
+    with eager_run():
+        assert compiled(torch.zeros(())) == 1
+    assert compiled(torch.zeros(())) == -1
 
 
 def test_inference_needs_no_patch_of_the_partitioner(warned, monkeypatch):

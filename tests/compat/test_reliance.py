@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import gk_backend
-from gk_backend.compat import program_code, restart
+from gk_backend.compat import miniature, program_code, restart
+from gk_backend.pipeline import driver
 from support import assert_same, check, compile_strictly, launches, our_warnings
 
 pytestmark = pytest.mark.usefixtures("nothing_warned_yet")
@@ -24,12 +25,23 @@ def in_memory_order(x):
     return x.as_strided((x.numel(),), (1,)) * 1
 
 
-def assert_right_in_eager(program, cause, *calls, fullgraph=True):
-    compiled = compile_strictly(program, fullgraph=fullgraph)
-    with our_warnings() as warned:
+def assert_right_in_eager(program, cause, *calls):
+    compiled = compile_strictly(program)
+    with our_warnings() as warned, gk_backend.record() as report:
         for arguments in calls:
             assert_same(compiled(*arguments), program(*arguments))
     assert [cause in message for message in warned()] == [True]
+    assert cause in report.graphs[0].failure and cause in str(report)
+
+
+def assert_compiled(program, *arguments, **settings):
+    with our_warnings() as warned:
+        assert launches(check(program, *arguments, **settings))
+    assert not warned()
+
+
+def traced_once():
+    return patch.object(restart, "trace_again", side_effect=AssertionError)
 
 
 @MISJUDGED
@@ -77,7 +89,7 @@ def test_dynamo_traces_once_where_its_strides_are_right():
         y = x.transpose(1, 2).sin() @ x[0, 0].mT
         return y.as_strided(y.shape, y.stride()) + 1
 
-    with patch.object(restart, "trace_again_with_eager_strides", side_effect=AssertionError):
+    with traced_once():
         assert launches(check(program, image()))
 
 
@@ -114,7 +126,32 @@ def test_a_misjudged_result_beside_a_cond(op):
     def program(x):
         return in_memory_order(op(x)) + torch.cond(x.sum() > 0, torch.sum, torch.mean, (x,))
 
-    assert_right_in_eager(program, "control flow", [image()])
+    assert_compiled(program, image())
+
+
+@MISJUDGED
+def test_a_cond_takes_a_misjudged_result(op):
+    def program(x):
+        y = torch.cond(x.sum() > 0, torch.sin, torch.cos, (op(x),))
+        return y, in_memory_order(y) * y.stride(1)
+
+    assert_compiled(program, image())
+
+
+def test_a_cond_does_not_depend_on_the_strides_of_other_tensors():
+    def program(x, vector):
+        return F.group_norm(x, 2), torch.cond(vector.sum() > 0, torch.sin, torch.cos, (vector,))
+
+    with traced_once():
+        assert_compiled(program, image(), torch.randn(5))
+
+
+def test_a_conversion_is_judged_with_its_own_dtypes():
+    def program(x):
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x[:1].expand(4, 8).float() * 2,))
+
+    with traced_once():
+        assert_compiled(program, torch.randn(4, 8).bfloat16())
 
 
 def test_a_stride_is_read_from_a_cond():
@@ -122,7 +159,7 @@ def test_a_stride_is_read_from_a_cond():
         y, flat = branches(x)
         return flat * y.stride(1)
 
-    assert_right_in_eager(program, "control flow", [image().abs()], [-image().abs()], fullgraph=False)
+    assert_right_in_eager(program, "control flow", [image().abs()], [-image().abs()])
 
 
 def test_a_misjudged_result_inside_a_loop():
@@ -166,3 +203,119 @@ def test_memory_is_addressed_after_an_op_whose_strides_eager_cannot_be_asked_for
         return x[:, mask].as_strided((8,), (1,)) * 1
 
     assert_right_in_eager(program, "as_strided", [image(), torch.tensor([True, False, True, True])])
+
+
+@pytest.mark.parametrize("error", [gk_backend.CompileError, RuntimeError])
+def test_strict_raises_our_own_error_about_strides_beside_control_flow(error):
+    compiled = compile_strictly(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)) * 2)
+    failing = patch.object(driver, "run_passes", side_effect=error("it needs a stride for each axis"))
+    with failing, pytest.raises(Exception, match="a stride for each axis"):
+        compiled(torch.randn(3))
+
+
+def test_a_shift_that_depends_on_data_of_a_tensor_that_only_eager_makes_channels_last():
+    def program(x, shift):
+        return F.group_norm(x, 2).roll(shift.item(), 2)
+
+    assert_right_in_eager(program, "`roll`", *([image(), torch.tensor(shift)] for shift in (1, 4)))
+
+
+def test_a_shift_that_depends_on_a_size_beside_an_item():
+    def program(x, scale):
+        scaled = x * scale.item()
+        return x.roll(scaled.shape[2] // 2, 2) + scaled
+
+    assert_compiled(program, image(), torch.tensor(2.0), dynamic=True)
+
+
+def test_unknown_strides_beside_those_that_are_read_and_addressed():
+    def program(x, mask):
+        y = x * 2
+        return x[:, mask].sum() + y.as_strided((2, 2), (y.stride(2), 1))
+
+    assert_compiled(program, image(), torch.tensor([True, False, True, True]))
+
+
+def test_an_unknown_stride_is_read():
+    def program(x, mask):
+        return x * x[:, mask].stride(3)
+
+    assert_right_in_eager(program, "not known", [image(), torch.tensor([True, False, True, True])])
+
+
+def reads_a_stride_of_a_roll(x, shift):
+    y = x.roll(shift.item(), 2)
+    return y * 2 if y.is_contiguous() else y * 3
+
+
+def test_a_function_that_runs_as_python_keeps_its_closure_and_its_effects():
+    calls = []
+
+    def program(x, shift):
+        calls.append(len(calls))
+        y = (lambda: x.roll(shift.item(), 2))()
+        return y * y.stride(1)
+
+    assert_right_in_eager(program, "`roll`", *([image(), torch.tensor(shift)] for shift in (1, 4)))
+    assert calls == [0, 1, 2, 3]
+
+
+def test_a_function_runs_as_python_after_a_graph_break():
+    def program(x, shift):
+        x = x + 1
+        torch._dynamo.graph_break()
+        y = x.roll(shift, 2)
+        return y * y.stride(1)
+
+    compiled, x = compile_strictly(program, fullgraph=False), image()
+    with our_warnings() as warned, torch._dynamo.config.patch(capture_scalar_outputs=True):
+        for shift in torch.tensor(1), torch.tensor(4):
+            assert_same(compiled(x, shift), program(x, shift))
+    assert ["`roll`" in message for message in warned()] == [True]
+
+
+@pytest.mark.parametrize("use", ["explain", "profile", "compile"])
+@torch._dynamo.config.patch(capture_scalar_outputs=True)
+def test_a_function_that_ran_as_python_is_compiled_for_other_inputs_and_backends(use):
+    program, shift, used = reads_a_stride_of_a_roll, torch.tensor(1), []
+    with our_warnings() as warned:
+        if use == "compile":
+            compile_strictly(program)(image(), shift)
+        else:
+            getattr(gk_backend, use)(program, image(), shift)
+    assert ["`roll`" in message for message in warned()] == [True]
+    with gk_backend.record() as report:
+        compile_strictly(program)(image().contiguous(), shift)
+    torch.compile(program, backend=lambda module, _: used.append(module) or module.forward)(image(), shift)
+    assert launches(report) and len(used) == 1
+
+
+def largest_real_call(program, x):
+    with patch.object(miniature, "_outcome", wraps=miniature._outcome) as asked, our_warnings() as warned:
+        check(program, x, rtol=1e-4, atol=1e-4)
+    operands = [value for call in asked.call_args_list for _, value in call.args[1]]
+    return max((torch.Size(x.shape).numel() for x in operands if isinstance(x, miniature.Layout)), default=0), warned()
+
+
+def test_the_layout_for_large_windows_is_learnt_from_small_ones():
+    def program(x):
+        return in_memory_order(F.layer_norm(x.unfold(2, 16, 2).transpose(0, 1), (16,)))
+
+    elements, warned = largest_real_call(program, torch.randn(2, 8, 20_000))
+    assert 0 < elements < 100 and not warned
+
+
+def test_a_large_call_is_not_made_while_compiling():
+    def program(x):
+        return in_memory_order(x.roll(1, 2))
+
+    elements, warned = largest_real_call(program, torch.randn(1 << 21).as_strided((30_000, 4, 3, 5), (60, 1, 8, 4)))
+    assert elements < 100 and ["as_strided" in message for message in warned] == [True]
+
+
+def test_a_lack_of_memory_is_not_taken_for_an_ops_answer():
+    call = torch.ops.aten.roll.default, (torch.empty(3, 7, dtype=torch.int8), [1], [0]), {}, ()
+    exhausted = patch.object(torch.Tensor, "as_strided", side_effect=torch.OutOfMemoryError)
+    with exhausted, pytest.raises(torch.OutOfMemoryError):
+        miniature.outcome_at_full_size(*call)
+    assert miniature.outcome_at_full_size(*call)[0].shape == (3, 7)
