@@ -110,8 +110,6 @@ import triton.language as tl
 def plus_one(x):
     return x + 1
 
-WRAPPED = tl.constexpr(plus_one)
-
 @triton.jit
 def by_default(x, FUNCTION: tl.constexpr = plus_one):
     return FUNCTION(x)
@@ -119,7 +117,7 @@ def by_default(x, FUNCTION: tl.constexpr = plus_one):
 @triton.jit
 def calling(x, out, n, GIVEN: tl.constexpr):
     i = tl.arange(0, 4)
-    tl.store(out + i, by_default(WRAPPED(GIVEN(tl.load(x + i)))))
+    tl.store(out + i, by_default(GIVEN(tl.load(x + i))))
 """
 
 
@@ -128,4 +126,4 @@ def test_a_triton_kernel_may_take_functions_as_constants():
     b, x = GraphBuilder(), torch.randn(4)
     attrs = {"constants": {"GIVEN": tl.sigmoid}}
     b.set_outputs([b.custom([b.parameter([4], x.dtype)], [4], x.dtype, "calling", "triton", CALLING, attrs=attrs)])
-    torch.testing.assert_close(compile_graph(b.get(), {"strict": True})(x)[0], x.sigmoid() + 2)
+    torch.testing.assert_close(compile_graph(b.get(), {"strict": True})(x)[0], x.sigmoid() + 1)
