@@ -129,8 +129,15 @@ def _quick_key(full_key: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     gpu = torch.cuda.get_device_name() if torch.cuda.is_initialized() else None
     with (
         patches.REGISTER_GENERATORS.replaced(lambda _: None),
+        patches.DESCRIBE_GRAPH.replaced(_without_generators),
         patches.HASH_TORCH.replaced(lambda _: f"{torch.__version__} {torch.version.git_version}".encode()),
         patches.DESCRIBE_SYSTEM.replaced(lambda _: {"device": gpu}),
         patches.DESCRIBE_CHOICES.replaced(lambda _, config: None),
     ):
         return full_key(*args, **kwargs)
+
+
+def _without_generators(describe: Callable[..., None], details: Any, *args: Any, **kwargs: Any) -> None:
+    """Inductor's code generators are listed once it has run, which would give that process keys of its own."""
+    describe(details, *args, **kwargs)
+    details.custom_backend_passes = details.custom_backend_codegen_configs = None

@@ -91,6 +91,7 @@ CACHED_COMPILER = Patch(GRAPH_CACHE, f"{_AOT}.schemas:SerializableAOTDispatchCom
 QUICK_KEY = Feature("the first compilation in a process takes a second or two longer")
 CACHE_KEY = Function(QUICK_KEY, f"{_CACHE}:autograd_cache_key", "*")
 REGISTER_GENERATORS = Function(QUICK_KEY, "torch._inductor.codecache:init_backend_registration", "")
+DESCRIBE_GRAPH = Function(QUICK_KEY, "torch._inductor.codecache:FxGraphHashDetails.__init__", "self, *")
 HASH_TORCH = Function(QUICK_KEY, "torch._inductor.codecache:torch_key", "")
 DESCRIBE_SYSTEM = Function(QUICK_KEY, "torch._inductor.codecache:CacheBase.get_system", "")
 DESCRIBE_CHOICES = Function(QUICK_KEY, "torch._inductor.config:_cache_config_serializer", "config", may_be_absent=True)

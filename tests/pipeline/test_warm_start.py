@@ -1,5 +1,6 @@
 """A graph that was compiled before comes from AOTAutograd's cache, but only where that is right."""
 
+import importlib
 import logging
 import os
 import pickle
@@ -39,6 +40,14 @@ def train_anew(rows=6, **settings):
     torch.testing.assert_close(got, want)
     for _ in range(2):
         torch.testing.assert_close(*(torch.autograd.grad(y[0, 0], x, retain_graph=True) for y in (got, want)))
+
+
+def test_what_inductor_has_registered_is_no_part_of_the_key(planned, monkeypatch):
+    train_anew()
+    count = planned.call_count
+    monkeypatch.setitem(importlib.import_module("torch._inductor.codecache").custom_backend_passes, "novel", None)
+    train_anew()
+    assert planned.call_count == count > 0
 
 
 SECOND_PROCESS = """

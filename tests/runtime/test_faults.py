@@ -30,10 +30,6 @@ COMPILER = shutil.which("g++") or shutil.which("clang++")
 
 @pytest.fixture
 def work(monkeypatch, target):
-    return counted_work(monkeypatch, target)
-
-
-def counted_work(monkeypatch, target):
     """Counts what a hit in the cache saves: graphs that are "planned", and "built" code."""
     done = Counter()
 
@@ -187,17 +183,10 @@ def test_what_another_machine_or_version_left_is_not_used(target, other, redone,
 
 
 @pytest.mark.slow("triton")
-def finds_all_in_the_cache(target):
-    work = counted_work(pytest.MonkeyPatch(), target)
-    runs_silently(target)
-    assert not work
-
-
-def test_eight_processes_compile_one_graph_at_once(empty_cache, target):
+def test_eight_processes_compile_one_graph_at_once(empty_cache, target, work):
     assert exit_codes(*[(runs_silently, target)] * 8) == [0] * 8
-    # Not in this process: once Inductor has registered its code generators, AOTAutograd's key is another.
-    assert exit_codes((finds_all_in_the_cache, target)) == [0]
-    assert not list(empty_cache.glob("*-partial"))
+    runs_silently(target)
+    assert not work and not list(empty_cache.glob("*-partial"))
 
 
 def dies_while_storing(target):
