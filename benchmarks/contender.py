@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterator
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -14,6 +15,12 @@ def tensors(tree) -> list[torch.Tensor]:
 
 def floats(tree) -> list[torch.Tensor]:
     return [t for t in tensors(tree) if t.is_floating_point()]
+
+
+def with_noise(found: list[torch.Tensor], seed: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Each tensor with normal draws of its shape. A host would take seconds to draw them for a GPU's sizes."""
+    generators = {t.device: torch.Generator(t.device).manual_seed(seed) for t in found}
+    return ((t, torch.randn(t.shape, generator=generators[t.device], device=t.device)) for t in found)
 
 
 class Contender:
@@ -40,8 +47,7 @@ class Contender:
         if not self.train:
             return outputs
         if self.seeds is None:
-            rng = torch.Generator().manual_seed(1)
-            self.seeds = [torch.randn(t.shape, generator=rng).bfloat16().to(t) for t in outputs]
+            self.seeds = [noise.bfloat16().to(t) for t, noise in with_noise(outputs, seed=1)]
         return outputs + floats(torch.autograd.grad(outputs, self.leaves, self.seeds, allow_unused=True))
 
     def observed(self) -> list[torch.Tensor]:

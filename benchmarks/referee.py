@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from contender import Contender, floats
+from contender import Contender, floats, with_noise
 
 
 class WrongValues(AssertionError):
@@ -33,9 +33,9 @@ def referee(fn, args, train: bool, dtype: torch.dtype):
     """A function that raises unless `observed() + observed_anew()` is about as right as eager's."""
 
     def reference(exact: bool, nudge: float = 0) -> list[torch.Tensor]:
-        contender, rng = Contender(fn, args, train, exact=exact), torch.Generator().manual_seed(2)
-        for t in floats(contender.inputs) if nudge else ():
-            t.data.mul_(1 + nudge * torch.randn(t.shape, generator=rng).to(t))
+        contender = Contender(fn, args, train, exact=exact)
+        for t, noise in with_noise(floats(contender.inputs), seed=2) if nudge else ():
+            t.data.mul_(1 + nudge * noise.to(t))
         return contender.observed() + contender.observed_anew()
 
     exact, eager, eps = reference(True), reference(False), torch.finfo(dtype).eps

@@ -26,7 +26,7 @@ class Size:
         return max(3, int(count * self.scale))
 
     def randn(self, *shape: int, grad: bool = False) -> torch.Tensor:
-        return torch.randn(shape).to(self.device, self.dtype).requires_grad_(grad)
+        return torch.randn(shape, device=self.device).to(self.dtype).requires_grad_(grad)
 
     def ids(self, high: int, *shape: int) -> torch.Tensor:
         return torch.randint(high, shape).to(self.device)
