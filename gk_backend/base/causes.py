@@ -107,6 +107,8 @@ class Hazard(Cause):
     UNSHARED_SEGMENTS = "the rows of the scatter could then not be shared among threads"
     STEPS_BETWEEN = "other steps must run between them"
     MERGE_DISABLED = "merge is listed in disable_passes", _ENABLE_PASS
+    OTHER_ROWS = "one does not work on each row of the other's tiles by itself"
+    NOT_IN_REGISTERS = "a GPU can pass on only whole rows of a tile"
     # Writing over a buffer, which the clause calls "that"
     RETURNED = (
         "that is returned too, or saved for backward",
@@ -123,6 +125,7 @@ class Hazard(Cause):
     BROADCAST = "that is broadcast, so several threads read each element"
     OTHER_SWEEP = "the kernel reads that again in another loop"
     REPEATED_REDUCTION = "a reduction across the rows of that may be repeated after some are written"
+    IN_TILES = "the kernel works in tiles, and a later stage may read that"
     # Replaying a CUDA graph
     VERIFIES = "verify compares on the host"
     MAY_WAIT = "{} may wait for the device, or do work on the host"
@@ -145,6 +148,7 @@ class Drawback(Cause):
         "one kernel is estimated to be slower, with less parallel work or strided reads",
         "More rows, or reductions over the last axis, change that estimate.",
     )
+    LIBRARY_IS_FASTER = "the library is estimated faster"
     CONVERSION = "converting the result would cost more"
     FORWARD_NOT_REPLAYED = "its forward is not replayed, so every saved tensor would have to be copied"
 
@@ -153,6 +157,10 @@ class Drawback(Cause):
 class Motive(Cause):
     """Why a rewrite was made, or a strategy chosen."""
 
+    # Matrix products
+    TINY_MATRICES = "its matrices are tiny, or vectors"
+    MANY_ROWS = "many rows meet one small matrix"
+    STAYS_IN_CACHE = "what they pass on then stays in the cache"
     # Checks and updates
     WRITE_FOLLOWS = "an error must stop a later write to an input"
     SOME_ROWS_READ = "only some rows are read"
@@ -178,6 +186,7 @@ class Motive(Cause):
     WIDE_ROWS = "rows are wide, so each is best finished in registers"
     SMALL_RESULT = "the result is small beside the updates"
     COSTLY_PLAN = "a plan would cost more than the updates"
+    FED_BY_TILES = "its updates come from a matrix product, tile by tile"
     ON_TRIAL = "it is being timed"
     ONE_ATOMIC = "that takes one atomic, and no load"
     # Kernels

@@ -12,6 +12,7 @@ from gk_backend.base.words import Word
 
 
 class Rule(Word):
+    PLACE_PRODUCTS = "place_products"
     CHECK_INDICES = "check_indices"
     ABSORB_UPDATES = "absorb_updates"
     COMPACT_UPDATES = "compact_updates"
@@ -20,6 +21,7 @@ class Rule(Word):
     SPLIT_REDUCTIONS = "split_reductions"
     INLINE = "inline"
     MERGE = "merge"
+    TILE = "tile"
     REUSE = "tensor_inplace"
     PACK = "pack"
     LIBRARY = "choose_libraries"
@@ -30,10 +32,13 @@ class Rule(Word):
     @property
     def phase(self) -> str:
         """The pass that applies it."""
-        return "partition" if self in (Rule.INLINE, Rule.MERGE) else self.value
+        return "partition" if self in (Rule.INLINE, Rule.MERGE, Rule.TILE) else self.value
 
 
 class Verdict(Word):
+    LIBRARY = "a library call"
+    ARITHMETIC = "plain arithmetic"
+    IN_TILES = "in tiles"
     CHECKED = "checked by itself"
     ABSORBS = "absorbs an add"
     COMPACT = "touches only its own rows"

@@ -9,6 +9,7 @@ from typing import Any
 
 #: The passes that `disable_passes` may name.
 OPTIONAL_PASSES = (
+    "place_products",
     "absorb_updates",
     "compact_updates",
     "segment_atomic_add",
