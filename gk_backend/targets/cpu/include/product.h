@@ -21,6 +21,14 @@ constexpr int register_bytes = 32;
 constexpr int register_bytes = 16;
 #endif
 
+// GCC would otherwise load the value again in each instruction that uses it.
+template <class V> GK_INLINE V in_register(V v) {
+#ifdef GK_AVX2
+    asm("" : "+v"(v));
+#endif
+    return v;
+}
+
 template <class T> struct Product {
     T* c;
     i64 c_step;
@@ -48,7 +56,8 @@ GK_SHARED void multiply_panel(const Product<T>& p, i64 start, i64 end, i64 colum
         const T* b = p.b;
         for (i64 left = p.depth, along = 0; left > 0; --left, along += p.a_depth_step, b += p.b_step) {
             V weights[W];
-            GK_UNROLLED for (int j = 0; j < W; ++j) weights[j] = masked ? load<N>(b, columns) : load<N>(b + offsets[j]);
+            GK_UNROLLED for (int j = 0; j < W; ++j)
+                weights[j] = in_register(masked ? load<N>(b, columns) : load<N>(b + offsets[j]));
             GK_UNROLLED for (int i = 0; i < R; ++i) {
                 V factor = splat<N>(a[i][along]);
                 GK_UNROLLED for (int j = 0; j < W; ++j) sums[i][j] = fma(factor, weights[j], sums[i][j]);
