@@ -107,6 +107,12 @@ def line(name: str, rows: dict[str, dict], backends: list[str]) -> str:
     return " | ".join([f"{name:22}", *(cell(rows[backend]) for backend in backends), *extras])
 
 
+def summary(group: str, results: dict[str, dict], ours: str, peers: list[str]) -> str:
+    speed = f"{group}: {ours} is {speedup(results, ours, peers):.2f}x as fast as the best of {', '.join(peers)}"
+    saving = speedup(results, ours, peers, "peak_mb")
+    return f"{speed}, in {1 / saving:.2f}x the lowest peak memory" if saving else speed
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("only", nargs="*", help="workload or group names")
@@ -140,7 +146,7 @@ def main() -> int:
     *peers, ours = backends
     for group in dict.fromkeys(w.group for w in chosen.values()) if peers else ():
         rows = {n: r for n, r in results.items() if chosen[n].group == group}
-        print(f"{group}: {ours} is {speedup(rows, ours, peers):.2f}x as fast as the best of {', '.join(peers)}")
+        print(summary(group, rows, ours, peers))
     return int(any("failed" in rows[ours] for rows in results.values()))
 
 

@@ -13,7 +13,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from force_models import FilterField, TensorField, VectorField, WaveResidual
+from edge_models import (
+    EquivariantLayer,
+    FeaturedMessageLayer,
+    MeshBlock,
+    MessageLayer,
+    RotatingLayer,
+    WeightNetworkLayer,
+)
+from force_models import FilterBlock, FilterField, TensorField, TensorProductBlock, VectorField, WaveResidual, mlp
 
 
 @dataclass(frozen=True)
@@ -516,6 +524,136 @@ def pyg_pooling_train(s):
 
     model, (x, edges) = _pyg(s, GraphClassifier())
     return model, (x, edges, torch.arange(len(x), device=s.device) // 40)
+
+
+# ---- edge: matrix products between the gather and the scatter ----
+
+
+def _network(s: Size, nodes: int, edges: int, width: int) -> tuple[torch.Tensor, torch.Tensor]:
+    return s.randn(s.n(nodes), width, grad=True), s.ids(s.n(nodes), 2, s.n(edges))
+
+
+@workload("edge", train=True)
+def mesh_block_train(s):
+    return _placed(MeshBlock(64), s), (*_network(s, 8000, 64_000, 64), s.randn(s.n(64_000), 64, grad=True))
+
+
+@workload("edge", train=True)
+def egnn_train(s):
+    return _placed(EquivariantLayer(32), s), (*_network(s, 6000, 120_000, 32), s.randn(s.n(6000), 3, grad=True))
+
+
+@workload("edge", train=True)
+def edge_conv_train(s):
+    from torch_geometric.nn import EdgeConv
+
+    return _placed(EdgeConv(mlp(64, 32, 32), aggr="mean"), s), _network(s, 6000, 120_000, 32)
+
+
+@workload("edge", train=True)
+def crystal_conv_train(s):
+    from torch_geometric.nn import CGConv
+
+    return _placed(CGConv(64, dim=16), s), (*_network(s, 6000, 72_000, 64), s.randn(s.n(72_000), 16))
+
+
+@workload("edge", train=True)
+def gine_train(s):
+    from torch_geometric.nn import GINEConv
+
+    conv = GINEConv(mlp(64, 64, 64), edge_dim=8)
+    return _placed(conv, s), (*_network(s, 10_000, 150_000, 64), s.randn(s.n(150_000), 8))
+
+
+@workload("edge", train=True)
+def pna_train(s):
+    from torch_geometric.nn import PNAConv
+
+    conv = PNAConv(32, 32, ["mean", "max", "sum"], ["identity", "amplification"], torch.ones(20))
+    return _placed(conv, s), _network(s, 8000, 120_000, 32)
+
+
+@workload("edge", train=True)
+def relational_train(s):
+    """Each edge picks its relation's matrix, so eager stores edges x in x out numbers."""
+    from torch_geometric.nn import FastRGCNConv
+
+    conv = FastRGCNConv(32, 32, num_relations=12, aggr="add")
+    return _placed(conv, s), (*_network(s, 4000, 40_000, 32), s.ids(12, s.n(40_000)))
+
+
+@workload("edge")
+def filter_block(s):
+    x, edges = _network(s, 5000, 150_000, 64)
+    return _placed(FilterBlock(64), s), (x.detach(), edges, s.randn(s.n(150_000)).abs() * 2)
+
+
+@workload("edge", train=True)
+def tensor_product_train(s):
+    edges = s.n(24_000)
+    features = s.randn(edges, 9, grad=True), s.randn(edges, 8, grad=True)
+    return _placed(TensorProductBlock(16), s), (*_network(s, 1000, 24_000, 64), *features)
+
+
+# ---- edge_more: other widths, degrees and kinds of product ----
+
+
+def _message_layer(s: Size, nodes: int, edges: int, width: int):
+    return _placed(MessageLayer(width), s), _network(s, nodes, edges, width)
+
+
+@workload("edge_more", train=True)
+def message_width_16_train(s):
+    return _message_layer(s, nodes=20_000, edges=320_000, width=16)
+
+
+@workload("edge_more", train=True)
+def message_width_100_train(s):
+    return _message_layer(s, nodes=3000, edges=48_000, width=100)
+
+
+@workload("edge_more", train=True)
+def message_width_128_train(s):
+    return _message_layer(s, nodes=2000, edges=32_000, width=128)
+
+
+@workload("edge_more", train=True)
+def message_width_512_train(s):
+    return _message_layer(s, nodes=300, edges=4800, width=512)
+
+
+@workload("edge_more", train=True)
+def message_degree_2_train(s):
+    return _message_layer(s, nodes=40_000, edges=80_000, width=64)
+
+
+@workload("edge_more", train=True)
+def message_degree_200_train(s):
+    return _message_layer(s, nodes=400, edges=80_000, width=64)
+
+
+@workload("edge_more", train=True)
+def message_large_table_train(s):
+    return _message_layer(s, nodes=200_000, edges=2000, width=64)
+
+
+@workload("edge_more", train=True)
+def message_reordered_train(s):
+    features = s.randn(s.n(80_000), 12, grad=True)
+    return _placed(FeaturedMessageLayer(48, 12), s), (*_network(s, 5000, 80_000, 48), features)
+
+
+@workload("edge_more", train=True)
+def weight_network_train(s):
+    return _placed(WeightNetworkLayer(16, 8), s), (*_network(s, 5000, 60_000, 16), s.randn(s.n(60_000), 8))
+
+
+@workload("edge_more", train=True)
+def rotation_train(s):
+    nodes, edges = s.n(5000), s.n(80_000)
+    twist = torch.randn(edges, 3, 3)
+    rotation = torch.linalg.matrix_exp(twist - twist.mT).to(s.device, s.dtype).requires_grad_()
+    return _placed(RotatingLayer(16), s), (s.randn(nodes, 3, 16, grad=True), s.ids(nodes, 2, edges), rotation)
 
 
 # ---- force: the result holds a gradient, so training differentiates twice ----

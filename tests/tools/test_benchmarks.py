@@ -9,7 +9,7 @@ import pytest
 
 import chart
 from contender import Contender
-from race import race, speedup
+from race import race, speedup, summary
 from workloads import WORKLOADS, Size
 
 BENCHMARKS = Path(__file__).resolve().parents[2] / "benchmarks"
@@ -35,6 +35,23 @@ def test_race_reports_every_contender(tmp_path):
     rows = json.loads(out.read_text())["gcn"]
     assert {name for name, row in rows.items() if "ms" in row} == {"eager", "graphkernel", "csr", "floor"}
     assert "segment: graphkernel is" in printed
+
+
+def test_the_summary_gives_geometric_means_of_speed_and_memory():
+    figures = {
+        "one": {"eager": (8, 40), "inductor": (4, 80), "ours": (2, 10)},
+        "two": {"eager": (8, 5), "inductor": (9, 6), "ours": (1, 5)},
+    }
+    results = {
+        work: {name: {"ms": ms, "peak_mb": mb} for name, (ms, mb) in rows.items()} for work, rows in figures.items()
+    }
+    expected = "edge: ours is 4.00x as fast as the best of eager, inductor, in 0.50x the lowest peak memory"
+    assert summary("edge", results, "ours", ["eager", "inductor"]) == expected
+
+
+def test_the_microkernel_is_timed_at_each_width():
+    printed = run_script("microkernel.py", "--widths", "8", "20", "--rounds=1").splitlines()
+    assert [(line.split()[0], line.count("%")) for line in printed[-2:]] == [("8", 4), ("20", 4)]
 
 
 def test_the_chart_and_its_table_compare_with_the_better_peer(tmp_path):
