@@ -28,7 +28,7 @@ STARTUP = Path(__file__).resolve().parent / "ptx" / "startup"
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--counters", action="store_true", help="print each kernel's grid, requests and sectors")
-    parser.add_argument("--architecture", choices=("80", "90"), help="default: 90")
+    parser.add_argument("--architecture", choices=("80", "90"), help="default: 90, and 80 for a kernel with tl.dot")
     parser.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is the name of a module")
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]")
     options = parser.parse_args()

@@ -1,8 +1,8 @@
 """Runs an ordinary `@triton.jit` function in Triton's interpreter, so that one source serves both it and the GPU.
 
-The stock interpreter needs an environment variable that breaks compiling. It also truncates to bfloat16, lacks
-libdevice, skips assertions and checks no address. This module corrects those, and changes nothing in Triton.
-Ask `patches.INTERPRETER` before importing it.
+The stock interpreter needs an environment variable that breaks compiling. It also truncates to bfloat16, takes its
+bits for integers in `tl.dot`, lacks libdevice, skips assertions and checks no address. This module corrects those, and
+changes nothing in Triton. Ask `patches.INTERPRETER` before importing it.
 """
 
 from __future__ import annotations
@@ -111,6 +111,20 @@ class _Builder(_StockBuilder):
     def create_fma(self, a: Any, b: Any, c: Any) -> Any:
         wider = np.float64 if c.data.dtype == np.float32 else np.longdouble
         return TensorHandle((a.data.astype(wider) * b.data + c.data).astype(c.data.dtype), c.dtype.scalar)
+
+    def create_dot(self, a: Any, b: Any, total: Any, input_precision: Any, *rest: Any) -> Any:
+        """Sums in a wider type, so that an element does not depend on the order that BLAS picks for a tile's shape."""
+        wider = np.longdouble if total.data.dtype == np.float64 else np.float64
+        left, right = (self._factor(operand, input_precision).astype(wider) for operand in (a, b))
+        return TensorHandle((np.matmul(left, right) + total.data).astype(total.data.dtype), total.dtype.scalar)
+
+    def _factor(self, operand: Any, input_precision: Any) -> np.ndarray:
+        """The values that a GPU multiplies."""
+        if operand.dtype.scalar.is_bf16():
+            return self.cast_impl(operand, tl.float32).data
+        if operand.dtype.scalar.is_fp32() and input_precision.name == "TF32":
+            return (operand.data.view(np.uint32) & 0xFFFFE000).view(np.float32)
+        return operand.data
 
     def create_masked_load(self, pointers: Any, mask: Any, *rest: Any, **named: Any) -> Any:
         self._touch("reads", pointers, mask)

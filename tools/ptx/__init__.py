@@ -17,6 +17,6 @@ Limits:
 - The blocks of a batch are in step, which can hide a race between blocks. A block must not wait for another.
 - `.approx` and `.full` instructions are correctly rounded, and so more exact than a GPU's. `mma` sums in float64.
 - Blocks are one-dimensional and of whole warps. Collectives take the full member mask, and barriers the whole block.
-- No wgmma, TMA, mbarrier, clusters, float8, textures or printf.
+- No wgmma, TMA, mbarrier, clusters, float8, textures or printf. `device` compiles kernels with `tl.dot` for sm_80.
 - Needs NumPy 2 and Linux on x86-64 or AArch64, for `fesetround`. float64 `fma` calls libm for each lane, and is slow.
 """

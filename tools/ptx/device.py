@@ -16,16 +16,20 @@ from importlib import import_module
 from typing import Any
 
 import torch
+from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 import stand_in_driver
 from gk_backend.base.errors import CompileError
+from gk_backend.compat import triton_compiler
 from gk_backend.runtime.target import Run, Source, Target, Variant
 from gk_backend.targets.triton.entry_point import EntryPoint
 from ptx.both_orders import Arrival, execute
 from ptx.counters import Counters
 from ptx.errors import DeviceAssertion
 from ptx.parsing import parameter_sizes
+
+SM_80 = GPUTarget("cuda", 80, 32)
 
 #: Each is called before every launch is executed.
 launch_listeners: list[Callable[[], object]] = []
@@ -42,6 +46,7 @@ class _Arrivals(threading.local):
 _arrivals = _Arrivals()
 _ptx_of_function: dict[int, str] = {}
 _real_load = CompiledKernel._init_handles
+_real_compile: Callable[..., Any] = triton_compiler.compile_function
 
 
 def is_installed() -> bool:
@@ -60,6 +65,7 @@ def install() -> None:
     library = stand_in_driver.under_hollow() or stand_in_driver.StandIn().install()
     ctypes.c_void_p.in_dll(library, "report_launch").value = ctypes.cast(_arrived, ctypes.c_void_p).value
     CompiledKernel._init_handles = _load
+    triton_compiler.compile_function = _compile  # type: ignore[assignment]
     TritonTarget.build = partialmethod(_build, TritonTarget.build)  # type: ignore[method-assign, assignment]
 
 
@@ -74,6 +80,15 @@ def counting() -> Iterator[list[Counters]]:
         yield launches
     finally:
         counter_listeners.remove(launches.append)
+
+
+def _compile(*arguments: Any) -> Any:
+    """On sm_90 a `tl.dot` may become `wgmma`, which cannot be executed here."""
+    *kernel, gpu, store = arguments
+    compiled = _real_compile(*arguments)
+    if gpu.backend == "cuda" and gpu.arch > SM_80.arch and "tt.dot " in compiled.asm["ttir"]:
+        return _real_compile(*kernel, SM_80, store)
+    return compiled
 
 
 def _load(compiled: Any) -> None:

@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 
 from ptx.errors import Unsupported
-from ptx.formats import Array, is_float
+from ptx.formats import HALVES, Array, is_float
 from ptx.instructions.atomics import COMBINERS
 from ptx.memory import SPACES
 from ptx.syntax import WARP, Instruction, Register, listed
@@ -70,18 +70,23 @@ def _move_matrices(warp: Warp, op: Instruction) -> None:
             memory[own] = warp.each(register, "b32")[lanes].view(np.uint16)
 
 
-@handles("mma", "sync aligned m16n8k8 m16n8k16 row col")
+_SUMMED_AS = {"f16": "f32", "bf16": "f32", "tf32": "f32", "f64": "f64"}
+
+
+@handles("mma", "sync aligned m8n8k4 m16n8k4 m16n8k8 m16n8k16 row col")
 def _multiply_matrices(warp: Warp, op: Instruction) -> None:
     """A register holds eight rows of a matrix, each spread over four lanes."""
-    if op.types[0] != "f32" or op.types[1] not in ("f16", "bf16", "tf32"):
+    result, factor = op.types[:2]
+    if result != _SUMMED_AS.get(factor):
         raise Unsupported(f"unknown instruction {op.opcode}")
-    kind, warps = "tf32" if op.types[1] == "tf32" else f"{op.types[1]}x2", warp.lanes // WARP
+    kind, warps = f"{factor}x2" if factor in HALVES else factor, warp.lanes // WARP
 
     def rows(registers: list[Register]) -> Array:
         return np.concatenate([warp.each(each, kind).reshape(warps, 8, -1) for each in registers], 2, dtype=np.float64)
 
     targets, a, b, c = op.operands
-    halves = [(rows(a[half::2]) @ rows(b).swapaxes(1, 2)).reshape(warp.lanes, 2) for half in (0, 1)]
-    sums = [halves[n // 2][:, n % 2] + warp.get(c[n], "f32") for n in range(4)]
+    bands = len(targets) // 2  # of eight rows
+    products = [(rows(a[band::bands]) @ rows(b).swapaxes(1, 2)).reshape(warp.lanes, 2) for band in range(bands)]
+    sums = [products[n // 2][:, n % 2] + warp.get(addend, result) for n, addend in enumerate(c)]
     for target, total in zip(targets, sums, strict=True):
-        warp.set(target, total, "f32")
+        warp.set(target, total, result)
