@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from gk_backend.compat import miniature, operators, patches
 from gk_backend.compat.composites import eager_composites, mended_ops
-from gk_backend.compat.miniature import Layout, axes_outward, is_like_channels_last, typical
+from gk_backend.compat.miniature import Layout, axes_outward, is_like_channels_last, typical, typical_strides
 from gk_backend.compat.patch_kinds import Function, Misfit, swapped
 
 aten = torch.ops.aten
@@ -167,13 +167,13 @@ def _guard_what_decides(op: OpOverload, given: Mapping[str, Any], tensors: Seque
 
 
 def _has_channels_inmost(x: torch.Tensor) -> bool:
-    """They are on the first axis if there is no batch."""
-    strides = [*map(typical, x.stride())]
-    return min(strides[:2]) == min(strides)
+    """They are on the first axis if there is no batch. A matrix has none."""
+    strides = typical_strides(x)
+    return x.ndim > 2 and min(strides[:2]) == min(strides)
 
 
 def _may_stay_channels_last(x: torch.Tensor) -> bool:
-    return x.ndim in (4, 5) and typical(x.stride(1)) == min(map(typical, x.stride()))
+    return x.ndim in (4, 5) and typical(x.stride(1)) == min(typical_strides(x))
 
 
 def _restrided(mode: Any, fake: Any, real: Layout | None) -> Any:
@@ -186,7 +186,7 @@ def _with_order(mode: Any, fake: FakeTensor, outward: Iterable[int]) -> Any:
     strides, reach = [0] * fake.ndim, 1
     for axis in outward:
         strides[axis], reach = reach, reach * fake.size(axis)
-    if list(map(typical, strides)) == list(map(typical, fake.stride())):
+    if tuple(map(typical, strides)) == typical_strides(fake):
         return fake
     options = {"dtype": fake.dtype, "device": fake.device}
     return mode.dispatch(aten.empty_strided.default, (), (fake.shape, strides), options)

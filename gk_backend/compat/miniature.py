@@ -49,6 +49,14 @@ def typical(number: Any) -> Any:
     return number.node.pytype(unknown.subs(values))
 
 
+def typical_shape(tensor: torch.Tensor) -> tuple[int, ...]:
+    return tuple(map(typical, tensor.shape))
+
+
+def typical_strides(tensor: torch.Tensor) -> tuple[int, ...]:
+    return tuple(map(typical, tensor.stride()))
+
+
 def axes_outward(tensor: torch.Tensor) -> list[int]:
     """From the least stride to the greatest."""
     return sorted(range(tensor.ndim), key=lambda at: (typical(tensor.stride(at)), typical(tensor.size(at)), -at))
@@ -78,7 +86,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 def _strides_and_lengths(tensor: torch.Tensor) -> list[tuple[int, int]]:
-    return [(typical(stride), typical(size)) for stride, size in zip(tensor.stride(), tensor.shape, strict=True)]
+    return [*zip(typical_strides(tensor), typical_shape(tensor), strict=True)]
 
 
 def is_like_channels_last(shape: Sequence[Any], strides: Sequence[Any]) -> bool:
@@ -171,7 +179,7 @@ def _as_it_is(value: Any) -> Any:
     if isinstance(value, (list, tuple)):
         return tuple(map(_as_it_is, value))
     if isinstance(value, torch.Tensor):
-        return Layout(_as_it_is(value.shape), _as_it_is(value.stride()), value.dtype, value.device)
+        return Layout(typical_shape(value), typical_strides(value), value.dtype, value.device)
     return typical(value)
 
 
@@ -200,11 +208,12 @@ def _layout(tensor: torch.Tensor, device: torch.device, short: Mapping[int, int]
 def _outcome(op: Any, arguments: tuple[tuple[str, Any], ...], _types: Any) -> list[Layout | None] | str:
     """`_types` tell 1 from 1.0 and True."""
     divides = torch.Tag.pointwise in op.tags or "div" in op.name()
+    masks = (torch.bool, torch.uint8) if op is torch.ops.aten.index.Tensor else ()
 
     def real(value: Any) -> Any:
-        if isinstance(value, Layout):  # 0 is a valid index, and 1 a valid divisor
+        if isinstance(value, Layout):  # 0 is a valid index, 1 is a valid divisor, and a mask must have hits
             span = 1 + sum(stride * size for size, stride in zip(value.shape, value.strides, strict=True))
-            memory = torch.full((span,), divides, dtype=value.dtype).to(value.device)
+            memory = torch.full((span,), divides or value.dtype in masks, dtype=value.dtype).to(value.device)
             return memory.as_strided(value.shape, value.strides)
         return list(map(real, value)) if isinstance(value, tuple) else value
 

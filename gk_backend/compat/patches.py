@@ -49,7 +49,7 @@ RESIZE_STEP = Patch(TRACING, f"{_FORMULAS}:_compute_scale", "in_size, out_size, 
 RESIZE_SOURCE = Patch(TRACING, f"{_FORMULAS}:_compute_source_index", "scale, dst_index, align_corners")
 
 # `restart.py`
-RESTART = Feature("a function runs in eager if it depends on strides that Dynamo has wrong")
+RESTART = Feature("a function runs in eager if it has strides that Dynamo has wrong")
 TRACE_ATTEMPT = Function(RESTART, "torch._dynamo.convert_frame:transform_code_object", "code, transformations*")
 #: The only kind of restart that Dynamo takes from a backend.
 RESTART_SIGNAL = Patch(RESTART, "torch._dynamo.exc:TensorifyScalarRestartAnalysis", "args, restart_reason")

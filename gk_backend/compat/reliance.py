@@ -2,6 +2,9 @@
 
 Our corrections come after Dynamo, which has folded the strides that the program read, and has checked control flow
 against layouts of its own. And in a few cases, eager's strides are not known until the program runs.
+
+Nothing shows which strides a trace has read, and no scan of the code could: a method may come by a computed name, or
+as a value. So any stride that is not eager's counts.
 """
 
 from __future__ import annotations
@@ -19,24 +22,31 @@ import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.exc import UncapturedHigherOrderOpError
+from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
-from gk_backend.compat import operators, program_code, traced
+from gk_backend.compat import operators, traced
 from gk_backend.compat.eager_strides import as_in_eager, long_axes, noting_doubts
-from gk_backend.compat.miniature import is_like_channels_last, is_row_major, tensors_in, typical
-from gk_backend.compat.restart import READING_STRIDES
+from gk_backend.compat.miniature import (
+    is_like_channels_last,
+    is_row_major,
+    tensors_in,
+    typical,
+    typical_shape,
+    typical_strides,
+)
 from gk_backend.compat.retrace import without_modes
 
 _CONTROL_FLOW = {f"higher_order.{name}" for name in ("cond", "switch", "while_loop", "scan", "associative_scan")}
-_ADDRESSES_MEMORY = re.compile(r"as_strided\w*|set_?|resize(_as)?_?")
 #: How PyTorch's checks of two branches, and of a loop's carried values, refuse their layouts.
 _REFUSALS = re.compile(
     r"The sorted order of strides of the two branches|It seems one of cond's output stride"
     r"|Expected \S+ and \S+ to have same metadata but found:[\s\S]*stride"
 )
 _ROLLS_BY_DATA = "The strides of its `roll` depend on data."
+_NOT_KNOWN = "It has a result whose strides are not known until it runs."
 PATHS_DIFFER = "It has control flow, whose paths give a result different strides."
 
 
@@ -56,39 +66,38 @@ class Reliance:
     may_be_refused: bool = False
     #: Why the graph must run in eager, if it must.
     obstacle: str | None = None
-    #: Whether even that is not enough, since Dynamo has folded a stride that is not known.
+    #: Whether even that is not enough, since Dynamo may have folded a stride that is not known.
     has_misread: bool = False
 
 
 def reads_strides() -> bool:
-    """Of the frame that Dynamo is compiling."""
-    return program_code.may_ask_a_result(READING_STRIDES)
+    """Whether the graph may come from Python that has. It may whenever Dynamo is in the middle of compiling a frame."""
+    return bool(TracingContext.get_traced_code())
 
 
 def reliance_of(module: fx.GraphModule, may_read_strides: bool) -> Reliance:
-    """For a graph with Dynamo's own strides. Nothing shows which of them the program has read."""
-    if Strides.OTHER in _compared(_leading_to(module, _is_control_flow)):
-        return Reliance(needs_eager_strides=True, may_be_refused=True)
-    if may_read_strides:
-        calls = _leading_to(module, lambda _: True)
-        is_doubtful = any(map(_rolls_by_data, calls)) or bool(_compared(calls) - {Strides.SAME})
-        return Reliance(needs_eager_strides=is_doubtful)
-    addressed = _compared(_leading_to(module, _addresses_memory))
-    rolled = _compared(_leading_to(module, _may_be_a_whole_turn))
-    if Strides.OTHER in addressed | rolled:  # which may hide an obstacle further on
-        return Reliance(needs_eager_strides=True)
-    return Reliance(obstacle=_obstacle(module, addressed))
+    """For a graph with Dynamo's own strides."""
+    calls = _calls_in(module)
+    strides, rolls_by_data = _compared(calls), any(map(_rolls_by_data, calls))
+    misjudged = {call for call in strides if strides[call] is Strides.OTHER}
+    if may_read_strides and (misjudged or rolls_by_data):
+        may_be_refused = not misjudged.isdisjoint(_leading_to(module, _is_control_flow))
+        return Reliance(needs_eager_strides=True, may_be_refused=may_be_refused)
+    if Strides.UNKNOWN in strides.values():
+        return Reliance(obstacle=_NOT_KNOWN, has_misread=may_read_strides)
+    return Reliance(obstacle=_ROLLS_BY_DATA if rolls_by_data else None)
 
 
 def remaining_reliance_of(module: fx.GraphModule, read: Sequence[torch.Tensor]) -> Reliance:
     """For a graph with eager's strides, as far as they are known. The program has read those of `read`."""
+    calls = _calls_in(module)
+    if Strides.UNKNOWN in _compared(calls).values():
+        return Reliance(obstacle=_NOT_KNOWN, has_misread=True)
+    if not any(map(_rolls_by_data, calls)):
+        return Reliance()
     identities = {*map(id, read)}
-    calls = _leading_to(module, lambda node: id(traced.value(node)) in identities)
-    if any(map(_rolls_by_data, calls)):
-        return Reliance(obstacle=_ROLLS_BY_DATA, has_misread=True)
-    if Strides.UNKNOWN in _compared(calls):
-        return Reliance(obstacle="It reads strides that are not known until it runs.", has_misread=True)
-    return Reliance(obstacle=_obstacle(module, _compared(_leading_to(module, _addresses_memory))))
+    sources = _leading_to(module, lambda node: id(traced.value(node)) in identities)
+    return Reliance(obstacle=_ROLLS_BY_DATA, has_misread=any(map(_rolls_by_data, sources)))
 
 
 def obstacle_behind(error: Exception) -> str | None:
@@ -97,20 +106,11 @@ def obstacle_behind(error: Exception) -> str | None:
     return "It has control flow, whose paths give a gradient different strides." if is_refusal else None
 
 
-def _obstacle(module: fx.GraphModule, addressed: set[Strides]) -> str | None:
-    if any(map(_rolls_by_data, _nodes_in(module))):
-        return _ROLLS_BY_DATA
-    if Strides.UNKNOWN in addressed:
-        return "It addresses the memory of a tensor whose strides are not known, as `as_strided` does."
-    return None
-
-
 def _leading_to(module: fx.GraphModule, is_wanted: Callable[[fx.Node], bool]) -> list[fx.Node]:
-    """The wanted calls, and those that they depend on. A higher-order op and its bodies count as one."""
+    """The wanted nodes, and those that they depend on. A higher-order op and its bodies count as one."""
     parts = {node: [node, *_inside(module, node)] for node in module.graph.nodes}
     wanted = [node for node in parts if any(map(is_wanted, parts[node]))]
-    found = _ancestors(wanted, lambda _: True)
-    return [part for node in parts if node in found for part in parts[node] if part.op.startswith("call")]
+    return [part for node in traced.ancestors(wanted) for part in parts[node]]
 
 
 def _inside(module: fx.GraphModule, call: fx.Node) -> list[fx.Node]:
@@ -122,22 +122,12 @@ def _nodes_in(module: fx.GraphModule) -> list[fx.Node]:
     return [node for graph in operators.graphs_in(module) for node in graph.nodes]
 
 
-def _ancestors(nodes: Sequence[fx.Node], is_followed: Callable[[fx.Node], bool]) -> set[fx.Node]:
-    """With the nodes themselves."""
-    found, waiting = {*nodes}, [*nodes]
-    while waiting:
-        operands = {*filter(is_followed, waiting.pop().all_input_nodes)} - found
-        found |= operands
-        waiting += operands
-    return found
+def _calls_in(module: fx.GraphModule) -> list[fx.Node]:
+    return [node for node in _nodes_in(module) if node.op.startswith("call")]
 
 
 def _is_control_flow(node: fx.Node) -> bool:
     return operators.operator_name(node.target) in _CONTROL_FLOW
-
-
-def _addresses_memory(node: fx.Node) -> bool:
-    return node.op.startswith("call") and bool(_ADDRESSES_MEMORY.fullmatch(_name(node)))
 
 
 def _name(call: fx.Node) -> str:
@@ -149,7 +139,7 @@ def _rolls_by_data(call: fx.Node) -> bool:
     if not _may_be_a_whole_turn(call):
         return False
     (rolled,) = traced.tensors(call.all_input_nodes[:1])
-    return rolled.is_cpu and is_like_channels_last(_shape(rolled), _strides(rolled))
+    return rolled.is_cpu and _is_channels_last(rolled)
 
 
 def _may_be_a_whole_turn(call: fx.Node) -> bool:
@@ -159,39 +149,48 @@ def _may_be_a_whole_turn(call: fx.Node) -> bool:
     if not (rolled := traced.tensors(call.all_input_nodes[:1])):
         return False
     shifts = [traced.value(node) for node in call.all_input_nodes[1:]]
-    numbers = _ancestors(call.all_input_nodes[1:], lambda node: not traced.tensors([node]))
+    numbers = traced.ancestors(call.all_input_nodes[1:], lambda node: not traced.tensors([node]))
     has_item = any(node.target == "item" for node in numbers)  # Dynamo alone knows the `item()` of an input
     return has_item or any(map(torch.is_tensor, shifts)) or has_free_unbacked_symbols([*shifts, *rolled[0].shape])
 
 
-def _compared(calls: list[fx.Node]) -> set[Strides]:
+def _compared(calls: list[fx.Node]) -> dict[fx.Node, Strides]:
     """Each call is made again by itself, under our corrections. The first to differ has the operands of eager."""
-    # Layers repeat.
-    cases = {repr((x.target, fx.map_arg((x.args, x.kwargs, x), _described))): x for x in calls if _lays_out_a_result(x)}
+    cases = {x: repr((x.target, fx.map_arg((x.args, x.kwargs, x), _described))) for x in calls if _may_be_misjudged(x)}
     if not cases:
-        return set()
+        return {}
+    examples = {case: call for call, case in cases.items()}  # layers repeat
     mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
     with without_modes(), as_in_eager(), mode, enable_python_dispatcher(), torch.no_grad():
-        return {*map(_compare, cases.values())}
+        found = {case: _compare(call) for case, call in examples.items()}
+    return {call: found[case] for call, case in cases.items()}
 
 
-def _lays_out_a_result(call: fx.Node) -> bool:
+def _may_be_misjudged(call: fx.Node) -> bool:
     """A view, or a write, follows from its operand. The calls inside a higher-order op are compared instead of it."""
-    if (operators.operator_name(call.target) or "").startswith("higher_order.") or traced.aliased(call):
+    results = [*filter(_has_strides, traced.tensors([call]))]
+    operands = filter(_has_strides, traced.tensors(call.all_input_nodes))
+    if all(each.ndim < 2 for each in results) or all(map(is_row_major, (*results, *operands))):
         return False
-    return any(each.layout == torch.strided and not each.is_nested and each.ndim > 1 for each in traced.tensors([call]))
+    return not ((operators.operator_name(call.target) or "").startswith("higher_order.") or traced.aliased(call))
+
+
+def _has_strides(value: Any) -> bool:
+    return torch.is_tensor(value) and value.layout == torch.strided and not value.is_nested
 
 
 def _compare(call: fx.Node) -> Strides:
     operands, results = traced.tensors(call.all_input_nodes), traced.tensors([call])
     with noting_doubts() as doubts:
         again = _called_again(call) if all(type(each) is FakeTensor for each in (*operands, *results)) else None
-    if again is None:
-        strided = (each for each in (*operands, *results) if each.layout == torch.strided and not each.is_nested)
-        return Strides.SAME if all(map(is_row_major, strided)) else Strides.OTHER
-    if any(_arrangement(old) != _arrangement(new) for old, new in zip(results, again, strict=False)):
+    if again is None or any(_arrangement(old) != _arrangement(new) for old, new in zip(results, again, strict=False)):
         return Strides.OTHER
-    return Strides.UNKNOWN if doubts else Strides.SAME
+    return Strides.UNKNOWN if doubts and any(map(_will_have_memory, results)) else Strides.SAME
+
+
+def _will_have_memory(tensor: torch.Tensor) -> bool:
+    """A GPU may only be planned for."""
+    return torch.cuda.is_available() if tensor.is_cuda else not tensor.is_meta
 
 
 def _called_again(call: Any) -> list[torch.Tensor] | None:
@@ -211,23 +210,18 @@ def _stand_in(operand: Any, is_widened: bool) -> Any:
     if not torch.is_tensor(value):
         return typical(value)
     dtype = torch.float32 if is_widened and value.is_floating_point() else value.dtype
-    return torch.empty_strided(_shape(value), _strides(value), dtype=dtype, device=value.device)
+    return torch.empty_strided(typical_shape(value), typical_strides(value), dtype=dtype, device=value.device)
 
 
 def _described(node: fx.Node) -> Any:
     values = tree_leaves(traced.value(node))
-    dense = (each for each in values if torch.is_tensor(each) and each.layout == torch.strided and not each.is_nested)
-    return [(each.shape, each.stride(), each.dtype, each.device) for each in dense] or values
+    return [(each.shape, each.stride(), each.dtype, each.device) for each in filter(_has_strides, values)] or values
 
 
 def _arrangement(tensor: torch.Tensor) -> tuple[list[int], bool]:
     """An axis of length 1 addresses nothing, but its stride can decide the layout of the next op's result."""
-    return long_axes(tensor), is_like_channels_last(_shape(tensor), _strides(tensor))
+    return long_axes(tensor), _is_channels_last(tensor)
 
 
-def _shape(tensor: torch.Tensor) -> list[int]:
-    return [*map(typical, tensor.shape)]
-
-
-def _strides(tensor: torch.Tensor) -> list[int]:
-    return [*map(typical, tensor.stride())]
+def _is_channels_last(tensor: torch.Tensor) -> bool:
+    return is_like_channels_last(typical_shape(tensor), typical_strides(tensor))

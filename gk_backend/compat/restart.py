@@ -19,8 +19,8 @@ from gk_backend.compat import patches, traced
 from gk_backend.compat.eager_strides import as_in_eager
 from gk_backend.compat.patch_kinds import Misfit
 
-#: The methods whose answers Dynamo folds.
-READING_STRIDES = frozenset({"stride", "is_contiguous", "dim_order"})
+#: The methods whose answers Dynamo folds. That of `contiguous` is whether it returns the tensor itself.
+_READING_STRIDES = frozenset({"stride", "is_contiguous", "dim_order", "storage_offset", "contiguous"})
 
 
 @dataclass
@@ -120,7 +120,7 @@ _restarts: ContextVar[_Restarts | None] = ContextVar("the restarts of the frame 
 @contextmanager
 def _noting_reads(read: list[torch.Tensor]) -> Iterator[None]:
     def note(call: Callable[..., Any], tensor: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-        if name in READING_STRIDES:
+        if name in _READING_STRIDES:
             read.extend(traced.tensors([tensor.as_proxy().node]))
         return call(tensor, tx, name, *args, **kwargs)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -42,6 +42,18 @@ def storages_of(*nodes: Any) -> set[torch.UntypedStorage]:
 
 def results(graph: fx.Graph) -> list[fx.Node]:
     return graph.output_node().all_input_nodes
+
+
+def ancestors(nodes: Iterable[Any], is_followed: Callable[[fx.Node], bool] = lambda _: True) -> set[fx.Node]:
+    """With the nodes themselves. The search ends before any that is not followed."""
+    found: set[fx.Node] = set()
+    pending = [node for node in nodes if isinstance(node, fx.Node)]
+    while pending:
+        node = pending.pop()
+        if node not in found and is_followed(node):
+            found.add(node)
+            pending += node.all_input_nodes
+    return found
 
 
 def aliased(node: fx.Node) -> fx.Node | None:

@@ -1,5 +1,6 @@
 """Programs that depend on strides which Dynamo has wrong, or which are not known until they run."""
 
+import operator
 from unittest.mock import patch
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import gk_backend
-from gk_backend.compat import miniature, program_code, restart
+from gk_backend.compat import miniature, reliance, restart
 from gk_backend.pipeline import driver
 from support import assert_same, check, compile_strictly, launches, our_warnings
 
@@ -57,6 +58,30 @@ def test_a_program_reads_eagers_strides_and_is_compiled(op, dynamic):
     assert launches(check(program, image(), dynamic=dynamic))
 
 
+NAME = "ide"
+INDIRECT_READS = {
+    "getattr": lambda y: getattr(y, "str" + NAME)(1),
+    "methodcaller": lambda y: operator.methodcaller("str" + NAME, 1)(y),
+    "attrgetter": lambda y: operator.attrgetter("str" + NAME)(y)(1),
+    "__getattribute__": lambda y: y.__getattribute__("str" + NAME)(1),
+    "unbound method": lambda y, method=torch.Tensor.stride: method(y, 1),
+    "bound method": lambda y: (lambda method: method())(getattr(y, "IS_CONTIGUOUS".lower())),
+    "in torch's own code": torch._prims_common.is_contiguous,
+    "ATen op": lambda y: torch.ops.aten.sym_stride(y, 1),
+    "offset of a view": lambda y: y[:, 1].storage_offset(),
+    "identity": lambda y: y.contiguous() is y,
+}
+
+
+@pytest.mark.parametrize("read", INDIRECT_READS.values(), ids=INDIRECT_READS)
+def test_a_stride_is_read_without_being_named(read):
+    def program(x):
+        return x * read(2**x)
+
+    x = image()
+    assert_same(compile_strictly(program, fullgraph=False)(x), program(x))
+
+
 def test_gradients_after_a_stride_was_read():
     check(lambda x: in_memory_order(y := 2**x) * y.stride(1), image(), grad=True)
 
@@ -93,11 +118,16 @@ def test_dynamo_traces_once_where_its_strides_are_right():
         assert launches(check(program, image()))
 
 
+def test_no_call_is_made_again_if_all_are_row_major():
+    with patch.object(reliance, "_compare", side_effect=AssertionError):
+        assert_compiled(lambda x: (y := 2**x) * y.stride(1), image().contiguous())
+
+
 def test_explain_sees_the_graph_of_the_second_trace():
     assert len(gk_backend.explain(lambda x: (y := 2**x) * y.stride(1), image()).graphs) == 1
 
 
-def test_the_code_is_scanned_once_however_many_pieces_there_are():
+def test_strides_are_compared_once_however_many_pieces_there_are():
     class Clipped(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
@@ -107,9 +137,9 @@ def test_the_code_is_scanned_once_however_many_pieces_there_are():
         def backward(ctx, seed):
             return seed.clamp(-1, 1)
 
-    with patch.object(program_code, "may_ask_a_result", wraps=program_code.may_ask_a_result) as scanned:
+    with patch.object(reliance, "_compared", wraps=reliance._compared) as compared:
         report = check(lambda x: Clipped.apply(x.sin()).cos(), torch.randn(4), grad=True)
-    assert len(report.graphs) > 2 and scanned.call_count == 1
+    assert len(report.graphs) > 2 and compared.call_count == 1
 
 
 def branches(x):
@@ -142,8 +172,7 @@ def test_a_cond_does_not_depend_on_the_strides_of_other_tensors():
     def program(x, vector):
         return F.group_norm(x, 2), torch.cond(vector.sum() > 0, torch.sin, torch.cos, (vector,))
 
-    with traced_once():
-        assert_compiled(program, image(), torch.randn(5))
+    assert_compiled(program, image(), torch.randn(5))
 
 
 def test_a_conversion_is_judged_with_its_own_dtypes():
@@ -154,10 +183,11 @@ def test_a_conversion_is_judged_with_its_own_dtypes():
         assert_compiled(program, torch.randn(4, 8).bfloat16())
 
 
-def test_a_stride_is_read_from_a_cond():
+@pytest.mark.parametrize("read", [lambda y: y.stride(1), INDIRECT_READS["getattr"]], ids=["named", "getattr"])
+def test_a_stride_is_read_from_a_cond(read):
     def program(x):
         y, flat = branches(x)
-        return flat * y.stride(1)
+        return flat * read(y)
 
     assert_right_in_eager(program, "control flow", [image().abs()], [-image().abs()])
 
@@ -198,11 +228,54 @@ def test_a_shift_that_depends_on_data():
     assert_right_in_eager(program, "`roll`", *([image(), torch.tensor(shift)] for shift in (1, 4)))
 
 
-def test_memory_is_addressed_after_an_op_whose_strides_eager_cannot_be_asked_for():
+@pytest.mark.parametrize("hits", [1, 2, 5])
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_the_strides_of_a_permuted_tensor_under_a_mask_are_learnt(hits):
     def program(x, mask):
-        return x[:, mask].as_strided((8,), (1,)) * 1
+        y = x[:, :, mask] * 2
+        torch._dynamo.graph_break()
+        return in_memory_order(y)
 
-    assert_right_in_eager(program, "as_strided", [image(), torch.tensor([True, False, True, True])])
+    x = torch.randn(10).as_strided((1, 1, 5, 2), (1, 10, 1, 5))
+    assert_compiled(program, x, torch.arange(5) < hits, fullgraph=False)
+
+
+def large_windows():
+    """A roll by half of the last axis is channels-last. It would not be if there were gaps instead of overlaps."""
+    return torch.randn(1 << 21).as_strided((30_000, 4, 3, 4), (60, 1, 8, 4))
+
+
+def after_a_graph_break(y):
+    torch._dynamo.graph_break()
+    return in_memory_order(y)
+
+
+def after_a_write_to_a_copy(y):
+    y.contiguous().zero_()
+    return y.amax()
+
+
+@pytest.mark.parametrize(
+    "use",
+    [in_memory_order, after_a_graph_break, after_a_write_to_a_copy, INDIRECT_READS["getattr"], lambda y: y],
+    ids=["addressed", "graph break", "write", "read", "returned"],
+)
+def test_a_result_whose_strides_eager_cannot_be_asked_for(use):
+    def program(x):
+        return use(x.roll(2, 3))
+
+    x = large_windows()
+    with our_warnings() as warned:
+        assert_same(compile_strictly(program, fullgraph=False)(x), program(x))
+    assert ["not known" in message for message in warned()] == [True]
+
+
+def test_what_is_called_beside_unknown_strides_is_still_compiled():
+    def tail(y):
+        return y[0].sin() + 1
+
+    with our_warnings():
+        assert launches(check(lambda x: tail(x.roll(2, 3)), large_windows(), fullgraph=False))
 
 
 @pytest.mark.parametrize("error", [gk_backend.CompileError, RuntimeError])
@@ -228,19 +301,11 @@ def test_a_shift_that_depends_on_a_size_beside_an_item():
     assert_compiled(program, image(), torch.tensor(2.0), dynamic=True)
 
 
-def test_unknown_strides_beside_those_that_are_read_and_addressed():
+def test_a_stride_is_read_under_a_mask():
     def program(x, mask):
-        y = x * 2
-        return x[:, mask].sum() + y.as_strided((2, 2), (y.stride(2), 1))
+        return x * x[:, :, mask].stride(3)
 
     assert_compiled(program, image(), torch.tensor([True, False, True, True]))
-
-
-def test_an_unknown_stride_is_read():
-    def program(x, mask):
-        return x * x[:, mask].stride(3)
-
-    assert_right_in_eager(program, "not known", [image(), torch.tensor([True, False, True, True])])
 
 
 def reads_a_stride_of_a_roll(x, shift):
@@ -305,12 +370,16 @@ def test_the_layout_for_large_windows_is_learnt_from_small_ones():
     assert 0 < elements < 100 and not warned
 
 
+def test_the_frames_of_a_long_signal_are_compiled():
+    assert_compiled(lambda x: F.layer_norm(x.unfold(0, 16, 2), (16,)), torch.randn(300_000), rtol=1e-4, atol=1e-4)
+
+
 def test_a_large_call_is_not_made_while_compiling():
     def program(x):
         return in_memory_order(x.roll(1, 2))
 
     elements, warned = largest_real_call(program, torch.randn(1 << 21).as_strided((30_000, 4, 3, 5), (60, 1, 8, 4)))
-    assert elements < 100 and ["as_strided" in message for message in warned] == [True]
+    assert elements < 100 and ["not known" in message for message in warned] == [True]
 
 
 def test_a_lack_of_memory_is_not_taken_for_an_ops_answer():
