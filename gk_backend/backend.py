@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import fx
 
+from gk_backend.base.decisions import Decision
 from gk_backend.base.errors import warn_once
 from gk_backend.base.options import Options
 from gk_backend.compat import ambient, aot, operators, patches, reliance, restart
@@ -27,11 +28,12 @@ from gk_backend.gradients.summary import summarise
 from gk_backend.pipeline import progress
 from gk_backend.pipeline.cache_key import cache_key
 from gk_backend.pipeline.cuts import must_be_cut, uses_streams
-from gk_backend.pipeline.driver import compile_fx
+from gk_backend.pipeline.driver import compile_fx, excuse
 from gk_backend.pipeline.inputs import Inputs
 from gk_backend.pipeline.pieces import as_dynamo_gave_it, compiled_in_pieces
 from gk_backend.pipeline.trace import publish_uncompiled
 from gk_backend.pipeline.tuning import Finish
+from gk_backend.products.rewrite import rewrite_products
 from gk_backend.runtime import cache
 
 #: Compiles a Dynamo graph that needs no cut.
@@ -120,9 +122,8 @@ def _announce(module: fx.GraphModule, reason: str | Misfit) -> None:
 def _cached(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
     warn_of_costly_calls(module)
     backend = Backend(module, inputs, options)
-    key = backend.cache_key()
     with progress.showing("tracing"):
-        return aot.trace(module, inputs, backend, None if key is None else (cache, key))
+        return backend.trace(inputs, backend.cache_key())
 
 
 class Backend:
@@ -140,6 +141,15 @@ class Backend:
         self._devices = {value.device for value in inputs if isinstance(value, torch.Tensor)}
         self._compile = partial(compile_fx, build=build, finish=finish)
         self.decompositions: Mapping[Any, Any] = decompositions(options.disables)
+        self._decided: Sequence[Decision] = ()
+
+    def trace(self, inputs: Sequence[Any], key: str | None = None, backward_now: bool = False) -> Callable[..., Any]:
+        """The module's products are rewritten first, so that every order of derivative sees the same program."""
+        try:
+            self._decided = rewrite_products(self._module, self._options)
+        except Exception as error:
+            excuse(error, self._options, "keeps its matrix products as they were written")
+        return aot.trace(self._module, inputs, self, None if key is None else (cache, key), backward_now)
 
     def cache_key(self) -> str | None:
         return cache_key(self._options, self._devices, self._inputs.declared)
@@ -152,7 +162,8 @@ class Backend:
             graph.recompile()
         if kind != "backward":
             leave_refused_to_library(graph.graph)
-        return self._compile(graph, kind, self._options, self._inputs)
+        decided = () if kind == "backward" else self._decided
+        return self._compile(graph, kind, self._options, self._inputs, decided=decided)
 
     def summarise(self, forward: fx.GraphModule, calling: Calling) -> Any:
         return summarise(self._module, forward, calling)
@@ -184,5 +195,5 @@ def parse_options(given: Mapping[str, Any] | None) -> Options:
 def plan_only(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
     """Take forward and backward through the pipeline for its listeners' sake, and build nothing. Runs in eager."""
     with progress.showing("tracing"):
-        aot.trace(module, inputs, Backend(module, inputs, options, build=False), backward_now=True)
+        Backend(module, inputs, options, build=False).trace(inputs, backward_now=True)
     return module.forward

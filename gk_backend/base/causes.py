@@ -85,6 +85,14 @@ class Library(Cause):
 class Hazard(Cause):
     """Why a rewrite would be wrong or impossible, whatever it might gain."""
 
+    # Moving a matrix product
+    WRITE_BETWEEN = "the program may write to a tensor on the way", "Use out-of-place ops around the product."
+    STATE_BETWEEN = "grad mode or autocast changes on the way, or code runs there that the compiler does not see"
+    GRADIENT_IS_SEEN = (
+        "the program may ask for the gradient of a value that it would skip",
+        "Neither return that value nor give it a hook.",
+    )
+    OTHER_RESULTS = "they reach different results, so one may get a gradient without the other"
     # Merging two kernels
     DEVICES = "they run on different devices", _ONE_DEVICE
     SCAN = "a running sum takes a kernel of its own"
@@ -137,6 +145,7 @@ class Hazard(Cause):
 class Drawback(Cause):
     """Why a rewrite that may be legal is not worth making."""
 
+    NO_LESS_WORK = "the product is estimated to be no slower as it is"
     TOO_LARGE = "one kernel would have too many ops or operands"
     HOLDS_TOO_MUCH = "one thread or program would have to hold too many results of a reduction"
     WRITE_NOT_IN_PLACE = "an input could then not be written in place, since its old value would be broadcast"
@@ -158,6 +167,11 @@ class Motive(Cause):
     """Why a rewrite was made, or a strategy chosen."""
 
     # Matrix products
+    PART_GAINS = "a part of the concat can then be multiplied before it is gathered"
+    FEWER_ROWS = "the table has fewer rows than are gathered from it"
+    FEWER_SUMS = "the sums have fewer rows than their terms"
+    ONE_READ = "one product reads the table once, and sums its gradient"
+    CHEAPEST_ORDER = "its contracted axes are tiny, and this order is the cheapest"
     TINY_MATRICES = "its matrices are tiny, or vectors"
     MANY_ROWS = "many rows meet one small matrix"
     STAYS_IN_CACHE = "what they pass on then stays in the cache"

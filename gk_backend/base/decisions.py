@@ -12,6 +12,11 @@ from gk_backend.base.words import Word
 
 
 class Rule(Word):
+    SPLIT_PRODUCTS = "split_products"
+    HOIST_PRODUCTS = "hoist_products"
+    SINK_PRODUCTS = "sink_products"
+    MERGE_PRODUCTS = "merge_products"
+    ORDER_CONTRACTIONS = "order_contractions"
     PLACE_PRODUCTS = "place_products"
     CHECK_INDICES = "check_indices"
     ABSORB_UPDATES = "absorb_updates"
@@ -36,6 +41,8 @@ class Rule(Word):
 
 
 class Verdict(Word):
+    REWRITTEN = "rewritten"
+    AS_WRITTEN = "as written"
     LIBRARY = "a library call"
     ARITHMETIC = "plain arithmetic"
     IN_TILES = "in tiles"

@@ -9,6 +9,11 @@ from typing import Any
 
 #: The passes that `disable_passes` may name.
 OPTIONAL_PASSES = (
+    "split_products",
+    "hoist_products",
+    "sink_products",
+    "merge_products",
+    "order_contractions",
     "place_products",
     "absorb_updates",
     "compact_updates",

@@ -83,7 +83,7 @@ class _Stopwatch:
         return compile_module(module, inputs, self._options, self._traced)
 
     def _traced(self, module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
-        return aot.trace(module, inputs, Backend(module, inputs, options, finish=self._timed))
+        return Backend(module, inputs, options, finish=self._timed).trace(inputs)
 
     def _timed(self, graph: CompiledGraph) -> aot.Boxed:
         watched = graph.watched(partial(self._span, len(self._programs)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
@@ -44,15 +44,19 @@ def compile_fx(
     inputs: Inputs | None = None,
     build: bool = True,
     finish: Finish | None = None,
+    decided: Sequence[Decision] = (),
 ) -> Boxed:
-    """Without `strict`, an ATen graph that cannot even be turned into library calls runs as it is."""
+    """Without `strict`, an ATen graph that cannot even be turned into library calls runs as it is.
+
+    `decided` is what was decided before the graph was traced.
+    """
     inputs, replay = inputs or Inputs(), None
     imported = cache(lambda options: import_graph(module, kind, Context(options)))
     try:
         if is_too_large(module):
             raise CompileError(f"It has more than {MOST_OPS} ops. Compile its repeated blocks instead of the whole.")
         static, declared = inputs.of(module, kind)
-        context = Context(options, declared=declared)
+        context = Context(options, declared=declared, decisions=list(decided))
         compiled = compile_program(lambda context: imported(context.options), kind, context, build)
         replay = Replay(kind, static) if options.replays and _will_replay(compiled.program, kind, inputs) else None
         finish = replay or finish or _as_it_is

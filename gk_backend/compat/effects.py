@@ -1,0 +1,87 @@
+"""What a call in Dynamo's graph may do besides giving its result. Unlike an ATen graph, that one is not functional."""
+
+from __future__ import annotations
+
+import operator
+import re
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor
+
+from gk_backend.compat import traced
+
+_IN_PLACE_OPERATORS = "add|sub|mul|truediv|floordiv|mod|pow|matmul|and|or|xor|lshift|rshift|concat"
+_WRITES_FIRST = re.compile(rf".*[^_]_|(__)?(setitem|i({_IN_PLACE_OPERATORS}))(__)?")
+#: These write to running statistics, or renormalise a table, and their names do not say so.
+_WRITES_OTHERS = re.compile(r"(batch|instance)_norm|embedding_bag|rrelu|fused|_amp_|_foreach_\w+_$|_set_")
+_CHANGES_METADATA = re.compile(r"(t|transpose|swap\w+|(un)?squeeze|resize\w*|as_strided|set|detach)_|_?set_?data")
+_ASSERTS = re.compile(r"_assert\w*|_check\w*|sym_constrain_range\w*")
+_SEES_GRADIENTS = re.compile(r"grad|backward|retain_grad|\w*hook")
+_TRANSFORMS = re.compile(r"functorch\.(?!autograd_function)|_dual")
+#: Where PyTorch defines its functions on tensors and on sizes.
+_PLAIN_MODULES = re.compile(
+    r"_?operator|math|builtins|einops.*|torch(\.(functional|_tensor|nn\.functional|_C\._(nn|linalg|special|fft)))?"
+)
+
+
+def name_of(node: fx.Node) -> str:
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+
+
+def _module_of(node: fx.Node) -> str:
+    return getattr(node.target, "__module__", None) or ""
+
+
+def is_transform(node: fx.Node) -> bool:
+    """Whether it belongs to `torch.func` or to forward-mode differentiation."""
+    return node.op == "call_function" and bool(_TRANSFORMS.search(f"{_module_of(node)}.{name_of(node)}"))
+
+
+def is_ordinary(value: Any) -> bool:
+    """Whether a traced value is a dense tensor of no subclass, which no transform has wrapped."""
+    is_fake = type(value) is FakeTensor and not torch._C._functorch.is_functorch_wrapped_tensor(value)
+    return is_fake and traced.is_plain(value) and not value.is_nested
+
+
+def is_opaque(node: fx.Node) -> bool:
+    """Whether it may do anything: run code that we do not see, set state such as autocast's, or watch a gradient."""
+    name = name_of(node)
+    if not node.op.startswith("call_") or _ASSERTS.fullmatch(name):
+        return False
+    if node.op == "call_module" or _SEES_GRADIENTS.fullmatch(name):
+        return True
+    if node.op == "call_method":
+        return not traced.tensors(node.args[:1])
+    if isinstance(node.target, (OpOverload, OpOverloadPacket)):
+        return not str(node.target).startswith(("aten.", "prims."))
+    is_for_its_effect = traced.value(node) is None and not node.users and node.target is not operator.setitem
+    return not _PLAIN_MODULES.fullmatch(_module_of(node)) or is_for_its_effect
+
+
+def written_by(node: fx.Node) -> list[fx.Node]:
+    """The operands that a call which is not opaque may write to."""
+    if not node.op.startswith("call_"):
+        return []
+    name, operands = name_of(node), node.all_input_nodes
+    renormalises = name == "embedding" and (node.args[3:4] or (node.kwargs.get("max_norm"),)) != (None,)
+    is_aten = isinstance(node.target, (OpOverload, OpOverloadPacket))
+    if renormalises or node.kwargs.get("out") is not None or (is_aten and _may_write(node.target)):
+        return operands
+    if _WRITES_OTHERS.search(name):
+        return operands
+    has_a_flag = any(each is True for each in (*node.args, node.kwargs.get("inplace")))
+    if _WRITES_FIRST.fullmatch(name) or (has_a_flag and traced.aliased(node) is not None):
+        return operands[:1] if node.args and isinstance(node.args[0], fx.Node) else operands
+    return []
+
+
+def _may_write(op: Any) -> bool:
+    return isinstance(op, OpOverloadPacket) or op._schema.is_mutable
+
+
+def changes_metadata(node: fx.Node) -> bool:
+    """A traced value has the shape that it had last, and so misleads about the calls before this one."""
+    return node.op.startswith("call_") and bool(_CHANGES_METADATA.fullmatch(name_of(node)))

@@ -1,0 +1,1 @@
+"""Rewrites of matrix products that do less arithmetic, on the graph that Dynamo gives."""

@@ -1,0 +1,55 @@
+"""When a rewrite would be wrong: it reads its operands later than the program did, and some values no longer exist."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import fx
+
+from gk_backend.base.causes import Hazard
+from gk_backend.compat import effects, traced
+
+Memory = set[torch.UntypedStorage]
+
+
+class Hazards:
+    """Of a graph as the program wrote it. The rewrites keep the place of every call that is noted here."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self._inputs = _memory_of(graph.find_nodes(op="placeholder"))
+        self._barriers: list[fx.Node] = []
+        self._writes: list[tuple[fx.Node, Memory]] = []
+        #: Whose gradient the program may ask for, and whose traced shapes cannot be trusted.
+        self._watched: Memory = _memory_of(traced.results(graph))
+        self._reshaped: Memory = set()
+        for node in graph.nodes:
+            if effects.is_opaque(node):
+                self._barriers.append(node)
+                self._watched |= _memory_of(node.all_input_nodes)
+            elif written := traced.tensors(effects.written_by(node)):
+                self._writes.append((node, _memory_of(written)))
+            if effects.changes_metadata(node):
+                self._reshaped |= _memory_of(node.all_input_nodes)
+
+    def of_moving(self, values: Sequence[fx.Node], first: fx.Node, last: fx.Node) -> Hazard | None:
+        """Of reading the values at one of these places instead of the other."""
+        memory = _memory_of(values)
+        if memory & self._reshaped:
+            return Hazard.WRITE_BETWEEN
+        if any(first < node < last for node in self._barriers):
+            return Hazard.STATE_BETWEEN
+        # Inputs may overlap in a later call, and an error must come before a later write to any of them.
+        writes = (written for node, written in self._writes if first < node < last)
+        is_written = any(not each or each & memory or each & self._inputs for each in writes)
+        return Hazard.WRITE_BETWEEN if is_written else None
+
+    def of_bypassing(self, bypassed: Sequence[fx.Node], operands: Sequence[fx.Node], place: fx.Node) -> Hazard | None:
+        """Of computing the value at `place` straight from the operands."""
+        if _memory_of([node for node in bypassed if traced.has_gradient(node)]) & self._watched:
+            return Hazard.GRADIENT_IS_SEEN
+        return self.of_moving([*bypassed, *operands, place], min(bypassed, default=place), place)
+
+
+def _memory_of(values: Sequence[fx.Node | torch.Tensor]) -> Memory:
+    return traced.storages_of(*values)

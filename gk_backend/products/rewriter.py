@@ -1,0 +1,120 @@
+"""What every rule is given: the graph with its hazards and sizes, and the means to change it and to say so."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from gk_backend.base.causes import Cause, Drawback
+from gk_backend.base.context import Context
+from gk_backend.base.decisions import Decision, Rule, Verdict
+from gk_backend.compat import traced
+from gk_backend.compat.size_guards import Hints
+from gk_backend.products.costs import Costs
+from gk_backend.products.hazards import Hazards
+from gk_backend.products.spellings import Product, name_of
+
+aten = torch.ops.aten
+#: What the spellings of a product trace to.
+PRODUCT_OPS = "mm", "addmm", "bmm"
+_ORIGIN = "stack_trace", "nn_module_stack", "source_fn_stack", "custom"
+
+
+class Estimate(NamedTuple):
+    """In seconds."""
+
+    as_written: float
+    rewritten: float
+
+    @property
+    def saving(self) -> float:
+        return self.as_written - self.rewritten
+
+
+class Rewriter:
+    def __init__(self, graph: fx.Graph, context: Context) -> None:
+        self.graph, self.context, self.has_changed = graph, context, False
+
+    @cached_property
+    def hazards(self) -> Hazards:
+        return Hazards(self.graph)
+
+    @cached_property
+    def _hints(self) -> Hints:
+        return Hints(self.graph)
+
+    def allows(self, rule: Rule, *ops: str) -> bool:
+        """`ops` name the ATen ops besides the product that the rule would replace."""
+        options = self.context.options
+        disabled = {name.removeprefix("aten.").partition(".")[0] for name in options.disable_ops}
+        return options.runs(rule.value) and disabled.isdisjoint((*ops, *PRODUCT_OPS))
+
+    # Sizes
+
+    def has_hints(self, nodes: Iterable[fx.Node]) -> bool:
+        return all(self._hints.of(size) for tensor in traced.tensors(nodes) for size in tensor.shape)
+
+    def shape(self, node: fx.Node) -> list[int]:
+        return [self._hints.of(size) or 0 for size in traced.value(node).shape]
+
+    def rows(self, node: fx.Node) -> int:
+        return math.prod(self.shape(node)[:-1])
+
+    def costs(self, nodes: Sequence[fx.Node]) -> Costs:
+        """A graph with symbolic sizes may start small. Launches count for nothing there, so that it can grow."""
+        tensors = traced.tensors(nodes)
+        machine = self.context.machine(tensors[0].device)
+        is_static = all(isinstance(size, int) for tensor in tensors for size in tensor.shape)
+        return Costs(machine if is_static else replace(machine, launch_seconds=0))
+
+    # Changes
+
+    def call(self, place: fx.Node, op: Any, *arguments: Any) -> fx.Node:
+        """A new node before `place`, from the same line of the program."""
+        with self.graph.inserting_before(place):
+            node = self.graph.call_function(op, arguments)
+        node.meta.update({key: place.meta[key] for key in _ORIGIN if key in place.meta})
+        return node
+
+    def size(self, place: fx.Node, node: fx.Node, axis: int) -> Any:
+        size = traced.value(node).shape[axis]
+        return size if isinstance(size, int) else self.call(place, aten.sym_size.int, node, axis)
+
+    def matrix(self, place: fx.Node, product: Product) -> fx.Node:
+        """The weight, with the contracted axis first."""
+        return self.call(place, aten.t.default, product.weight) if product.is_transposed else product.weight
+
+    def replace(self, node: fx.Node, op: Any, *arguments: Any, bypassed: Iterable[fx.Node] = ()) -> None:
+        """The node keeps its place and its traced value. What is still asked for its shape dies in tracing."""
+        self.hazards  # noqa: B018  # they are those of the graph as it was written
+        node.op, node.target, node.args, node.kwargs = "call_function", op, arguments, {}
+        for each in sorted({*bypassed}, reverse=True):
+            if not each.users:
+                self.graph.erase_node(each)
+        self.has_changed = True
+
+    # Decisions
+
+    def record(self, rule: Rule, nodes: Sequence[fx.Node], verdict: Verdict, cause: Cause, estimate: Estimate) -> None:
+        estimates: Any = {Verdict.AS_WRITTEN: estimate.as_written, Verdict.REWRITTEN: estimate.rewritten}
+        names, label = tuple(node.name for node in nodes), name_of(nodes[0])
+        self.context.record(Decision(rule, names, verdict, cause, label=label, estimates=estimates))
+
+    def refuse(self, rule: Rule, nodes: Sequence[fx.Node], estimate: Estimate, hazard: Cause | None = None) -> None:
+        self.record(rule, nodes, Verdict.AS_WRITTEN, hazard or Drawback.NO_LESS_WORK, estimate)
+
+
+def row_count(node: fx.Node) -> Any:
+    """Perhaps symbolic."""
+    return math.prod(traced.value(node).shape[:-1])
+
+
+def gradients(*nodes: fx.Node | None) -> int:
+    """How many of them need one."""
+    return sum(node is not None and traced.has_gradient(node) for node in nodes)
