@@ -12,7 +12,7 @@ using namespace gk;
 
 // Random values between two pages that fault when touched.
 template <class T> struct Fenced {
-    static constexpr i64 bytes = 1 << 16, count = bytes / sizeof(T);
+    static constexpr i64 bytes = 1 << 19, count = bytes / sizeof(T);
     T* first;
 
     Fenced() {
@@ -29,10 +29,10 @@ static i64 span(i64 rows, i64 row_step, i64 columns, i64 column_step) {
     return rows && columns ? (rows - 1) * row_step + (columns - 1) * column_step + 1 : 0;
 }
 
-template <class T> bool agrees(i64 m, i64 k, i64 n, bool adds, bool at_end) {
+template <class T> bool agrees(i64 m, i64 k, i64 n, i64 b_step, bool adds, bool at_end) {
     static Fenced<T> as, bs, cs;
     static T expected[Fenced<T>::count];
-    const i64 a_row_step = adds ? 1 : k + 1, a_depth_step = adds ? m + 2 : 1, b_step = n + 3, c_step = n + 1;
+    const i64 a_row_step = adds ? 1 : k + 1, a_depth_step = adds ? m + 2 : 1, c_step = n + 1;
     const i64 size = span(m, c_step, n, 1);
     const T* a = as.place(span(m, a_row_step, k, a_depth_step), at_end);
     const T* b = bs.place(span(k, b_step, n, 1), at_end);
@@ -53,19 +53,23 @@ template <class T> bool agrees(i64 m, i64 k, i64 n, bool adds, bool at_end) {
     return memcmp(expected, c, size * sizeof(T)) == 0;
 }
 
+static int cases;
+
+static void check(int m, int k, int n, int b_step) {
+    for (int form = 0; form < 4; ++form, ++cases) {
+        bool adds = form & 1, at_end = form & 2;
+        if (agrees<f32>(m, k, n, b_step, adds, at_end) && agrees<f64>(m, k, n, b_step, adds, at_end)) continue;
+        printf("wrong at m=%d k=%d n=%d adds=%d\n", m, k, n, adds);
+        exit(1);
+    }
+}
+
 int main() {
     const int heights[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 11, 13, 14, 16, 20, 33}, depths[] = {0, 1, 5};
-    int cases = 0;
-    for (int m : heights) {
-        for (int k : depths) {
-            for (int n = 0; n < 84; ++n) {
-                for (int form = 0; form < 4; ++form, ++cases) {
-                    if (agrees<f32>(m, k, n, form & 1, form & 2) && agrees<f64>(m, k, n, form & 1, form & 2)) continue;
-                    printf("wrong at m=%d k=%d n=%d adds=%d\n", m, k, n, form & 1);
-                    return 1;
-                }
-            }
-        }
-    }
+    for (int m : heights)
+        for (int k : depths)
+            for (int n = 0; n < 84; ++n) check(m, k, n, n + 3);
+    // At this step panels of b are copied, up to a depth of 512.
+    for (int k = 512; k <= 513; ++k) check(33, k, 61, 64);
     printf("%d cases agree\n", cases);
 }

@@ -69,7 +69,7 @@ def build_check(folder, compiler, *flags):
 
 def assert_agrees(*command):
     result = subprocess.run(command, capture_output=True, text=True, env={"ASAN_OPTIONS": "detect_leaks=0"})
-    assert (result.returncode, result.stdout) == (0, "16128 cases agree\n"), result.stderr
+    assert (result.returncode, result.stdout) == (0, "16136 cases agree\n"), result.stderr
 
 
 def test_bits_and_bounds_on_the_host(tmp_path):
