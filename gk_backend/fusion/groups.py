@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from itertools import count
+from typing import NamedTuple
 
 from gk_backend.fusion.inline import in_memory
 from gk_backend.fusion.space import Space, space_of
@@ -16,13 +17,27 @@ MOST_SEARCHED = 256
 _shifts = count(1)
 
 
+class Stage(NamedTuple):
+    """Some roots of a kernel that works in tiles; or, with no space, one matrix product."""
+
+    nodes: tuple[Node, ...]
+    space: Space | None
+
+    def operands(self) -> list[Node]:
+        """The values in memory that it needs."""
+        if self.space is None:
+            return list(self.nodes[0].inputs)
+        return list(dict.fromkeys(node for node, *_ in self.space.reads if node not in self.space.positions))
+
+
 @dataclass(eq=False, repr=False)
 class Group:
-    """The roots of one kernel; or, with no space, one op that needs no kernel."""
+    """The roots of one kernel, which have a space or are in stages; or, with neither, one op that needs no kernel."""
 
     nodes: list[Node]
     place: tuple[int, ...]  # in an order that respects the dependences
     space: Space | None = None
+    stages: tuple[Stage, ...] = ()
     operations: float = 0
     values: int = 0
     may_fail: bool = False
@@ -40,9 +55,10 @@ class Group:
 
     def operands(self) -> list[Node]:
         """The values in memory that it needs."""
-        if self.space is None:
-            return list(self.nodes[0].inputs)
-        return list(dict.fromkeys(node for node, *_ in self.space.reads if node not in self.space.positions))
+        if not self.stages:
+            return Stage(tuple(self.nodes), self.space).operands()
+        own = set(self.nodes)
+        return list(dict.fromkeys(node for stage in self.stages for node in stage.operands() if node not in own))
 
 
 def crossing(first: Group, second: Group) -> list[Node]:
@@ -88,7 +104,7 @@ def between(first: Group, second: Group) -> list[Group] | None:
     return found
 
 
-def absorb(first: Group, second: Group, space: Space, moved: list[Group]) -> None:
+def absorb(first: Group, second: Group, space: Space | None, moved: list[Group]) -> None:
     """Merge the first group into the second."""
     shift = -next(_shifts)
     for rank, group in enumerate(sorted(moved, key=lambda group: group.place)):

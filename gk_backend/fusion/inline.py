@@ -22,8 +22,8 @@ LOAD_COST = 4
 
 
 def in_memory(node: Node) -> bool:
-    """Whether a value gets into memory without a kernel."""
-    return isinstance(node.op, (ops.Call, ops.AsStrided, ops.Parameter, ops.Tensor, ops.Tuple))
+    """Whether a value gets into memory without a nest of loops."""
+    return isinstance(node.op, (ops.Call, ops.Contract, ops.AsStrided, ops.Parameter, ops.Tensor, ops.Tuple))
 
 
 def _works(node: Node) -> bool:

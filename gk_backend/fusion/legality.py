@@ -29,12 +29,8 @@ class Legality:
     def hazard(self, first: Group, second: Group) -> Illegal | None:
         """One that holds however their axes are matched."""
         assert first.space and second.space
-        if first.nodes[0].device != second.nodes[0].device:
-            return Illegal(Hazard.DEVICES)
-        if any(isinstance(node.op, ops.Scan) for node in first.nodes + second.nodes):
-            return Illegal(Hazard.SCAN)
-        if any(one.may_fail and self.updates.intersection(other.nodes) for one, other in permutations((first, second))):
-            return Illegal(Hazard.HALF_WRITTEN)
+        if hazard := self.hazard_in_any_form(first, second):
+            return Illegal(hazard)
         for node in crossing(first, second):
             if isinstance(node.op, ops.Scatter):
                 return Illegal(Hazard.UNFINISHED_SCATTER, node)
@@ -43,6 +39,16 @@ class Legality:
         for node, position, _ in second.space.reads:
             if position is None and node in first.space.positions:
                 return Illegal(Hazard.READ_THROUGH_INDEX, node)
+        return None
+
+    def hazard_in_any_form(self, first: Group, second: Group) -> Hazard | None:
+        """One that keeps them from being stages of one kernel too."""
+        if first.nodes[0].device != second.nodes[0].device:
+            return Hazard.DEVICES
+        if any(isinstance(node.op, ops.Scan) for node in first.nodes + second.nodes):
+            return Hazard.SCAN
+        if any(one.may_fail and self.updates.intersection(other.nodes) for one, other in permutations((first, second))):
+            return Hazard.HALF_WRITTEN
         return None
 
     def joined(self, first: Group, second: Group) -> Space | Illegal:

@@ -33,7 +33,7 @@ def ordered(graph: LiteGraph, groups: Sequence[Group]) -> list[Group]:
         return 0 if node.dtype is None else graph.hint(node.numel) * node.dtype.itemsize
 
     def frees_memory(group: Group) -> bool:
-        if group in late or group.space is None:
+        if group in late or not (group.space or group.stages):
             return False
         dying = [
             s for s in reads[group] if len(readers[s]) == 1 and s not in kept and not isinstance(s.op, ops.Parameter)

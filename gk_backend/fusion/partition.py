@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import sympy
 
 from gk_backend.base.context import Context
-from gk_backend.fusion.groups import Group, single_groups
+from gk_backend.fusion.groups import Group, Stage, single_groups
 from gk_backend.fusion.inline import choose_roots
 from gk_backend.fusion.layouts import choose_layouts
 from gk_backend.fusion.merge import merge_groups
 from gk_backend.fusion.order import ordered
+from gk_backend.fusion.tiles import tile_groups
 from gk_backend.ir import ops
 from gk_backend.ir.graph import LiteGraph, Node
 from gk_backend.ir.spec import Declaration, Op
@@ -26,7 +28,7 @@ class Fused:
     """One kernel's subgraph, and the values of the whole graph that are its inputs and outputs."""
 
     graph: LiteGraph
-    frame: Frame
+    stages: list[Frame | Node]  # one frame; or, for a kernel that works in tiles, frames and matrix products
     inputs: list[Node]
     outputs: list[Node]
     layouts: list[Shape]  # of the outputs
@@ -39,13 +41,14 @@ def partition(graph: LiteGraph, context: Context) -> list[Fused | Node]:
     group_of = single_groups(graph, roots)
     if context.options.runs("merge"):
         merge_groups(graph, group_of, context)
+    tile_groups(graph, group_of, context)
     groups = ordered(graph, list(dict.fromkeys(group_of.values())))
     stored = {node for group in groups for node in group.operands()} | set(graph.results)
     layouts = choose_layouts(graph)
     places = {node: place for place, node in enumerate(graph.ops)}
     steps: list[Fused | Node] = []
     for group in groups:
-        if group.space is None:
+        if not (group.space or group.stages):
             steps.append(group.nodes[0])
         elif stored.intersection(group.nodes):
             outputs = sorted(stored.intersection(group.nodes), key=places.__getitem__)
@@ -55,7 +58,6 @@ def partition(graph: LiteGraph, context: Context) -> list[Fused | Node]:
 
 def _extract(graph: LiteGraph, group: Group, outputs: list[Node], layouts: dict[Node, Shape]) -> Fused:
     """Copy a group out of the graph. Names and symbols count from 0, so equal layers give equal subgraphs."""
-    assert group.space
     operands = set(group.operands())
     symbols = _Symbols()
     new: dict[Node, Node] = {}
@@ -84,11 +86,22 @@ def _extract(graph: LiteGraph, group: Group, outputs: list[Node], layouts: dict[
             copy(node, op, op.name, layouts[node] if node in outputs else node.strides)
             computed += [] if node.is_constant else [node]
     inputs = [node for node in new if node in operands]
-    frame = group.space.frame({node: new[node] for node in outputs}, symbols.renamed)
+    stages = group.stages or (Stage(tuple(outputs), group.space),)
+    passed_on = (node for stage in group.stages for node in stage.operands() if node not in operands)
+    frames = _frames(stages, {node: new[node] for node in (*outputs, *passed_on) if node in new}, symbols)
     hints = {symbol: graph.hint(size) for size, symbol in symbols.names.items()}
     parameters, body, results = ([new[node] for node in nodes] for nodes in (inputs, computed, outputs))
     subgraph = LiteGraph("fused", parameters, body, results, hints=hints)
-    return Fused(subgraph, frame, inputs, outputs, [layouts[node] for node in outputs], tuple(symbols.names))
+    return Fused(subgraph, frames, inputs, outputs, [layouts[node] for node in outputs], tuple(symbols.names))
+
+
+def _frames(stages: Sequence[Stage], results: dict[Node, Node], symbols: _Symbols) -> list[Frame | Node]:
+    """`results` has the copies of the nodes that leave their stage."""
+    found: list[Frame | Node] = []
+    for nodes, space in stages:
+        if own := {node: copy for node, copy in results.items() if node in nodes}:
+            found += [space.frame(own, symbols.renamed)] if space else own.values()
+    return found
 
 
 class _Symbols:

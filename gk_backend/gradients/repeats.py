@@ -2,10 +2,13 @@
 
 Two graphs may fuse one sum differently, and so add its terms in another order. The gradient of `amax` finds its
 winner by `==`, and would then find none. Such a sum is saved. A norm or a softmax is as large as its operand, and
-saving it would undo a checkpoint, so both graphs leave it to the same library kernel.
+saving it would undo a checkpoint, so both graphs leave it to the same library kernel. So they do a matrix product,
+unless only the kink of a ReLU hangs on it: within a rounding of its kink, either slope is as right as eager's.
 """
 
 from __future__ import annotations
+
+from collections.abc import Container, Sequence
 
 import torch
 from torch import fx
@@ -31,9 +34,13 @@ NORMS = {
     *(aten._batch_norm_with_update_functional, aten._fused_rms_norm, aten._weight_norm_interface),
 }
 
+PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.dot}
+
+#: The slopes of functions that have no jump themselves.
+KINKS = {aten.threshold_backward, aten.leaky_relu_backward, aten.elu_backward, aten._prelu_kernel_backward}
 #: Their results are floats, but jump with an operand.
 JUMPS = {
-    *(aten.threshold_backward, aten.leaky_relu_backward, aten.elu_backward, aten._prelu_kernel_backward),
+    *KINKS,
     *(aten.hardtanh_backward, aten.hardswish_backward, aten.hardsigmoid_backward, aten.rrelu_with_noise_backward),
     *(aten.hardshrink_backward, aten.softshrink_backward, aten._segment_reduce_backward, aten._cdist_backward),
     *(aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward, aten.threshold, aten.hardshrink),
@@ -50,6 +57,22 @@ def branches(node: fx.Node) -> bool:
     """Whether the last bit of an operand can change a result outright, as in a comparison or a sort."""
     is_discrete = any(not (tensor.is_floating_point() or tensor.is_complex()) for tensor in tensors(node))
     return is_discrete or packet(node) in JUMPS or node.kwargs.get("rounding_mode") is not None
+
+
+def needs_exact_operands(node: fx.Node) -> bool:
+    """A threshold other than a ReLU's has a jump."""
+    is_kink = packet(node) in KINKS and (packet(node) is not aten.threshold_backward or node.args[2] == 0)
+    return branches(node) and not is_kink
+
+
+def pin_products(computed: Sequence[fx.Node], repeated: Container[fx.Node]) -> None:
+    """Of the nodes that a graph computes, in order, leave to the library the repeated products that must be exact."""
+    exact: set[fx.Node] = set()
+    for node in reversed(computed):
+        if node in exact and node in repeated and packet(node) in PRODUCTS:
+            leave_to_library(node, Library.SAME_BITS)
+        if (node in exact and node in repeated) or needs_exact_operands(node):
+            exact.update(node.all_input_nodes)
 
 
 def repeat_exactly(node: fx.Node) -> bool:

@@ -19,7 +19,7 @@ from gk_backend.gradients.joint import Joint, ancestors, is_tensor, is_view, mak
 from gk_backend.gradients.names import Namer, add_names, names_of
 from gk_backend.gradients.reads import Readable, save_copies, whole_of
 from gk_backend.gradients.recompute import advise
-from gk_backend.gradients.repeats import branches, repeat_exactly
+from gk_backend.gradients.repeats import branches, pin_products, repeat_exactly
 from gk_backend.gradients.unused import Reach
 from gk_backend.pipeline.driver import is_too_large
 
@@ -57,7 +57,7 @@ def partition(
         for staying, replaced in partitioner.merge_duplicates(module, apart=joint.backward):
             add_names(staying, *names_of(replaced))
             readable.note_merge(staying, replaced)
-        advise(Joint(graph, count), readable)
+        advise(Joint(graph, count), readable, options)
     if static := settings.get("static_lifetime_input_indices"):
         # The partitioner takes it that saving a parameter costs nothing.
         free = [position for position, node in enumerate(joint.inputs) if node in readable]
@@ -87,7 +87,9 @@ def _settled(
     stops = {_unviewed(node, readable) for node in own if not symbols.stands_for_a_float(node)}
     saved, repeated = _cut(joint, stops)
     if replacements := readable.replacements(saved, repeated):
-        saved, _ = _cut(joint, {node for node in saved if node in readable} | replacements)
+        saved, repeated = _cut(joint, {node for node in saved if node in readable} | replacements)
+    unseeded = repeated | (joint.backward - joint.seeded.keys())
+    pin_products([node for node in graph.nodes if node in repeated or node in joint.backward], unseeded)
     copied.update(node.name for node in saved if is_tensor(node) and node not in readable)
     others = {node for node in proposed if not is_tensor(node)}
     return [node for node in graph.nodes if node in saved or node in others]

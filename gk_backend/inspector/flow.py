@@ -157,7 +157,8 @@ class Flow:
             own.update(zip(node.inputs, own[node].inputs, strict=True))
         reads = {node: self._reads([name]) for node, name in zip(part.graph.inputs, launch.reads, strict=True)}
         block = Block("kernel", final.unit.kernel.name, final, _ops(part.graph, own, reads))
-        atomic = {launch.buffers[store.access.slot] for store in launch.unit.kernel.nests[0].stores if store.atomic}
+        stores = (store for nest in launch.unit.kernel.nests for store in nest.stores)
+        atomic = {launch.buffers[store.access.slot] for store in stores if store.atomic}
         for node, name in written.items():
             (op,) = self.sources[name] = list(reads[node])
             assert isinstance(op, Op)

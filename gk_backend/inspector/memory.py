@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections import Counter
 from dataclasses import dataclass
 
@@ -56,11 +57,18 @@ def _kernel_traffic(launch: Launch, operands: dict[str, int], program: Program) 
     kernel = launch.unit.kernel
     hints = {symbol: sizes.hint(size, program.hints) for symbol, size in zip(kernel.sizes, launch.sizes, strict=True)}
     touched: Counter[tuple[str, bool]] = Counter()
+
+    def touch(slot: int, is_write: bool, count: int) -> None:
+        if kernel.buffers[slot].within_tile is None:
+            touched[launch.buffers[slot], is_write] += count * kernel.buffers[slot].dtype.itemsize
+
     for nest in kernel.nests:
         reads = [*nest.loads(), *(store.access for store in nest.stores if store.combiner)]
         for access, is_write in [*((load, False) for load in reads), *((s.access, True) for s in nest.stores)]:
-            count = sizes.hint(points(access.address.axes), hints)
-            touched[launch.buffers[access.slot], is_write] += count * kernel.buffers[access.slot].dtype.itemsize
+            touch(access.slot, is_write, sizes.hint(points(access.address.axes), hints))
+    for product in kernel.products:
+        for slot in product.left, product.right, product.result:
+            touch(slot, slot == product.result, sys.maxsize)
     return sum(min(size, operands[name]) for (name, _), size in touched.items())
 
 

@@ -24,8 +24,14 @@ def specialised(kernel: Kernel, fixed: Mapping[sympy.Symbol, int]) -> Kernel:
     nests = [
         Rewriter(Dag(), {}, lambda size: sizes.substitute(size, fixed)).nest(n) if fixed else n for n in kernel.nests
     ]
-    pieces = [piece for nest in nests for piece in _cut_at_seams(without_divisions(nest))]
-    return replace(kernel, nests=tuple(_merged(without_divisions(piece)) for piece in pieces))
+    pieces = [_cut_at_seams(without_divisions(nest)) for nest in nests]
+    kernel = replace(kernel, nests=tuple(_merged(without_divisions(piece)) for each in pieces for piece in each))
+    if kernel.tiles is None:
+        return kernel
+    products = tuple(replace(product, after=sum(map(len, pieces[: product.after]))) for product in kernel.products)
+    tiles = replace(kernel.tiles, products=products).resized(lambda size: sizes.substitute(size, fixed))
+    buffers = (replace(b, within_tile=b.within_tile and sizes.substitute(b.within_tile, fixed)) for b in kernel.buffers)
+    return replace(kernel, tiles=tiles, buffers=tuple(buffers))
 
 
 def without_divisions(nest: Nest) -> Nest:

@@ -115,7 +115,7 @@ class Rewriter:
         return [
             replace(
                 store,
-                access=self._access(store.access),
+                access=self.access(store.access),
                 value=self.copies[store.value],
                 axes=self.axes(store.axes),
                 guard=store.guard and self.copies[store.guard],
@@ -138,14 +138,14 @@ class Rewriter:
             self._axes[atom] = Index.of(self.dag.axis(self.resize(atom.extent), start, stop, atom.typical))
         return self._axes[atom]
 
-    def _access(self, access: Access) -> Access:
+    def access(self, access: Access) -> Access:
         return Access(self.slots.get(access.slot, access.slot), self.index(access.address))
 
     def copy(self, value: Value) -> Value:
         """Its operands are among `copies` already."""
         match op := value.op:
             case Load(access):
-                op = Load(self._access(access))
+                op = Load(self.access(access))
             case OfIndex(index):
                 op = type(op)(self.index(index))
             case Running(combiner, address):

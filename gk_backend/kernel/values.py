@@ -5,7 +5,7 @@ Values are float32, float64, int32, int64 or bool; narrower types exist only in 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -128,11 +128,47 @@ class Buffer:
     written: bool = False
     on_host: bool = False  # a one-element CPU tensor in a GPU kernel, to be passed by value
     aliased: bool = False  # an output that some launch writes over an input, or that input
+    #: Of a buffer that holds only one tile, and so is no argument: the elements of a row.
+    within_tile: Size | None = None
+
+
+@dataclass(frozen=True)
+class Product(sizes.Record):
+    """`result = left @ right` on a tile; or, `across` its rows, `result[strip] += left.T @ right`, from zero."""
+
+    left: int  # a slot, as are the next two
+    right: int
+    result: int
+    depth: Size  # the columns of `left`
+    width: Size  # and of `right`
+    right_steps: sizes.Shape
+    across: bool
+    after: int  # how many nests run before it
+
+    def text(self, buffers: Sequence[Buffer]) -> str:
+        left, right, result = (buffers[slot].name for slot in (self.left, self.right, self.result))
+        return f"{result} += {left}.T @ {right}" if self.across else f"{result} = {left} @ {right}"
+
+
+@dataclass(frozen=True)
+class Tiles(sizes.Record):
+    """Strips of rows are independent. On each tile of a strip, the kernel's nests and these products run in turn."""
+
+    rows: Size
+    strips: int
+    strip: Size
+    tile: int
+    products: tuple[Product, ...]
+
+    def stages(self, nests: int) -> list[Product | int]:
+        """The products and the numbers of the nests, in their order."""
+        stages: list[Product | int] = [*self.products, *range(nests)]
+        return sorted(stages, key=lambda stage: stage.after if isinstance(stage, Product) else stage)
 
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """One launch. Its nests are independent of each other, and every size in them is a polynomial in `sizes`.
+    """One launch. Every size in it is a polynomial in `sizes`. Without `tiles`, its nests are independent.
 
     Two `aliased` buffers may be the same memory, when a store overwrites a dead input. That input is then read only
     at the store's own address, so it is enough to emit the stores last: after the earlier sweeps, and after every
@@ -146,9 +182,19 @@ class Kernel:
     hints: tuple[int, ...]  # a likely value of each size
     device: torch.device
     sources: tuple[str, ...] = ()  # the user's lines
+    tiles: Tiles | None = None
 
     def hint(self, size: Size) -> int:
         return size if isinstance(size, int) else sizes.hint(size, dict(zip(self.sizes, self.hints, strict=True)))
+
+    @property
+    def arguments(self) -> tuple[Buffer, ...]:
+        """The buffers that a launch passes. They come first."""
+        return tuple(buffer for buffer in self.buffers if buffer.within_tile is None)
+
+    @property
+    def products(self) -> tuple[Product, ...]:
+        return self.tiles.products if self.tiles else ()
 
     @property
     def may_fail(self) -> bool:
@@ -161,7 +207,7 @@ class Kernel:
         found = sizes.symbols_in([scale for index in indices for atom, scale in index.terms if not _few(atom)])
         seams = [value.op.index for nest in self.nests for value in nest.values if isinstance(value.op, Negative)]
         within_rows = [seam.constant for seam in seams if sizes.symbols_in([a.extent for a in seam.axes]) <= found]
-        return frozenset(found | sizes.symbols_in(within_rows))
+        return frozenset(found | sizes.symbols_in([within_rows, self.products]))
 
 
 def _few(atom: Atom) -> bool:

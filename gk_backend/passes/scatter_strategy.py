@@ -10,7 +10,7 @@ from gk_backend.base.cost import Work
 from gk_backend.base.decisions import Estimates
 from gk_backend.base.machine import SECTOR, Machine
 from gk_backend.base.strategy import Strategy
-from gk_backend.ir import dtypes
+from gk_backend.ir import dtypes, ops
 from gk_backend.ir.folding import fill_value, unbroadcast
 from gk_backend.ir.primitives import Combiner
 from gk_backend.passes.scatter_form import ScatterForm
@@ -58,6 +58,16 @@ def choose(scatter: ScatterForm, hint: Callable[[Size], int], machine: Machine, 
     if machine.is_gpu:
         return _on_gpu(scatter, hint, deterministic)
     return _on_cpu(scatter, hint, machine.workers, machine.cache_bytes)
+
+
+def in_tiles(scatter: ScatterForm, cut: ops.Cut | None, hint: Callable[[Size], int], machine: Machine) -> Choice | None:
+    """On a CPU, updates that come tile by tile go to a copy for each strip, if that costs less than storing them."""
+    is_plain = scatter.op.combiner is not Combiner.REPLACE and len(scatter.meeting_axes) == 1
+    if cut is None or machine.is_gpu or not is_plain or scatter.values.shape[scatter.meeting_axes[0]] != cut.rows:
+        return None
+    # A copy is filled, updated and read; stored updates are written and read.
+    pays = 3 * cut.strips * hint(scatter.base.numel) <= 2 * hint(scatter.values.numel)
+    return Choice(Strategy.PARTIALS, Motive.FED_BY_TILES, copies=cut.strips) if pays else None
 
 
 def on_trial(

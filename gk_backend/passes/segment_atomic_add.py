@@ -23,6 +23,7 @@ from gk_backend.base.decisions import Decision, Estimates, Rule
 from gk_backend.base.strategy import Strategy
 from gk_backend.ir import ops, primitives
 from gk_backend.ir.composer import Composer
+from gk_backend.ir.cuts import cuts_of
 from gk_backend.ir.extents import upper_bounds
 from gk_backend.ir.folding import unbroadcast
 from gk_backend.ir.graph import LiteGraph, Node
@@ -30,7 +31,7 @@ from gk_backend.ir.ops import Policy
 from gk_backend.ir.primitives import Combiner
 from gk_backend.passes.index_facts import is_sorted, only_rearranges, sources
 from gk_backend.passes.scatter_form import ScatterForm, onto
-from gk_backend.passes.scatter_strategy import Choice, choose, for_the_gain, on_trial, plan_or_atomics
+from gk_backend.passes.scatter_strategy import Choice, choose, for_the_gain, in_tiles, on_trial, plan_or_atomics
 from gk_backend.passes.segments import Grouping, Segments, piece_length, planned, segmented
 from gk_backend.symbolic import sizes
 
@@ -64,8 +65,10 @@ class _Rewrite:
         self.scatters, self.users, self.context = scatters, graph.users(), context
         self.results, self.bounds = set(graph.results), upper_bounds(graph)
         self.written = {value: parameter for parameter, value in graph.writes}
+        self.cuts = cuts_of(graph)
         self.choices = {
             node: on_trial(context.strategy, scatter, graph.hint, context.machine(node.device))
+            or in_tiles(scatter, self.cuts.get(scatter.edges), graph.hint, context.machine(node.device))
             or choose(scatter, graph.hint, context.machine(node.device), context.deterministic)
             for node, scatter in scatters.items()
         }
@@ -179,7 +182,9 @@ class _Rewrite:
             op = replace(scatter.op, axes=(None, *scatter.op.axes))
             private = _emit(b, replace(scatter, base=private, indices=indices, op=op), Strategy.ATOMIC)
         else:
-            op = replace(scatter.op, chunks=ops.Chunks(axis, sizes.add(sizes.floor_div(length, copies), 1)))
+            cut = self.cuts.get(length)
+            chunk = cut.strip if cut and cut.strips == copies else sizes.add(sizes.floor_div(length, copies), 1)
+            op = replace(scatter.op, chunks=ops.Chunks(axis, chunk))
             private = _emit(b, replace(scatter, base=private, op=op), Strategy.SERIAL)
         self.partials[node] = base, private
         return onto(b, combiner, base, b.reduce(combiner, private, [0]))

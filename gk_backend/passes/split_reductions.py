@@ -18,6 +18,7 @@ from gk_backend.base.machine import Machine
 from gk_backend.ir import ops
 from gk_backend.ir.centred_sums import Summand, centred_sum
 from gk_backend.ir.composer import Composer
+from gk_backend.ir.cuts import cuts_of
 from gk_backend.ir.folding import fill_value, unbroadcast
 from gk_backend.ir.graph import LiteGraph, Node
 from gk_backend.ir.primitives import Combiner
@@ -38,7 +39,7 @@ def split_reductions(graph: LiteGraph, context: Context) -> LiteGraph:
     def is_large(node: Node) -> bool:
         return isinstance(node.op, ops.Reduce) and graph.hint(node.inputs[0].numel) >= SMALL
 
-    large = list(filter(is_large, graph.ops))
+    large, cuts = list(filter(is_large, graph.ops)), cuts_of(graph)
 
     def rule(b: Composer, node: Node, inputs: list[Node]) -> Node | None:
         if not is_large(node):
@@ -46,7 +47,10 @@ def split_reductions(graph: LiteGraph, context: Context) -> LiteGraph:
         op = node.op_as(ops.Reduce)
         axes = list(op.axes)
         whole_rows = any(_crosses(node, other) for other in large)
-        pieces = _pieces(b, inputs[0].shape, axes, context.machine(node.device), whole_rows)
+        shape, machine = inputs[0].shape, context.machine(node.device)
+        first = next((axis for axis, extent in enumerate(shape) if extent != 1), 0)
+        cut = cuts.get(shape[first]) if first in axes else None
+        pieces = _Strips(b, shape, [first], cut.tile) if cut else _pieces(b, shape, axes, machine, whole_rows)
         if pieces is None:
             return None
         context.record(Decision(Rule.SPLIT_REDUCTIONS, (node.name,), Verdict.SPLIT, Motive.FEW_ROWS))

@@ -12,6 +12,7 @@ from gk_backend.ir.verifier import verify
 from gk_backend.passes.checks import check_indices
 from gk_backend.passes.compact_updates import compact_updates
 from gk_backend.passes.integer_extremes import integer_extremes
+from gk_backend.passes.place_products import place_products
 from gk_backend.passes.segment_atomic_add import segment_atomic_add
 from gk_backend.passes.split_reductions import split_reductions
 from gk_backend.passes.stores import settle_stores, store_results
@@ -27,6 +28,7 @@ from gk_backend.program.tensor_inplace import tensor_inplace
 
 GRAPH_PASSES = (
     check_indices,
+    place_products,
     absorb_updates,
     compact_updates,
     segment_atomic_add,

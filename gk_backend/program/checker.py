@@ -85,6 +85,8 @@ class _Replay:
                 self.reuse(node, self.read(base) if as_is else self.find(base), as_is)
             case Call(node, operands):
                 self.call(node, operands)
+            case Launch(unit) if unit.kernel.tiles:
+                self.launch_in_tiles(step)
             case Launch():
                 self.launch(step)
             case Copy(destination, source):
@@ -154,6 +156,16 @@ class _Replay:
         # A plan may be kept for later calls.
         storage = _Storage(node.name, node.name, writable=not aliases and not isinstance(node.op, ops.Plan))
         self.tensors[node.name] = _Tensor(node, storage, node.name, 0, tuple(borrows.values()))
+
+    def launch_in_tiles(self, step: Launch) -> None:
+        """Its stages run at their own pace, so none of its results shares memory with another operand."""
+        for name in step.reads:
+            self.read(name)
+        for name in step.writes:
+            target, others = self.find(name), [self.find(other) for other in step.buffers if other != name]
+            shared = any(each.storage is target.storage for other in others for each in (other, *other.borrows))
+            _demand(not shared, f"the stages of one launch race on {target.storage.name}")
+            self.write(target, target.means)
 
     def launch(self, step: Launch) -> None:
         nests, tensors = step.unit.kernel.nests, [self.find(name) for name in step.buffers]

@@ -38,6 +38,8 @@ def pack(program: Program, context: Context) -> Program:
         kernel, machine = launch.unit.kernel, launch.unit.machine
         if not bundle or len(bundle) >= MOST_PARTS or bundle[0].unit.kernel.device != kernel.device:
             return False
+        if kernel.tiles or bundle[0].unit.kernel.tiles:
+            return False
         if sum(len(other.buffers) for other in (*bundle, launch)) > MOST_BUFFERS:
             return False
         if any(touches(other, launch.writes) or touches(launch, other.writes) for other in bundle):

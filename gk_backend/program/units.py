@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
+from functools import partial
 
 from gk_backend.base.context import Context
 from gk_backend.fusion.partition import Fused
@@ -12,10 +13,11 @@ from gk_backend.ir import ops
 from gk_backend.ir.folding import fill_value
 from gk_backend.ir.graph import LiteGraph, Node
 from gk_backend.ir.writes import buffer_of
-from gk_backend.kernel.lowering import Lowering
+from gk_backend.kernel.lowering import Frame, Lowering
 from gk_backend.kernel.scalar_ops import Access
-from gk_backend.kernel.values import Buffer, Kernel
+from gk_backend.kernel.values import Buffer, Kernel, Nest, Product, Tiles
 from gk_backend.program.steps import Part, Unit
+from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Coordinates, flatten
 
 MOST_NAME_WORDS = 5
@@ -39,19 +41,32 @@ class Units:
         graph.name = f"{stem}_{self._names[stem]}"
         self._names[stem] += 1
         fresh = [node for node in graph.outputs if not isinstance(node.op, ops.Scatter)]
-        slots = {node: slot for slot, node in enumerate([*graph.inputs, *fresh])}
+        within_tile = [node for stage in fused.stages for node in _results(stage) if node not in graph.outputs]
+        slots = {node: slot for slot, node in enumerate([*graph.inputs, *fresh, *within_tile])}
         outputs = tuple(slots[buffer_of(node)] for node in graph.outputs)
 
         def locate(node: Node, at: Coordinates) -> Access:
-            assert node.strides is not None
-            return Access(slots[node], flatten(at, node.strides))
+            strides = sizes.dense_strides(node.shape) if node in within_tile else node.strides
+            assert strides is not None
+            return Access(slots[node], flatten(at, strides))
 
-        def destination(node: Node) -> Callable[[Coordinates], Access]:
-            return lambda at: locate(buffer_of(node), at)
-
-        nest = Lowering(set(graph.inputs), locate).nest(fused.frame, {n: destination(n) for n in graph.outputs})
+        nests: list[Nest] = []
+        products: list[Product] = []
+        leaves, cut = set(graph.inputs), None
+        for stage in fused.stages:
+            if isinstance(stage, Node):
+                cut = stage.op_as(ops.Contract).cut
+                products.append(_product(stage, slots, after=len(nests)))
+            else:
+                destinations = {node: partial(locate, buffer_of(node)) for node in stage.coordinates}
+                nests.append(Lowering(leaves, locate).nest(stage, destinations))
+            leaves.update(_results(stage))
         buffers = tuple(
             Buffer(
+                f"tile{within_tile.index(node)}", node.dtype, True, within_tile=sizes.exact_div(node.numel, cut.rows)
+            )
+            if cut and node in within_tile
+            else Buffer(
                 f"out{outputs.index(slot)}" if slot in outputs else node.name,
                 node.dtype,
                 slot in outputs,
@@ -59,25 +74,48 @@ class Units:
             )
             for node, slot in slots.items()
         )
+        tiles = Tiles(cut.rows, cut.strips, cut.strip, cut.tile, tuple(products)) if cut else None
         sources = dict.fromkeys(_comment(node.origin.source) for node in graph.ops if node.origin.source)
         kernel = Kernel(
-            graph.name, buffers, (nest,), tuple(graph.hints), tuple(graph.hints.values()), device, tuple(sources)
+            graph.name,
+            buffers,
+            tuple(nests),
+            tuple(graph.hints),
+            tuple(graph.hints.values()),
+            device,
+            tuple(sources),
+            tiles,
         )
         part = Part(graph, tuple(range(len(graph.inputs))), outputs, tuple(range(len(graph.hints))))
         return Unit(kernel, (part,), self._context.machine(device))
 
 
+def _results(stage: Frame | Node) -> list[Node]:
+    return [stage] if isinstance(stage, Node) else list(stage.coordinates)
+
+
+def _product(node: Node, slots: dict[Node, int], after: int) -> Product:
+    left, right = node.inputs
+    assert right.strides is not None
+    operands = slots[left], slots[right], slots[node]
+    return Product(*operands, left.shape[1], right.shape[1], right.strides, node.op_as(ops.Contract).across, after)
+
+
 def _structure(fused: Fused) -> Hashable:
-    graph, frame = fused.graph, fused.frame
+    graph = fused.graph
     nodes = [*graph.inputs, *graph.ops]
     scalars = [operand for node in graph.ops for operand in node.inputs if isinstance(operand.op, ops.Scalar)]
-    axes = {axis for at in frame.coordinates.values() for index in at for axis in index.axes}.union(frame.owner)
     return (
         tuple((n.name, n.op.key(), repr(n.inputs), n.shape, n.dtype, n.strides, n.device) for n in nodes + scalars),
         tuple(node.name for node in graph.outputs),
-        repr((frame.owner, frame.coordinates)),
-        tuple((axis.extent, repr(axis.limits)) for axis in sorted(axes, key=lambda axis: axis.number)),
+        tuple(stage.name if isinstance(stage, Node) else _frame_structure(stage) for stage in fused.stages),
     )
+
+
+def _frame_structure(frame: Frame) -> Hashable:
+    axes = {axis for at in frame.coordinates.values() for index in at for axis in index.axes}.union(frame.owner)
+    extents = tuple((axis.extent, repr(axis.limits)) for axis in sorted(axes, key=lambda axis: axis.number))
+    return repr((frame.owner, frame.coordinates)), extents
 
 
 def _describe(graph: LiteGraph) -> str:

@@ -15,7 +15,7 @@ from gk_backend.program.steps import Unit
 from gk_backend.runtime.target import Fit, Run, Source, Target, Variant
 from gk_backend.symbolic.index import points
 from gk_backend.symbolic.shape_function import function_of
-from gk_backend.symbolic.sizes import code
+from gk_backend.symbolic.sizes import code, mul
 
 #: Launches are prepared once for each of this many recent sets of sizes.
 REMEMBERED_SIZES = 256
@@ -67,6 +67,8 @@ def _point_counter(kernel: Kernel) -> Callable[..., int]:
     spans = {value.axes for nest in kernel.nests for value in nest.values if kernel.sizes}
     spans |= {store.access.address.axes for nest in kernel.nests for store in nest.stores if kernel.sizes}
     counts = {code(points(axes)) for axes in spans if not any(axes < other for other in spans)}
+    if kernel.tiles:
+        counts |= {code(mul(kernel.tiles.rows, product.width)) for product in kernel.products}
     return function_of(kernel.sizes, " + ".join(sorted(counts)) or "0")
 
 

@@ -82,6 +82,8 @@ def _range(node: Node, op: Op, operands: list[Range]) -> Range:
     value = apply(*(x.value for x in operands))
     if isinstance(op, ops.Elementwise):
         return _mapped(op, apply, operands, value)
+    if isinstance(op, ops.Contract):
+        return _multiplied(op, apply, operands, value)
     combiner = op.combiner if isinstance(op, ops.COMBINING) else None
     if not (value.is_floating_point() and combiner in _ROUNDING_COMBINERS) and all(x.is_exact for x in operands):
         return Range.of(value)
@@ -124,6 +126,21 @@ def _combined(op: Op, combiner: Combiner, total: Apply, dtype: torch.dtype) -> t
     grown = total(lambda x: _size(x).nan_to_num(1, 1).clamp(min=1), Combiner.PROD)
     shrunk = total(lambda x: x.value.abs().nan_to_num(1).clamp(max=1).where(x.value != 0, 1), Combiner.PROD)
     return centre - slack, centre + slack, (grown > info.max) | (shrunk < info.tiny)
+
+
+def _multiplied(op: ops.Contract, apply: Apply, operands: list[Range], value: Tensor) -> Range:
+    """A matrix product, in any order of its terms."""
+    left, right = operands
+    largest = [_size(x).double().nan_to_num(0, 0) for x in operands]
+    size = apply(*largest)
+    slack = min(op.cut.strip if op.across else len(right.value), LONGEST_CHAIN) * torch.finfo(value.dtype).eps * size
+    spreads = [(x.high.double() - x.low).nan_to_num(0, torch.inf) for x in operands]
+    slack += apply(spreads[0], largest[1]) + apply(largest[0], spreads[1]) + torch.finfo(value.dtype).tiny
+    ones = [torch.ones_like(x) for x in largest]
+    # Which value that is not finite comes out depends on the order.
+    free = apply(left.free.double(), ones[1]) + apply(ones[0], right.free.double()) > 0
+    free |= ~value.isfinite() | ~(size + slack < torch.finfo(value.dtype).max)
+    return _settled(value, (value - slack).to(value.dtype), (value + slack).to(value.dtype), free)
 
 
 def _size(x: Range) -> Tensor:

@@ -27,7 +27,7 @@ import torch
 
 from gk_backend.ir import ops
 from gk_backend.kernel.scalar_ops import Access, Position
-from gk_backend.kernel.values import Kernel, Nest, Store, Value
+from gk_backend.kernel.values import Kernel, Nest, Product, Store, Value
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Axis, Index
 from gk_backend.symbolic.sizes import Size
@@ -207,11 +207,18 @@ class NestSchedule:
 class Schedule:
     kernel: Kernel = field(repr=False)  # specialised
     nests: tuple[NestSchedule, ...]
+    #: For each buffer within a tile, the slot of the first one in its memory.
+    homes: Mapping[int, int] = field(default_factory=dict)
 
     def dump(self) -> str:
-        lines = []
-        for number, nest in enumerate(self.nests):
-            lines += [f"nest {number}: {_tasks(nest)}", *_listed(nest.steps, self.kernel, nest.blocks, "  ")]
+        kernel, count = self.kernel, len(self.nests)
+        lines = [f"{kernel.tiles.strips} strips; on each tile of {kernel.tiles.tile} rows:"] if kernel.tiles else []
+        for stage in kernel.tiles.stages(count) if kernel.tiles else range(count):
+            if isinstance(stage, Product):
+                lines.append(stage.text(kernel.buffers))
+            else:
+                nest = self.nests[stage]
+                lines += [f"nest {stage}: {_tasks(nest)}", *_listed(nest.steps, kernel, nest.blocks, "  ")]
         return "".join(f"{line}\n" for line in lines)
 
 

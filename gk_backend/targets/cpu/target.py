@@ -12,6 +12,7 @@ from gk_backend.base.errors import CompileError
 from gk_backend.compat.tensors import empty_cpu
 from gk_backend.kernel.axes import specialised
 from gk_backend.kernel.scalar_ops import Check
+from gk_backend.kernel.tiles import on_one_tile
 from gk_backend.kernel.values import Kernel
 from gk_backend.runtime.target import Fit, Run, Source, Variant
 from gk_backend.symbolic import sizes as symbolic
@@ -47,6 +48,7 @@ class CpuTarget:
 
     def schedule(self, kernel: Kernel, variant: tuple[int | None, ...]) -> Schedule:
         fixed = {symbol: size for symbol, size in zip(kernel.sizes, variant, strict=True) if size is not None}
+        kernel = on_one_tile(kernel) if kernel.tiles else kernel
         return schedule_kernel(specialised(kernel, fixed), self.toolchain.vector_bytes)
 
     def generate(self, kernel: Kernel, variant: tuple[int | None, ...]) -> Source:
@@ -62,9 +64,9 @@ class CpuTarget:
 
 def _prepare(library: ctypes.CDLL, entry: Entry, sizes: tuple[int, ...]) -> Run:
     kernel = entry.kernel
-    count = len(kernel.buffers) + len(sizes) + 3
+    count = len(kernel.arguments) + len(sizes) + 3
     function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * (count - 1), ctypes.c_void_p)((kernel.name, library))
-    known = dict(zip(kernel.sizes, sizes, strict=True))
+    known = dict(zip(entry.sizes, sizes, strict=True))
     each, shared = symbolic.evaluate(entry.thread_scratch, known), symbolic.evaluate(entry.hub_scratch, known)
     address, get_threads = torch.Tensor.data_ptr, torch.get_num_threads
 

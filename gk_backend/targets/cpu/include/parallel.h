@@ -24,6 +24,8 @@ struct Failure {
     }
 }
 
+GK_INLINE bool has_failed(Failure* failure) { return __atomic_load_n(&failure->check, __ATOMIC_RELAXED); }
+
 template <class V, class M> GK_INLINE i64 first_where(M mask, V v) {
     for (int i = 0; i < lanes<V>; ++i)
         if (lane(mask, i)) return lane(v, i);

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import sympy
+
 from gk_backend.kernel.scalar_ops import Check
+from gk_backend.kernel.tiles import COUNT, STRIP, TILE
 from gk_backend.kernel.values import Kernel
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Size
 from gk_backend.targets.cpu.printing.code import Code
 from gk_backend.targets.cpu.printing.expressions import STORAGE
 from gk_backend.targets.cpu.printing.nests import NestPrinter
+from gk_backend.targets.cpu.printing.tiles import TilePrinter
 from gk_backend.targets.cpu.schedule import NestSchedule, Schedule
 
 _CONTEXT = ("char* scratch", "Failure* failure")
@@ -21,6 +25,7 @@ class Entry:
     """The function takes a pointer for each buffer, the sizes, the thread count, scratch memory and a Failure."""
 
     kernel: Kernel
+    sizes: tuple[sympy.Symbol, ...]
     thread_scratch: Size  # bytes for each thread
     hub_scratch: Size
     checks: tuple[Check, ...]
@@ -28,6 +33,24 @@ class Entry:
 
 def print_kernel(schedule: Schedule) -> tuple[str, Entry]:
     kernel, functions, entry = schedule.kernel, _Functions(schedule.kernel), Code()
+    headers, symbols = ["maths", "memory", "parallel"], kernel.sizes
+    if kernel.tiles:
+        calls = [functions.define(f"{kernel.name}_nest{n}", nest, False) for n, nest in enumerate(schedule.nests)]
+        scratch = TilePrinter(entry, schedule).print(calls), 0
+        headers, symbols = [*headers, "tiles"], tuple(each for each in symbols if each not in (STRIP, TILE, COUNT))
+    else:
+        scratch = _print_nests(schedule, functions, entry)
+    includes = [f'#include "{header}.h"' for header in headers]
+    preamble = "\n".join([*(f"// {line}" for line in kernel.sources), *includes, "using namespace gk;"])
+    names = [*(buffer.name for buffer in kernel.arguments), *(symbol.name for symbol in symbols), "threads"]
+    parameters = [*(f"{functions.types[name]} {name}" for name in names), *_CONTEXT]
+    last = "\n".join([f'extern "C" void {kernel.name}({", ".join(parameters)}) {{', *entry.lines, "}\n"])
+    return "\n\n".join([preamble, *functions.texts, last]), Entry(kernel, symbols, *scratch, tuple(functions.checks))
+
+
+def _print_nests(schedule: Schedule, functions: _Functions, entry: Code) -> tuple[Size, Size]:
+    """Threads share each nest by itself. Gives the scratch memory of a thread, and that for hubs."""
+    kernel = schedule.kernel
     thread_scratch: Size = 0
     hub_scratch: Size = 0
     for number, nest in enumerate(schedule.nests):
@@ -42,12 +65,7 @@ def print_kernel(schedule: Schedule) -> tuple[str, Entry]:
             call, scratch = functions.define(f"{name}_hubs", nest, for_hubs=True)
             hub_scratch = sizes.add(hub_scratch, sizes.mul(scratch, nest.hubs.pieces + 1))
             entry.line(f"{call}scratch, failure, 0, {tasks}, {entry.size(scratch)});")
-    includes = [f'#include "{header}.h"' for header in ("maths", "memory", "parallel")]
-    preamble = "\n".join([*(f"// {line}" for line in kernel.sources), *includes, "using namespace gk;"])
-    parameters = [*(f"{kind} {name}" for name, kind in functions.types.items()), *_CONTEXT]
-    last = "\n".join([f'extern "C" void {kernel.name}({", ".join(parameters)}) {{', *entry.lines, "}\n"])
-    text = "\n\n".join([preamble, *functions.texts, last])
-    return text, Entry(kernel, thread_scratch, hub_scratch, tuple(functions.checks))
+    return thread_scratch, hub_scratch
 
 
 class _Functions:

@@ -29,6 +29,7 @@ from gk_backend.targets.cpu.schedule import (
     span,
 )
 from gk_backend.targets.cpu.scheduling import loops
+from gk_backend.targets.cpu.scheduling.homes import choose_homes
 from gk_backend.targets.cpu.scheduling.prefetch import Prefetcher
 from gk_backend.targets.cpu.scheduling.tiling import COSTLY, ENOUGH_TASKS, Tiling, choose_tiling
 
@@ -46,7 +47,7 @@ HUB_PIECES, HUB_MEMBER_WORK = 32, 64
 def schedule_kernel(kernel: Kernel, vector_bytes: int) -> Schedule:
     """The kernel must be specialised."""
     nests = (schedule_nest(nest, kernel, choose_tiling(nest, kernel), vector_bytes) for nest in kernel.nests)
-    return Schedule(kernel, tuple(nests))
+    return Schedule(kernel, tuple(nests), choose_homes(kernel))
 
 
 def schedule_nest(nest: Nest, kernel: Kernel, tiling: Tiling, vector_bytes: int) -> NestSchedule:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from gk_backend.ir import ops
 from gk_backend.kernel.scalar_ops import Access, InRange, Load
 from gk_backend.kernel.sweeps import Task
+from gk_backend.kernel.tiles import COUNT
 from gk_backend.kernel.values import Kernel, Nest, Store, Value, loaded_in, reachable
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Axis, Loaded
@@ -34,7 +35,7 @@ class Prefetcher:
     def for_loop(self, sweep: Sweep, lanes: int) -> tuple[Prefetch, ...]:
         if lanes > 1:
             return *self._within_long_rows(sweep), *self._next_row(sweep)
-        return tuple(self._gathered(sweep.axis, sweep.tasks)) if sweep.axis.ragged else ()
+        return tuple(self._gathered(sweep.axis, sweep.tasks)) if sweep.axis.ragged or sweep.axis.extent == COUNT else ()
 
     def _within_long_rows(self, sweep: Sweep) -> Iterator[FetchWithinRow]:
         for row in filter(None, map(self._long_rows.get, sweep.computed)):

@@ -89,7 +89,7 @@ def _loops_of_a_task(nest: Nest, kernel: Kernel, order: list[Axis]) -> tuple[lis
         extent = max(1, kernel.hint(axis.extent))
         if extent > room or axis is inside[0]:
             others = kernel.hint(sizes.product(a.extent for a in nest.owner if a not in looped))
-            return looped, _blocked(axis, extent, room, others, bool(nest.inner))
+            return looped, _blocked(axis, extent, room, others, bool(nest.inner) and not kernel.tiles)
         room //= extent
     return looped, {}
 

@@ -1,0 +1,97 @@
+"""What a matrix product costs in a library, as plain arithmetic, and in tiles. Sizes here are hints."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from gk_backend.base.cost import Work, multiply_add_cost, product_work
+from gk_backend.base.decisions import Outcome, Verdict
+from gk_backend.base.machine import Machine
+
+#: A product with no axis this long takes too little time to be worth a kernel.
+LONG_AXIS = 512
+#: A sum of this many terms is written out, and so is elementwise.
+MOST_UNROLLED = 5
+#: The multiply-adds of one matrix of a batch up to which it is tiny.
+TINY = 2048
+#: What a multiply-add costs as plain arithmetic, in additions: its operands are loaded each time.
+PLAIN_MULTIPLY_ADD = 3
+#: What a CPU's library spends on each matrix of a batch, in additions.
+PER_MATRIX = 4000
+#: The weights that a tile's products read over and over must stay in the cache.
+MOST_WEIGHT_BYTES = 1 << 17
+#: A CPU's microkernel computes whole vectors of this many columns.
+COLUMN_STEP = 8
+#: A kernel must be built, so it has to be expected to take at most this share of the library's time.
+MARGIN = 0.85
+#: Repeating a product may take this many times as long as storing its result and reading it back.
+MEMORY_PREMIUM = 1.3
+
+
+class Shape(NamedTuple):
+    batch: int
+    rows: int
+    depth: int
+    columns: int
+
+    @property
+    def multiply_adds(self) -> int:
+        return self.batch * self.rows * self.depth * self.columns
+
+    @property
+    def is_across(self) -> bool:
+        """Whether the long axis is summed over."""
+        return self.depth > self.rows
+
+
+def tile_rows(machine: Machine) -> int:
+    """On a CPU, a multiple of the rows and the lanes of every microkernel."""
+    return 64 if machine.is_gpu else 96
+
+
+def strip_count(rows: int, machine: Machine) -> int:
+    return max(1, min(machine.workers * (2 if machine.is_gpu else 1), rows // tile_rows(machine)))
+
+
+def fits_tiles(shape: Shape, dtype: torch.dtype, machine: Machine) -> bool:
+    rows, width = max(shape.rows, shape.depth), min(shape.rows, shape.depth)
+    is_tall = shape.batch == 1 and rows >= max(LONG_AXIS, 2 * machine.workers * tile_rows(machine), 4 * shape.columns)
+    return is_tall and not machine.is_gpu and width * shape.columns * max(4, dtype.itemsize) <= MOST_WEIGHT_BYTES
+
+
+def is_tiny(shape: Shape) -> bool:
+    """Whether each element is used so few times that registers gain little."""
+    is_vector = min(shape.rows, shape.depth, shape.columns) == 1 or shape.depth <= MOST_UNROLLED
+    return max(shape) >= LONG_AXIS and (is_vector or (shape.batch > 1 and shape.multiply_adds <= TINY * shape.batch))
+
+
+def estimates(shape: Shape, dtype: torch.dtype, machine: Machine, fusable: int) -> dict[Outcome, float]:
+    """For the places that a product can go to. `fusable` elements of its tensors come from kernels or go to them."""
+    call = product_work(shape.rows, shape.depth, shape.columns, dtype, machine, shape.batch)
+    call = call._replace(operations=call.operations + (not machine.is_gpu) * shape.batch * PER_MATRIX)
+    passed = Work(bool(fusable), fusable * dtype.itemsize)
+    found: dict[Outcome, float] = {Verdict.LIBRARY: call.seconds(machine) + passed.seconds(machine)}
+    traffic = call.traffic - passed.traffic
+    if is_tiny(shape):
+        found[Verdict.ARITHMETIC] = Work(1, traffic, shape.multiply_adds * PLAIN_MULTIPLY_ADD).seconds(machine)
+    elif fits_tiles(shape, dtype, machine):
+        padded = shape._replace(columns=-(-shape.columns // COLUMN_STEP) * COLUMN_STEP)
+        found[Verdict.IN_TILES] = Work(1, traffic, padded.multiply_adds * multiply_add_cost(dtype, machine)).seconds(
+            machine
+        )
+    return found
+
+
+def best_place(found: dict[Outcome, float]) -> Outcome:
+    return min(found, key=lambda place: found[place] * (MARGIN if place is Verdict.LIBRARY else 1))
+
+
+def is_worth_repeating(shape: Shape, dtype: torch.dtype, machine: Machine) -> bool:
+    """Whether backward had better compute a product again than read it."""
+    if not is_tiny(shape) and (shape.is_across or not fits_tiles(shape, dtype, machine)):
+        return False
+    cost = PLAIN_MULTIPLY_ADD if is_tiny(shape) else multiply_add_cost(dtype, machine)
+    storing = Work(traffic=2 * shape.batch * shape.rows * shape.columns * dtype.itemsize)
+    return Work(operations=shape.multiply_adds * cost).seconds(machine) <= MEMORY_PREMIUM * storing.seconds(machine)

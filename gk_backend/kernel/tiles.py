@@ -1,0 +1,49 @@
+"""A kernel with matrix products, as it runs on one tile of its rows."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gk_backend.kernel.dag import Dag, Rewriter
+from gk_backend.kernel.scalar_ops import Access
+from gk_backend.kernel.values import Kernel, Nest
+from gk_backend.symbolic import sizes
+from gk_backend.symbolic.index import ZERO, Axis, Index
+
+#: The number of the strip and of the tile, each among all, and how many rows the tile has.
+STRIP, TILE, COUNT = map(sizes.symbol, ("strip", "tile", "count"))
+
+
+def row_axis(nest: Nest) -> Axis:
+    """Of a stage: the axis that its strip runs along, or else its first owner axis."""
+    return next((axis for axis in nest.inner if axis.ragged), None) or nest.owner[0]
+
+
+def on_one_tile(kernel: Kernel) -> Kernel:
+    """Its nests cover `COUNT` rows of tile `TILE`, and its buffers that are `within_tile` start at the first of those.
+
+    The hint of `COUNT` is all the rows, since that is how much work a choice of loops bears on.
+    """
+    assert kernel.tiles
+    return replace(
+        kernel,
+        nests=tuple(_OnOneTile(kernel, nest).nest(nest) for nest in kernel.nests),
+        sizes=(*kernel.sizes, STRIP, TILE, COUNT),
+        hints=(*kernel.hints, 0, 0, kernel.hint(kernel.tiles.rows)),
+    )
+
+
+class _OnOneTile(Rewriter):
+    def __init__(self, kernel: Kernel, nest: Nest) -> None:
+        assert kernel.tiles
+        dag, axis, tiles = Dag(), row_axis(nest), kernel.tiles
+        self.buffers, self.first = kernel.buffers, sizes.mul(TILE, tiles.tile)
+        per_row = sizes.exact_div(axis.extent, tiles.rows)
+        axes = {axis: Index.of(dag.axis(sizes.mul(COUNT, per_row))) + sizes.mul(self.first, per_row)}
+        for number in axis.axes - {axis}:
+            axes[number] = ZERO + (TILE if axis.longest == tiles.tile else STRIP)
+        super().__init__(dag, axes)
+
+    def access(self, access: Access) -> Access:
+        row = self.buffers[access.slot].within_tile or 0
+        return Access(access.slot, self.index(access.address) - sizes.mul(self.first, row))

@@ -1,0 +1,108 @@
+"""Send each matrix product to a library, or into kernels.
+
+    y = bmm(rotations, points)   ->   y = fma(r[..., 2], p[2], fma(...))          tiny matrices are plain arithmetic
+    y = mm(messages, weights)    ->   y = contract(store(messages), weights)      many rows go through tiles
+    y = mm(messages.T, seeds)    ->   y = reduce_sum(contract(store(messages), store(seeds), across), 0)
+
+The stores cost nothing once `fusion/tiles.py` has put them in one kernel with their product.
+"""
+
+from __future__ import annotations
+
+from gk_backend.base import placement
+from gk_backend.base.causes import Drawback, Motive
+from gk_backend.base.context import Context
+from gk_backend.base.decisions import Decision, Outcome, Rule, Verdict
+from gk_backend.base.machine import Machine
+from gk_backend.ir import ops, primitives
+from gk_backend.ir.composer import Composer
+from gk_backend.ir.graph import LiteGraph, Node
+from gk_backend.passes.product_form import ProductForm, value_of
+
+_CAUSES = {
+    Verdict.LIBRARY: Drawback.LIBRARY_IS_FASTER,
+    Verdict.ARITHMETIC: Motive.TINY_MATRICES,
+    Verdict.IN_TILES: Motive.MANY_ROWS,
+}
+
+
+def place_products(graph: LiteGraph, context: Context) -> LiteGraph:
+    forms = {node: form for node in graph.ordered_nodes() if (form := ProductForm.of(node))}
+    if not forms or context.options.opt_level < 2:
+        return graph
+    users = graph.users()
+    places = {node: _place(graph, node, form, users[node], context) for node, form in forms.items()}
+    taken = {node for node, place in places.items() if place is not Verdict.LIBRARY}
+
+    def rule(b: Composer, node: Node, inputs: list[Node]) -> Node | None:
+        if node in taken:
+            in_tiles = places[node] is Verdict.IN_TILES
+            total = _computed(b, node, forms[node], inputs, in_tiles, context.machine(node.device))
+            return b.store(total, node.strides, private=True)
+        if _reads_memory(node) or taken.isdisjoint(node.inputs):
+            return None
+        return b.copy(
+            node, [new.inputs[0] if old in taken else new for old, new in zip(node.inputs, inputs, strict=True)]
+        )
+
+    return Composer().rebuild(graph, rule) if taken else graph
+
+
+def _reads_memory(node: Node) -> bool:
+    return isinstance(node.op, (ops.Call, ops.AsStrided))
+
+
+def _place(graph: LiteGraph, node: Node, form: ProductForm, users: list[Node], context: Context) -> Outcome:
+    shape = placement.Shape(*map(graph.hint, (form.batch, form.rows, form.depth, form.columns)))
+    fusable = [x for x in node.inputs[-2:] if _is_computed(x.beneath(ops.AsStrided))]
+    fusable += [node] if any(not _reads_memory(user) or ProductForm.of(user) for user in users) else []
+    count = sum(graph.hint(x.numel) for x in fusable)
+    estimates = placement.estimates(shape, node.dtype, context.machine(node.device), count)
+    place = placement.best_place(estimates)
+    if len(estimates) > 1:
+        assert isinstance(place, Verdict)
+        context.record(Decision(Rule.PLACE_PRODUCTS, (node.name,), place, _CAUSES[place], estimates=estimates))
+    return place
+
+
+def _is_computed(node: Node) -> bool:
+    return isinstance(node.op, ops.Store) or ProductForm.of(node) is not None
+
+
+def _computed(b: Composer, node: Node, form: ProductForm, inputs: list[Node], in_tiles: bool, machine: Machine) -> Node:
+    *addends, left, right = (value_of(b, operand) for operand in inputs)
+    if in_tiles:
+        left, right = b.reshape(left, (form.rows, form.depth)), b.reshape(right, (form.depth, form.columns))
+        total = _in_tiles(b, left, right, inputs[-1], machine)
+    else:
+        left = b.reshape(b.widen(left), (form.batch, form.rows, form.depth, 1))
+        total = _as_arithmetic(b, left, b.reshape(b.widen(right), (form.batch, 1, form.depth, form.columns)))
+    total = b.reshape(total, node.shape)
+    for addend in addends:
+        total = b.add(total, b.widen(addend))
+    return b.cast(total, node.dtype)
+
+
+def _as_arithmetic(b: Composer, left: Node, right: Node) -> Node:
+    """Both have the axes batch, rows, depth and columns."""
+    depth = left.shape[2]
+    if not (isinstance(depth, int) and depth <= placement.MOST_UNROLLED):
+        return b.reduce_sum(b.mul(left, right), [2])
+    first, *others = ((b.narrow(left, 2, step, 1), b.narrow(right, 2, step, 1)) for step in range(depth))
+    total = b.mul(*first)
+    for factors in others:
+        total = b.map(primitives.FMA, *factors, total)
+    return total
+
+
+def _in_tiles(b: Composer, left: Node, right: Node, stored_right: Node, machine: Machine) -> Node:
+    across = b.hint(left.shape[1]) > b.hint(left.shape[0])
+    left = b.transpose(left, (1, 0)) if across else left
+    if not machine.is_gpu:
+        left, right = b.widen(left), b.widen(right)
+    rows = left.shape[0]
+    cut = ops.Cut.of(rows, placement.strip_count(b.hint(rows), machine), placement.tile_rows(machine))
+    # Weights are read with whatever strides they have.
+    as_it_is = not across and (stored_right.shape, stored_right.dtype) == (right.shape, right.dtype)
+    total = b.node(ops.Contract(cut, across), [b.store(left), stored_right if as_it_is else b.store(right)])
+    return b.reduce_sum(total, [0]) if across else total
