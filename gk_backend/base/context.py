@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -31,6 +31,10 @@ class Context:
             fixed = self.deterministic and not machine.is_gpu
             self._machines[device] = cpu_with(DETERMINISTIC_THREADS) if fixed else machine
         return self._machines[device]
+
+    def on(self, machines: dict[torch.device, Machine]) -> Context:
+        """For a plan on other hardware, with a log of its own."""
+        return replace(self, decisions=[], _machines=machines)
 
     def record(self, decision: Decision) -> None:
         self.decisions.append(decision)

@@ -57,7 +57,7 @@ class Group:
         """The values in memory that it needs."""
         if not self.stages:
             return Stage(tuple(self.nodes), self.space).operands()
-        own = set(self.nodes)
+        own = {node for stage in self.stages for node in stage.nodes}
         return list(dict.fromkeys(node for stage in self.stages for node in stage.operands() if node not in own))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass
 
 from gk_backend.base.causes import Motive
@@ -54,18 +54,23 @@ class _Expression:
 Readings = dict[tuple[Hashable, int], float]
 
 
-def choose_roots(graph: LiteGraph, context: Context) -> list[Node]:
+def choose_roots(
+    graph: LiteGraph, context: Context, given: Iterable[Node] = (), storable: Container[Node] | None = None
+) -> list[Node]:
+    """Those that are `given` stay roots. To save work, any node may become one, or only those that are `storable`."""
     nodes = graph.ordered_nodes()
     bases = (node.inputs[0] for node in nodes if isinstance(node.op, ops.Scatter))
     continued = {base for base in bases if isinstance(base.op, ops.Scatter)}
     roots = {node for node in nodes if isinstance(node.op, (ops.Store, *ops.COMBINING))} - continued
+    roots.update(node for node in given if not in_memory(node))
     expressions = _expressions(graph, nodes, roots)
     readings: dict[Node, Readings] = {}
     paths: dict[tuple[int, Node, int], int] = {}
     for node in reversed(nodes):
         if in_memory(node):
             continue
-        if node not in roots and isinstance(node.op, (ops.Elementwise, ops.Take, ops.Concat)):
+        is_open = node not in roots and (storable is None or node in storable)
+        if is_open and isinstance(node.op, (ops.Elementwise, ops.Take, ops.Concat)):
             decision = _to_store(graph, node, expressions[node], readings[node], context.machine(node.device))
             if decision:
                 roots.add(node)

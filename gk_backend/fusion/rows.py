@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from gk_backend.fusion.groups import Group, Stage
+from gk_backend.fusion.groups import Stage
 from gk_backend.fusion.space import Space
 from gk_backend.ir import ops
 from gk_backend.ir.graph import Node
@@ -24,23 +24,26 @@ class RowWise(NamedTuple):
     beyond: frozenset[Node]  # the operands and results that it touches outside the rows of its tile
 
 
-def row_wise(group: Group, cut: ops.Cut) -> RowWise | None:
-    """For a group that is one stage."""
-    first = group.nodes[0]
+def first_extent(node: Node) -> sizes.Size:
+    return next((extent for extent in node.shape if extent != 1), 1)
+
+
+def row_wise(stage: Stage, cut: ops.Cut) -> RowWise | None:
+    first = stage.nodes[0]
     if isinstance(first.op, ops.Contract):
         beyond = frozenset([first if first.op.across else first.inputs[1]])
-        return RowWise(Stage((first,), None), beyond) if first.op.cut == cut else None
-    if group.space is None or any(isinstance(node.op, (ops.Segment, ops.Scan)) for node in group.nodes):
+        return RowWise(stage, beyond) if first.op.cut == cut else None
+    if stage.space is None or any(isinstance(node.op, (ops.Segment, ops.Scan)) for node in stage.nodes):
         return None
-    space = _along_rows(group.space, cut)
+    space = _along_rows(stage.space, cut)
     if space is None:
         return None
-    beyond = _touched_beyond(space, group.operands())
+    beyond = _touched_beyond(space, stage.operands())
     # Only a scatter adds to what the strip's earlier tiles have left.
     spans_tiles = space.strip is not None and space.strip.chunk != cut.tile
-    if spans_tiles and any(not isinstance(node.op, ops.Scatter) for node in beyond.intersection(group.nodes)):
+    if spans_tiles and any(not isinstance(node.op, ops.Scatter) for node in beyond.intersection(stage.nodes)):
         return None
-    return RowWise(Stage(tuple(group.nodes), space), beyond)
+    return RowWise(Stage(stage.nodes, space), beyond)
 
 
 def _along_rows(space: Space, cut: ops.Cut) -> Space | None:

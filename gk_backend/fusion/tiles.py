@@ -19,6 +19,7 @@ from gk_backend.fusion.groups import Group, Stage, absorb, between
 from gk_backend.fusion.legality import Legality
 from gk_backend.fusion.profit import NEAR
 from gk_backend.fusion.rows import row_wise
+from gk_backend.fusion.stages import restaged
 from gk_backend.ir import ops
 from gk_backend.ir.graph import LiteGraph, Node
 
@@ -66,13 +67,16 @@ class _Tiling:
             first, second = sorted((self.groups[ours], self.groups[theirs]), key=lambda group: group.place)
             if first is not second and (cause := self._join(first, second, self.cuts[self.groups[ours]])):
                 self.refusals[first, second] = cause
+        for group, cut in self.cuts.items():
+            if group.nodes:
+                group.stages = restaged(self.graph, group, cut, self.context)
         for (first, second), cause in self.refusals.items():
             if first.nodes and second.nodes:
                 self.context.record(Decision(Rule.TILE, (first.name, second.name), Verdict.APART, cause))
 
     def _form(self, group: Group, cut: ops.Cut) -> _Tiled | None:
         if (group, cut) not in self.forms:
-            found = None if group in self.cuts else row_wise(group, cut)
+            found = None if group in self.cuts else row_wise(Stage(tuple(group.nodes), group.space), cut)
             self.forms[group, cut] = found and _Tiled((found.stage,), found.beyond)
         return self.forms[group, cut]
 

@@ -20,16 +20,13 @@ def row_axis(nest: Nest) -> Axis:
 
 
 def on_one_tile(kernel: Kernel) -> Kernel:
-    """Its nests cover `COUNT` rows of tile `TILE`, and its buffers that are `within_tile` start at the first of those.
-
-    The hint of `COUNT` is all the rows, since that is how much work a choice of loops bears on.
-    """
+    """Its nests cover the `COUNT` rows of tile `TILE`. Buffers that are `within_tile` start at the first of those."""
     assert kernel.tiles
     return replace(
         kernel,
         nests=tuple(_OnOneTile(kernel, nest).nest(nest) for nest in kernel.nests),
         sizes=(*kernel.sizes, STRIP, TILE, COUNT),
-        hints=(*kernel.hints, 0, 0, kernel.hint(kernel.tiles.rows)),
+        hints=(*kernel.hints, 0, 0, kernel.tiles.tile),
     )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gk_backend.ir.primitives import Combiner
-from gk_backend.kernel.scalar_ops import Load, Narrow, Negative, Reduction, Running
+from gk_backend.kernel.scalar_ops import After, Load, Narrow, Negative, Reduction, Running
 from gk_backend.kernel.sweeps import Task
 from gk_backend.kernel.values import SUM_TERMS, Kernel, Store, Value
 from gk_backend.symbolic.index import Axis, points
@@ -63,7 +63,8 @@ def choose_lanes(sweep: Sweep, tiling: Tiling, vector_bytes: int) -> tuple[int, 
     meets = any(not store.access.address.stride(axis) for store in stores)
 
     on_lanes = [*results, *(store.value for store in stores)]
-    on_lanes += [a for v in users if axis in v.axes and not counts_in_int32(v, axis) for a in v.args]
+    computed = (v for v in users if axis in v.axes and not counts_in_int32(v, axis))
+    on_lanes += [a for v in computed for a in v.args if axis in a.axes or not isinstance(v.op, After)]
     wide = indirect or meets or any(value.dtype.itemsize == 8 for value in on_lanes)
     wide |= any(isinstance(value.op, Negative) and axis in value.axes for value in users)
     most = fitted(vector_bytes // (8 if wide else 4), span(axis, tiling.blocks))
@@ -89,7 +90,7 @@ def choose_copies(sweep: Sweep, lanes: int, tiling: Tiling, kernel: Kernel, vect
     elements = kernel.hint(points(frozenset([sweep.axis]).union(*(value.axes for value in sweep.computed))))
     copies = 4 if vector_bytes == 64 else 2  # AVX-512 has twice the registers
     has_room = kernel.hint(span(sweep.axis, tiling.blocks)) >= 2 * copies * lanes
-    return copies if has_room and elements >= LONG_RUNNING else 1
+    return copies if has_room and (kernel.tiles or elements >= LONG_RUNNING) else 1
 
 
 def choose_run(sweep: Sweep, lanes: int, copies: int, tiling: Tiling, kernel: Kernel) -> int:
@@ -99,6 +100,7 @@ def choose_run(sweep: Sweep, lanes: int, copies: int, tiling: Tiling, kernel: Ke
         return 0
     within = frozenset(a for t in sweep.tasks if t.sink in sums for a in t.loops[:-1] if a not in t.sink.axes)
     length, longest = max(1, SUM_TERMS * lanes // max(1, kernel.hint(points(within)))), sweep.axis.longest
+    longest = tiling.blocks.get(sweep.axis, longest)
     return 0 if isinstance(longest, int) and longest <= length else math.ceil(length / (lanes * copies))
 
 

@@ -13,6 +13,7 @@ from functools import cached_property
 from gk_backend.ir import primitives
 from gk_backend.kernel.axes import memory_order, step_along
 from gk_backend.kernel.scalar_ops import Load, Reduction
+from gk_backend.kernel.tiles import COUNT
 from gk_backend.kernel.values import Kernel, Nest, Value, loaded_in
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Axis
@@ -54,21 +55,43 @@ class Tiling:
 
 def choose_tiling(nest: Nest, kernel: Kernel) -> Tiling:
     order = memory_order(nest, kernel)
+    if kernel.tiles:
+        return _as_a_stage(nest, kernel, kernel.tiles.tile, order)
     transposed = _transposed_loads(nest, kernel, order)
     if transposed:
         blocks = _tile(list(transposed.values()), order[-1], kernel)
         looped = list(blocks)
-    elif not nest.inner and len(order) > 1 and (width := kernel.hint(order[-1].extent)) <= SHORT_ROW:
-        rows, columns = looped = order[-2:]
+    elif _has_short_rows(nest, kernel, order):
+        rows, _ = looped = order[-2:]
         blocks = _blocked(rows, kernel.hint(rows.extent), TASK_ELEMENTS // SHORT_ROW, 0, False)
-        cost = sum(value.cost for value in nest.values if value.axes >= {rows, columns})
-        if cost >= COSTLY and width <= SHORT_ROW // 2 < kernel.hint(rows.extent):
-            order = [*order[:-2], columns, rows]  # full vectors are worth strided moves
+        order = _for_full_vectors(nest, kernel, order)
     else:
         looped, blocks = _loops_of_a_task(nest, kernel, order)
     outer = tuple(axis for axis in order if axis in nest.owner and axis not in looped)
     loops = sorted((axis for axis in order if axis not in outer), key=lambda axis: not axis.ragged)
     return Tiling(outer, blocks, tuple(loops), _staged(nest, kernel, loops), transposed)
+
+
+def _as_a_stage(nest: Nest, kernel: Kernel, tile: int, order: list[Axis]) -> Tiling:
+    """One task, whose block is the tile's rows. What is costly for each row then gets a table, and lanes."""
+    lengths = (
+        (axis, sizes.substitute(axis.extent, {COUNT: tile})) for axis in order if COUNT in sizes.symbols(axis.extent)
+    )
+    blocks = {axis: length for axis, length in lengths if isinstance(length, int)}
+    order = _for_full_vectors(nest, kernel, order) if _has_short_rows(nest, kernel, order) else order
+    return Tiling((), blocks, tuple(order), _staged(nest, kernel, order), {})
+
+
+def _has_short_rows(nest: Nest, kernel: Kernel, order: list[Axis]) -> bool:
+    return not nest.inner and len(order) > 1 and kernel.hint(order[-1].extent) <= SHORT_ROW
+
+
+def _for_full_vectors(nest: Nest, kernel: Kernel, order: list[Axis]) -> list[Axis]:
+    """Across short rows, if their work is worth strided moves."""
+    rows, columns = order[-2:]
+    cost = sum(value.cost for value in nest.values if value.axes >= {rows, columns})
+    pays = cost >= COSTLY and kernel.hint(columns.extent) <= SHORT_ROW // 2 < kernel.hint(rows.extent)
+    return [*order[:-2], columns, rows] if pays else order
 
 
 def _tile(across: list[Axis], along: Axis, kernel: Kernel) -> dict[Axis, int]:
@@ -89,7 +112,7 @@ def _loops_of_a_task(nest: Nest, kernel: Kernel, order: list[Axis]) -> tuple[lis
         extent = max(1, kernel.hint(axis.extent))
         if extent > room or axis is inside[0]:
             others = kernel.hint(sizes.product(a.extent for a in nest.owner if a not in looped))
-            return looped, _blocked(axis, extent, room, others, bool(nest.inner) and not kernel.tiles)
+            return looped, _blocked(axis, extent, room, others, bool(nest.inner))
         room //= extent
     return looped, {}
 
