@@ -18,6 +18,8 @@ from gk_backend.compat import operators, program_code, symbols, traced
 from gk_backend.compat.as_written import as_written
 
 PROBLEM = "an axis whose length depends on data has length 1; name only the other axes, or use reshape"
+#: These can ask anything, by a name that the code does not show.
+_BY_NAME = "getattr", "__getattribute__", "attrgetter", "methodcaller"
 
 
 def may_restart(module: fx.GraphModule) -> bool:
@@ -60,7 +62,7 @@ def restarting(compiled: Callable[..., Any], module: fx.GraphModule) -> Callable
 
 def _asks_for_a_rank() -> bool:
     """Dynamo's graph has only one side of `if hits.dim() == 0`, and takes `size(0)` for the number of hits."""
-    return program_code.may_ask_a_result({"dim", "ndim", "ndimension", "shape", "size", "len"})
+    return program_code.may_ask_a_result({"dim", "ndim", "ndimension", "shape", "size", "len", *_BY_NAME})
 
 
 def _has_an_effect(node: fx.Node) -> bool:

@@ -18,7 +18,7 @@ from gk_backend.ir.graph import Node
 from gk_backend.kernel.axes import split_for_division
 from gk_backend.kernel.dag import Dag, Rewriter
 from gk_backend.kernel.lowering import Frame, Lowering, domain
-from gk_backend.kernel.scalar_ops import Access
+from gk_backend.kernel.scalar_ops import Access, Negative
 from gk_backend.kernel.values import Nest
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import ZERO, Axis, Coordinates, Index, Loaded, flatten, points, reshaped
@@ -74,8 +74,11 @@ class Space:
         return Frame(owner, {n: reshaped([at], [sizes.product(shape)], shape) for n, (at, shape) in placed.items()})
 
 
-def space_of(root: Node, leaves: Container[Node]) -> tuple[Space, Nest]:
-    """The space of one root, and its values, from which costs are read."""
+def space_of(root: Node, leaves: Container[Node], keeps_seams: bool = False) -> tuple[Space, Nest]:
+    """The space of one root, and its values, from which costs are read.
+
+    Axes are split where reshapes divide them, for the sake of merging. That hides the seams of a concatenation.
+    """
     shape = domain(root)
     read: list[Node] = []
 
@@ -116,7 +119,9 @@ def space_of(root: Node, leaves: Container[Node]) -> tuple[Space, Nest]:
     reads += tuple(Read(node, None) for node in _operands(root, leaves) if all(node is not r.node for r in reads))
     own = {root: _mapped(flatten(at, sizes.dense_strides(shape)), renamed)}
     space = Space(tuple(new[axis] for axis in owner if axis.extent != 1 or axis is number), own, reads, strip)
-    while split := split_for_division((at for _, at, _ in space.reads if at), strip[:2] if strip else ()):
+    conditions = (value.op.index for value in nest.values if keeps_seams and isinstance(value.op, Negative))
+    whole = {*(strip[:2] if strip else ()), *(new[axis] for index in conditions for axis in index.axes)}
+    while split := split_for_division((at for _, at, _ in space.reads if at), whole):
         axis, factor, times = split
         space = space.with_axes({axis: Index.of(_axis(times)) * factor + Index.of(_axis(factor))})
     return space, nest

@@ -38,7 +38,7 @@ def restaged(graph: LiteGraph, group: Group, cut: ops.Cut, context: Context) -> 
     roots = {*group.nodes, *choose_roots(body, context.on({device: cached}), group.nodes, along_rows)}
     leaves, stages = roots.union(operands), []
     for root in (node for node in body.ops if node in roots):
-        space = None if isinstance(root.op, ops.Contract) else space_of(root, leaves)[0]
+        space = None if isinstance(root.op, ops.Contract) else space_of(root, leaves, keeps_seams=True)[0]
         found = row_wise(Stage((root,), space), cut)
         if (
             found is None

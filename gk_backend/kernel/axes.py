@@ -24,7 +24,8 @@ def specialised(kernel: Kernel, fixed: Mapping[sympy.Symbol, int]) -> Kernel:
     nests = [
         Rewriter(Dag(), {}, lambda size: sizes.substitute(size, fixed)).nest(n) if fixed else n for n in kernel.nests
     ]
-    pieces = [_cut_at_seams(without_divisions(nest)) for nest in nests]
+    # Splitting an axis would hide its seams.
+    pieces = [_cut_at_seams(nest if _seams(nest) else without_divisions(nest)) for nest in nests]
     kernel = replace(kernel, nests=tuple(_merged(without_divisions(piece)) for each in pieces for piece in each))
     if kernel.tiles is None:
         return kernel
