@@ -100,7 +100,11 @@ def test_a_single_hit_may_be_followed_by_reading_the_shape_of_an_argument():
     check(program, X, torch.tensor([False, True, False, False]))
 
 
-@pytest.mark.parametrize("rank_of", [lambda x: x.dim(), lambda x: len(x.shape)], ids=["dim", "shape"])
+@pytest.mark.parametrize(
+    "rank_of",
+    [lambda x: x.dim(), lambda x: len(x.shape), lambda x: getattr(x, "NDIM".lower())],
+    ids=["dim", "shape", "computed name"],
+)
 def test_a_single_hit_is_refused_where_the_program_branches_on_the_rank(rank_of):
     def program(x, mask):
         hits = mask.nonzero().squeeze()

@@ -21,7 +21,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 
@@ -203,12 +203,21 @@ class NestSchedule:
         return [axis.extent for axis in self.outer] + [sizes.ceil_div(a.extent, n) for a, n in self.blocks.items()]
 
 
+class Stream(NamedTuple):
+    """The elements of a buffer that one tile reads or writes, where the next tile goes on with those that follow."""
+
+    slot: int
+    start: Size
+    length: Size
+
+
 @dataclass(frozen=True)
 class Schedule:
     kernel: Kernel = field(repr=False)  # specialised
     nests: tuple[NestSchedule, ...]
     #: For each buffer within a tile, the slot of the first one in its memory.
     homes: Mapping[int, int] = field(default_factory=dict)
+    streams: tuple[Stream, ...] = ()  # which the products prefetch for the next tile
 
     def dump(self) -> str:
         kernel, count = self.kernel, len(self.nests)

@@ -11,6 +11,21 @@
 
 namespace gk {
 
+// Stretches of memory that will be needed soon. A product fetches them bit by bit, while it leaves memory idle.
+struct Ahead {
+    struct Stretch {
+        const void *at, *end;
+    } *next, *last;
+
+    void fetch(i64 lines) {
+        if (next == last) return;
+        const char *at = (const char*)next->at, *end = (const char*)next->end;
+        for (; lines > 0 && at < end; --lines, at += 64) __builtin_prefetch(at, 0, 2);
+        next->at = at;
+        next += at >= end;
+    }
+};
+
 namespace detail {
 
 #if defined(GK_AVX512)
@@ -40,6 +55,9 @@ template <class V> GK_INLINE V add_scaled(V sum, Element<V> factor, V v) {
 #endif
 }
 
+// Memory delivers a line in about the time of this many steps along the depth.
+constexpr i64 STEPS_PER_LINE = 5;
+
 template <class T> struct Product {
     T* c;
     i64 c_step;
@@ -48,6 +66,7 @@ template <class T> struct Product {
     const T* b;
     i64 b_step, depth;
     bool adds;
+    Ahead* ahead;
 };
 
 // Rows `start` to `end` of a panel of `columns`, in blocks of R rows by W vectors that stay in registers.
@@ -63,6 +82,7 @@ GK_SHARED void multiply_panel(const Product<T>& p, i64 start, i64 end, i64 colum
         if (rows < R) {
             GK_UNROLLED for (int i = 1; i < R; ++i) down[i] = i < rows ? down[i] : down[i - 1];
         }
+        if (p.ahead) p.ahead->fetch(p.depth / STEPS_PER_LINE + 1);
         V sums[R][W];
         GK_UNROLLED for (int i = 0; i < R; ++i) {
             GK_UNROLLED for (int j = 0; j < W; ++j) sums[i][j] = V{};
@@ -133,9 +153,9 @@ template <int N, class T> GK_INLINE void multiply(Product<T> p, i64 m, i64 n) {
 template <class T>
 GK_SHARED void product(
     T* c, i64 c_step, const T* a, i64 a_row_step, i64 a_depth_step, const T* b, i64 b_step, i64 m, i64 k, i64 n,
-    bool adds
+    bool adds, Ahead* ahead = nullptr
 ) {
-    detail::Product<T> operands = {c, c_step, a, a_row_step, a_depth_step, b, b_step, k, adds};
+    detail::Product<T> operands = {c, c_step, a, a_row_step, a_depth_step, b, b_step, k, adds, ahead};
     detail::multiply<detail::register_bytes / sizeof(T)>(operands, m, n);
 }
 

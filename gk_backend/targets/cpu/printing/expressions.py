@@ -56,6 +56,7 @@ _PASS_NANS_ON = {
     p.FMA,
     p.SQRT,
     p.EXP,
+    p.ONE_PLUS_EXP,
     p.LOG,
     p.TANH,
     p.ERF,

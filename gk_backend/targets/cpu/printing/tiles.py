@@ -75,6 +75,7 @@ class TilePrinter:
             code.line(f"clear({self._total(product)}, {size(sizes.mul(product.depth, product.width))});")
         with code.braces("for (i64 step = 0; step < steps; ++step)"):
             code.line(f"i64 {TILE} = first + step, {COUNT} = least({tiles.tile}, {rows} - {TILE} * {tiles.tile});")
+            self._ahead()
             for stage in tiles.stages(len(calls)):
                 if isinstance(stage, Product):
                     code.line(self._product(stage))
@@ -84,14 +85,24 @@ class TilePrinter:
                 if nest.nest.may_fail:
                     code.line("if (has_failed(failure)) return;")
 
+    def _ahead(self) -> None:
+        """The next tile's share of each stream. A prefetch never faults, so it may lie past the end."""
+        stretches = []
+        for slot, start, length in self.schedule.streams:
+            first = f"{self.kernel.buffers[slot].name} + {self.code.size(sizes.add(start, length))}"
+            stretches.append(f"{{{first}, {first} + {self.code.size(length)}}}")
+        self.code.line(f"Ahead::Stretch stretches[] = {{{', '.join([*stretches, '{}'])}}};")
+        self.code.line(f"Ahead ahead = {{stretches, stretches + {len(stretches)}}};")
+
     def _product(self, product: Product) -> str:
         depth, width = self.code.size(product.depth), self.code.size(product.width)
         left, aside = _rows(self.kernel, product.left, depth), self._aside(product)
         if product.across:
             operands = f"{self._total(product)}, {aside}, {left}, {_rows(self.kernel, product.right, width)}"
-            return f"product_across({operands}, {COUNT}, {depth}, {width}, step, steps);"
+            return f"product_across({operands}, {COUNT}, {depth}, {width}, step, steps, &ahead);"
         result = _rows(self.kernel, product.result, width)
-        return f"product({result}, {width}, {left}, {depth}, 1, {aside}, {width}, {COUNT}, {depth}, {width}, false);"
+        operands = f"{result}, {width}, {left}, {depth}, 1, {aside}, {width}"
+        return f"product({operands}, {COUNT}, {depth}, {width}, false, &ahead);"
 
     def _total(self, product: Product) -> str:
         step = self.code.size(sizes.mul(product.depth, product.width))

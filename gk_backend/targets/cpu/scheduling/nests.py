@@ -29,8 +29,8 @@ from gk_backend.targets.cpu.schedule import (
     span,
 )
 from gk_backend.targets.cpu.scheduling import loops
-from gk_backend.targets.cpu.scheduling.homes import choose_homes
 from gk_backend.targets.cpu.scheduling.prefetch import Prefetcher
+from gk_backend.targets.cpu.scheduling.tiles import choose_homes, choose_streams
 from gk_backend.targets.cpu.scheduling.tiling import COSTLY, ENOUGH_TASKS, Tiling, choose_tiling
 
 #: Tables up to this size live on the stack, where small ones become registers; the rest live in scratch memory.
@@ -47,7 +47,7 @@ HUB_PIECES, HUB_MEMBER_WORK = 32, 64
 def schedule_kernel(kernel: Kernel, vector_bytes: int) -> Schedule:
     """The kernel must be specialised."""
     nests = (schedule_nest(nest, kernel, choose_tiling(nest, kernel), vector_bytes) for nest in kernel.nests)
-    return Schedule(kernel, tuple(nests), choose_homes(kernel))
+    return Schedule(kernel, tuple(nests), choose_homes(kernel), choose_streams(kernel))
 
 
 def schedule_nest(nest: Nest, kernel: Kernel, tiling: Tiling, vector_bytes: int) -> NestSchedule:
