@@ -12,9 +12,10 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
 
 from gk_backend.compat import traced
+from gk_backend.compat.ambient import autocast_now
 
 _IN_PLACE_OPERATORS = "add|sub|mul|truediv|floordiv|mod|pow|matmul|and|or|xor|lshift|rshift|concat"
-_WRITES_FIRST = re.compile(rf".*[^_]_|(__)?(setitem|i({_IN_PLACE_OPERATORS}))(__)?")
+_WRITES_FIRST = re.compile(rf"(?!(and|or|not|is)_$).*[^_]_|(__)?(setitem|i({_IN_PLACE_OPERATORS}))(__)?")
 #: These write to running statistics, or renormalise a table, and their names do not say so.
 _WRITES_OTHERS = re.compile(r"(batch|instance)_norm|embedding_bag|rrelu|fused|_amp_|_foreach_\w+_$|_set_")
 _CHANGES_METADATA = re.compile(r"(t|transpose|swap\w+|(un)?squeeze|resize\w*|as_strided|set|detach)_|_?set_?data")
@@ -33,6 +34,10 @@ def name_of(node: fx.Node) -> str:
 
 def _module_of(node: fx.Node) -> str:
     return getattr(node.target, "__module__", None) or ""
+
+
+def set_traced_value(node: fx.Node, value: torch.Tensor) -> None:
+    node.meta["example_value"] = value
 
 
 def is_transform(node: fx.Node) -> bool:
@@ -79,9 +84,28 @@ def written_by(node: fx.Node) -> list[fx.Node]:
 
 
 def _may_write(op: Any) -> bool:
-    return isinstance(op, OpOverloadPacket) or op._schema.is_mutable
+    """Other than through `out`."""
+    overloads = [getattr(op, name) for name in op.overloads()] if isinstance(op, OpOverloadPacket) else [op]
+    written = (argument for each in overloads for argument in each._schema.arguments if argument.is_write)
+    return any(isinstance(op, OpOverload) or not argument.kwarg_only for argument in written)
 
 
 def changes_metadata(node: fx.Node) -> bool:
     """A traced value has the shape that it had last, and so misleads about the calls before this one."""
     return node.op.startswith("call_") and bool(_CHANGES_METADATA.fullmatch(name_of(node)))
+
+
+def autocast_states(graph: fx.Graph) -> dict[fx.Node, frozenset[str]]:
+    """The types of device on which autocast is surely on at each node."""
+    found, states = {}, [frozenset(kind for kind, _ in autocast_now())]
+    for node in graph.nodes:
+        name = name_of(node) if node.op == "call_function" else ""
+        if name == "_enter_autocast":
+            kind, _, is_on = (*node.args, None, True)[:3]
+            states.append(states[-1] | {str(kind)} if is_on else states[-1] - {str(kind)})
+        elif name == "_exit_autocast" and len(states) > 1:
+            states.pop()
+        elif "autocast" in name:
+            states[-1] = frozenset()
+        found[node] = states[-1]
+    return found

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from gk_backend.base.cost import Work, product_work
+from gk_backend.base.cost import Work, multiply_add_cost, product_work
 from gk_backend.base.machine import SECTOR, Machine
 from gk_backend.compat.size_guards import guard
 
@@ -24,6 +24,11 @@ class Costs:
     def product(self, rows: int, depth: int, columns: int, dtype: torch.dtype, gradients: int, batch: int = 1) -> float:
         """Each operand that needs a gradient takes one more product of the same size."""
         return (1 + gradients) * product_work(rows, depth, columns, dtype, self.machine, batch).seconds(self.machine)
+
+    def narrow_product(self, rows: int, depth: int, columns: int, dtype: torch.dtype, gradients: int) -> float:
+        """As arithmetic in the kernel that uses its result."""
+        operations = rows * depth * columns * multiply_add_cost(dtype, self.machine)
+        return (1 + gradients) * Work(0, rows * depth * dtype.itemsize, operations).seconds(self.machine)
 
     def moving(self, elements: float, dtype: torch.dtype, launches: int = 0) -> float:
         """One read or one write."""

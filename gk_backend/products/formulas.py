@@ -38,11 +38,6 @@ def widened(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype).to(dtypes.wide(dtype))
 
 
-def as_new(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Like the result of a product, it is contiguous and no view."""
-    return x.to(dtype).clone(memory_format=torch.contiguous_format)
-
-
 def _times(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     product = rows @ weight if bias is None else torch.addmm(bias, rows, weight)
@@ -102,9 +97,9 @@ def gathered(rows: Tensor, table: Tensor, dim: int, index: Tensor, op: str) -> T
 
 @composite("(Tensor[] terms, SymInt[]? shape, ScalarType dtype) -> Tensor")
 def rounded_sum(terms: Sequence[Tensor], shape: Sequence[int] | None, dtype: torch.dtype) -> Tensor:
-    """`shape` has all axes but the last."""
+    """`shape` has all axes but the last. Like a product, the result is contiguous and no view."""
     first, *others = terms if shape is None else [term.reshape(*shape, term.shape[-1]) for term in terms]
-    return as_new(sum(others, first), dtype)
+    return sum(others, first).to(dtype).clone(memory_format=torch.contiguous_format)
 
 
 # Sinking
@@ -144,7 +139,7 @@ def product_of_sums(
     x = x.reshape(*edges, x.shape[-1])
     count = sums(x.new_ones((*edges, 1), dtype=torch.int64))
     if scale is not None:
-        scale = scale.to(x.dtype).expand(*edges, 1)
+        scale = scale.to(x).expand(*edges, 1)
     total = _times(sums(x if scale is None else x * scale), weight, None)
     if bias is not None:
         total = total + (count.to(x.dtype) if scale is None else sums(scale)) * widened(bias, dtype).clone()
@@ -162,11 +157,6 @@ def product_of_sums(
 def joined_biases(weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Tensor:
     pairs = zip(weights, biases, strict=True)
     return torch.cat([weight.new_zeros(weight.shape[1]) if bias is None else bias for weight, bias in pairs])
-
-
-@composite("(Tensor columns, ScalarType dtype) -> Tensor")
-def own_result(columns: Tensor, dtype: torch.dtype) -> Tensor:
-    return as_new(columns, dtype)
 
 
 @composite("(Tensor[] weights) -> Tensor")

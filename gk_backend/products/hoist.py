@@ -109,7 +109,7 @@ class Hoist:
         part, width = self.parts[at], self.rewriter.shape(self.parts[at].node)[-1]
         seconds = self.costs.gather(edges, width, self.dtype, self.trains and traced.has_gradient(part.node))
         seconds += self.costs.moving(edges * width, self.dtype, launches=1)
-        return seconds / max(len(spellings.readers(node)) for node in self._bypassed(at))
+        return seconds / max(len(spellings.readers(node)) or 1 for node in self._bypassed(at))
 
     def _moved(self, at: int, edges: int) -> float:
         table, wide = self.gathers[at].table, dtypes.wide(self.dtype)
@@ -123,7 +123,8 @@ class Hoist:
         nodes, wide = [self.parts[at].node for at in run], dtypes.wide(self.dtype)
         depth = sum(self.rewriter.shape(node)[-1] for node in nodes)
         columns = self.rewriter.shape(self.product.node)[-1]
-        return self.costs.product(edges, depth, columns, wide, self._gradients(*nodes))
+        cost = self.costs.narrow_product if depth < NARROW else self.costs.product
+        return cost(edges, depth, columns, wide, self._gradients(*nodes))
 
     def _runs(self, moved: list[int]) -> list[list[int]]:
         """The parts that stay. Narrow neighbours in one concat stay joined."""

@@ -2,7 +2,8 @@
 
 (x @ a)[i], (x @ b)[j]    ->     h = x @ cat([a, b], 1); h[:, :k][i], h[:, k:][j]
 
-Only products whose results are gathered are merged: a gather reads a slice as cheaply as a whole.
+Only products whose results are gathered are merged: a gather reads a slice as cheaply as a whole, and the program
+never sees the slices' strides or their shared storage.
 """
 
 from __future__ import annotations
@@ -52,9 +53,14 @@ class Candidate(NamedTuple):
         return self.product.x, self.dtype, traced.has_gradient(self.written.node), weight.dtype, weight.requires_grad
 
 
+def _is_reshape(node: fx.Node) -> bool:
+    is_named_so = spellings.name_of(node) in ("view", "reshape", "unflatten") and not node.kwargs
+    return is_named_so and not any(isinstance(each, torch.dtype) for each in node.args)
+
+
 def _is_only_gathered(node: fx.Node) -> bool:
     def gathers(user: fx.Node) -> bool:
-        if spellings.name_of(user) in ("view", "reshape", "unflatten"):
+        if _is_reshape(user):
             return _is_only_gathered(user)
         return (gather := spellings.gather_of(user)) is not None and gather.table is node
 
@@ -134,6 +140,8 @@ def _ends(start: fx.Node) -> set[fx.Node]:
 def _hides_gradients(user: fx.Node) -> bool:
     if str(user.target).startswith("graphkernel."):
         return False
+    if not torch.is_tensor(traced.value(user)):  # each of several results may come from other operands
+        return True
     # A write reaches whatever reads that memory later, under any name.
     written = [each for each in effects.written_by(user) if traced.tensors([each])]
     return effects.is_opaque(user) or any(len(spellings.readers(each)) > 1 or traced.is_view(each) for each in written)
@@ -165,4 +173,12 @@ def _merge(rewriter: Rewriter, group: Sequence[Candidate]) -> None:
     parts = call(aten.split_with_sizes.default, whole, [call(aten.sym_size.int, each, 1) for each in weights], -1)
     for at, each in enumerate(group):
         columns = rewriter.call(each.product.node, operator.getitem, parts, at)
-        rewriter.replace(each.product.node, formulas.own_result, columns, each.result)
+        _allow_gaps(each.product.node)
+        rewriter.replace(each.product.node, aten.to.dtype, columns, each.result)
+
+
+def _allow_gaps(node: fx.Node) -> None:
+    """Not every view of a whole tensor is one of a slice."""
+    for user in filter(_is_reshape, spellings.readers(node)):
+        user.target = "reshape" if user.target == "view" else user.target
+        _allow_gaps(user)

@@ -113,6 +113,8 @@ def order_contraction(rewriter: Rewriter, node: fx.Node) -> None:
         return
     if not (rewriter.allows(Rule.ORDER_CONTRACTIONS) and rewriter.has_hints(einsum.operands)):
         return
+    if not rewriter.eager_accepts(node, einsum.operands):
+        return
     pairs = zip(einsum.labels, map(rewriter.shape, einsum.operands), strict=True)
     sizes = {label: size for own, shape in pairs for label, size in zip(own, shape, strict=True)}
     summed, every = sizes.keys() - {*einsum.result}, "".join(einsum.labels)

@@ -13,7 +13,9 @@ from gk_backend.products.hoist import Hoist
 from gk_backend.products.merge import Candidate, merge_products
 from gk_backend.products.order import order_contraction
 from gk_backend.products.rewriter import Rewriter
+from gk_backend.products.selections import selected_first
 from gk_backend.products.sink import Sink
+from gk_backend.products.spellings import Product
 
 
 def rewrite_products(module: fx.GraphModule, options: Options) -> list[Decision]:
@@ -23,31 +25,37 @@ def rewrite_products(module: fx.GraphModule, options: Options) -> list[Decision]
         return []
     rewriter = Rewriter(module.graph, Context(options))
     try:
-        merge_products(rewriter, _move(rewriter, nodes))
+        merge_products(rewriter, _move_all(rewriter, nodes))
     finally:
         if rewriter.has_changed:
             module.recompile()
     return rewriter.context.decisions
 
 
-def _move(rewriter: Rewriter, nodes: list[fx.Node]) -> list[Candidate]:
-    """Move each product to where it meets the fewest rows. Gives the products of tables."""
+def _move_all(rewriter: Rewriter, nodes: list[fx.Node]) -> list[Candidate]:
+    """Gives the products of tables."""
     tables: dict[fx.Node, fx.Node] = {}
     candidates: list[Candidate] = []
     for node in nodes:
         if (product := spellings.product_of(node)) is None:
             order_contraction(rewriter, node)
-            continue
-        moves = [move for move in (Hoist.of(rewriter, product), Sink.of(rewriter, product)) if move]
-        best = max((move for move in moves if move.chosen), key=lambda move: move.estimate.saving, default=None)
-        for move in [best] if best else moves:
-            move.guard()
-        if isinstance(best, Hoist):
-            candidates += best.apply(tables)
-        elif best:
-            best.apply()
-        else:
-            for move in moves:
-                move.refuse()
-            candidates += filter(None, [Candidate.of(product)])
+        elif rewriter.eager_accepts(node, product.operands):
+            with selected_first(rewriter, product) as selected:
+                candidates += _move(product, Hoist.of(rewriter, selected), Sink.of(rewriter, product), tables)
     return candidates
+
+
+def _move(product: Product, hoist: Hoist | None, sink: Sink | None, tables: dict[fx.Node, fx.Node]) -> list[Candidate]:
+    """Make the move that saves more, if either saves anything."""
+    moves = [move for move in (hoist, sink) if move]
+    best = max((move for move in moves if move.chosen), key=lambda move: move.estimate.saving, default=None)
+    if best is None:
+        for move in moves:
+            move.guard()
+            move.refuse()
+        return list(filter(None, [Candidate.of(product)]))
+    best.guard()
+    if isinstance(best, Hoist):
+        return best.apply(tables)
+    best.apply()
+    return []

@@ -14,8 +14,9 @@ from torch import fx
 from gk_backend.base.causes import Cause, Drawback
 from gk_backend.base.context import Context
 from gk_backend.base.decisions import Decision, Rule, Verdict
-from gk_backend.compat import traced
+from gk_backend.compat import effects, traced
 from gk_backend.compat.size_guards import Hints
+from gk_backend.ir import dtypes
 from gk_backend.products.costs import Costs
 from gk_backend.products.hazards import Hazards
 from gk_backend.products.spellings import Product, name_of
@@ -40,6 +41,7 @@ class Estimate(NamedTuple):
 class Rewriter:
     def __init__(self, graph: fx.Graph, context: Context) -> None:
         self.graph, self.context, self.has_changed = graph, context, False
+        self._erased: set[fx.Node] = set()
 
     @cached_property
     def hazards(self) -> Hazards:
@@ -49,11 +51,24 @@ class Rewriter:
     def _hints(self) -> Hints:
         return Hints(self.graph)
 
+    @cached_property
+    def _autocast(self) -> dict[fx.Node, frozenset[str]]:
+        return effects.autocast_states(self.graph)
+
     def allows(self, rule: Rule, *ops: str) -> bool:
         """`ops` name the ATen ops besides the product that the rule would replace."""
         options = self.context.options
         disabled = {name.removeprefix("aten.").partition(".")[0] for name in options.disable_ops}
         return options.runs(rule.value) and disabled.isdisjoint((*ops, *PRODUCT_OPS))
+
+    def eager_accepts(self, node: fx.Node, operands: Sequence[fx.Node]) -> bool:
+        """Tracing lets some products of two dtypes pass, which only autocast allows."""
+        result, given = traced.value(node), {tensor.dtype for tensor in traced.tensors(operands)}
+        if given == {result.dtype}:
+            return True
+        return (
+            result.dtype in dtypes.HALVES and torch.float64 not in given and result.device.type in self._autocast[node]
+        )
 
     # Sizes
 
@@ -92,12 +107,15 @@ class Rewriter:
 
     def replace(self, node: fx.Node, op: Any, *arguments: Any, bypassed: Iterable[fx.Node] = ()) -> None:
         """The node keeps its place and its traced value. What is still asked for its shape dies in tracing."""
-        self.hazards  # noqa: B018  # they are those of the graph as it was written
         node.op, node.target, node.args, node.kwargs = "call_function", op, arguments, {}
-        for each in sorted({*bypassed}, reverse=True):
-            if not each.users:
-                self.graph.erase_node(each)
+        self.erase_unused(bypassed)
         self.has_changed = True
+
+    def erase_unused(self, nodes: Iterable[fx.Node]) -> None:
+        for node in sorted({*nodes} - self._erased, reverse=True):
+            if not node.users:
+                self.graph.erase_node(node)
+                self._erased.add(node)
 
     # Decisions
 

@@ -223,6 +223,18 @@ def before_reshapes(node: fx.Node) -> list[fx.Node]:
     return chain
 
 
+def selection_of(node: fx.Node) -> tuple[fx.Node, int, int] | None:
+    """The operand, axis and position of `x[:, t]`, if it leaves some rows out."""
+    name, given = name_of(node), None
+    if name == "getitem" and is_float(node.args[0]):
+        given = _indexed_axis(node)
+    elif name == "select":
+        given = _bound(node, "input dim index")
+    if not given or type(given[2]) is not int or not is_float(given[0]) or not _is_across_rows(*given[:2]):
+        return None
+    return None if reshaped_by(node) else (given[0], given[1] % traced.value(given[0]).ndim, given[2])
+
+
 def scaled_by(node: fx.Node) -> tuple[fx.Node, fx.Node] | None:
     """The operands of a product of rows and one number for each."""
     for rows, scale in _orders(node, ("mul", "multiply")):
@@ -287,7 +299,7 @@ def gather_of(node: fx.Node) -> Gather | None:
 
 
 def _indexed_axis(node: fx.Node) -> list[Any] | None:
-    """For a subscript with one tensor, which takes all of every other axis."""
+    """For a subscript with one index, which takes all of every other axis."""
     subscripts = list(_subscripts(node))
     if ... in subscripts:
         at = subscripts.index(...)
