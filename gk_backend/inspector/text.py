@@ -9,7 +9,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from gk_backend.base.decisions import Rule
+from gk_backend.base.decisions import Rule, Verdict
 from gk_backend.inspector.quantities import clipped, in_bandwidth, in_bytes, in_number, in_seconds
 from gk_backend.inspector.report import GraphReport, KernelReport, ReportData
 from gk_backend.inspector.timings import ProfileData
@@ -19,6 +19,7 @@ MOST_ROWS = 20
 #: Sentences of one kind.
 MOST_SENTENCES = 8
 PAGE_WIDTH, LINE_WIDTH = 110, 64
+_OF_REWRITES = Verdict.REWRITTEN, Verdict.AS_WRITTEN
 
 
 def report_text(report: ReportData) -> str:
@@ -56,6 +57,7 @@ def _graph(number: int, graph: GraphReport, shows_ptx: bool) -> str:
         summary += f"peak memory {in_bytes(before.peak_bytes)} -> {in_bytes(after.peak_bytes)}"
     kernels = sorted(graph.kernels, key=lambda kernel: -kernel.launches)
     scatters = Counter((d.label, d.verdict, d.clause) for d in graph.decisions if d.rule is Rule.STRATEGY)
+    rewrites = Counter((d.stage, d.verdict, d.clause) for d in graph.decisions if d.outcome in _OF_REWRITES)
     on_gpu = [kernel for kernel in kernels if shows_ptx and kernel.unit.machine.is_gpu and kernel.source]
     sections = [
         summary,
@@ -64,6 +66,7 @@ def _graph(number: int, graph: GraphReport, shows_ptx: bool) -> str:
         _table(
             list(map(_resources, on_gpu)), ["kernel", "registers", "stack", "shared", "widest load", "widest store"]
         ),
+        _table([(count, *row) for row, count in rewrites.most_common()], ["n", "rewrite", "product", "why"]),
         _table([(count, *row) for row, count in scatters.most_common()], ["n", "scatter", "strategy", "why"]),
         _sentences("Why not", graph.why_not, f"report.graphs[{number}].why_not"),
         graph.seconds and _times(graph.seconds),

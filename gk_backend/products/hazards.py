@@ -19,16 +19,15 @@ class Hazards:
     def __init__(self, graph: fx.Graph) -> None:
         self._inputs = _memory_of(graph.find_nodes(op="placeholder"))
         self._barriers: list[fx.Node] = []
-        self._writes: list[tuple[fx.Node, Memory]] = []
-        #: Whose gradient the program may ask for, and whose traced shapes cannot be trusted.
-        self._watched: Memory = _memory_of(traced.results(graph))
-        self._reshaped: Memory = set()
+        self._writes: list[tuple[fx.Node, Memory | None]] = []  # a subclass may write anywhere
+        self._watched = _memory_of(traced.results(graph))  # the program may ask for its gradient
+        self._reshaped: Memory = set()  # its traced shapes cannot be trusted
         for node in graph.nodes:
             if effects.is_opaque(node):
                 self._barriers.append(node)
                 self._watched |= _memory_of(node.all_input_nodes)
             elif written := traced.tensors(effects.written_by(node)):
-                self._writes.append((node, _memory_of(written)))
+                self._writes.append((node, _memory_of(written) if all(map(effects.is_ordinary, written)) else None))
             if effects.changes_metadata(node):
                 self._reshaped |= _memory_of(node.all_input_nodes)
 
@@ -41,7 +40,7 @@ class Hazards:
             return Hazard.STATE_BETWEEN
         # Inputs may overlap in a later call, and an error must come before a later write to any of them.
         writes = (written for node, written in self._writes if first < node < last)
-        is_written = any(not each or each & memory or each & self._inputs for each in writes)
+        is_written = any(each is None or each & memory or each & self._inputs for each in writes)
         return Hazard.WRITE_BETWEEN if is_written else None
 
     def of_bypassing(self, bypassed: Sequence[fx.Node], operands: Sequence[fx.Node], place: fx.Node) -> Hazard | None:

@@ -18,10 +18,14 @@ from gk_backend.compat import effects, miniature, traced
 from gk_backend.compat.size_guards import surely
 from gk_backend.ir import dtypes
 
-_FUNCTIONS = "addmm cat concat concatenate einsum flatten gather hstack index_add index_select matmul mm mul add"
-_MORE_FUNCTIONS = "multiply ones_like reshape scatter_add scatter_reduce select squeeze stack unsqueeze zeros_like"
+_FUNCTIONS = (
+    *("addmm", "einsum", "matmul", "mm", "add", "mul", "multiply"),
+    *("cat", "concat", "concatenate", "hstack", "stack"),
+    *("gather", "index_select", "index_add", "scatter_add", "scatter_reduce"),
+    *("flatten", "reshape", "select", "squeeze", "unsqueeze", "ones_like", "zeros_like"),
+)
 _NAMES: dict[Any, str] = {
-    **{getattr(torch, name): name for name in f"{_FUNCTIONS} {_MORE_FUNCTIONS}".split()},
+    **{getattr(torch, name): name for name in _FUNCTIONS},
     **{getattr(operator, name): name for name in ("add", "getitem", "matmul", "mul")},
     **{getattr(functional, name): name for name in ("embedding", "linear")},
 }

@@ -103,7 +103,7 @@ def test_towers(dynamic):
     assert not applied(check_rewritten(_towers, *args, dynamic=dynamic))
 
 
-def test_no_product_sees_the_whole_concat_and_new_ones_keep_their_line():
+def test_no_product_sees_the_whole_concat_and_new_ones_keep_their_line(tmp_path):
     def fn(x, i, j, w):
         return torch.cat([x[i], x[j]], 1) @ w
 
@@ -114,6 +114,9 @@ def test_no_product_sees_the_whole_concat_and_new_ones_keep_their_line():
     assert all("x[j]], 1) @ w" in kernel.source for kernel in report.graphs[0].kernels)
     assert "as written: " in report.graphs[0].decisions[0].reason
     assert "rewritten: " in report.graphs[0].decisions[0].reason
+    assert "hoist_products" in str(report)
+    report.save(tmp_path / "report.html")
+    assert "hoist_products" in (tmp_path / "report.html").read_text("utf-8")
 
 
 def test_a_few_rows_of_a_large_table_stay():
