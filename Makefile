@@ -41,7 +41,10 @@ fuzz: $(READY)
 	$(BIN)/python tests/fuzz.py --graphs 1000 --boundary
 	$(BIN)/python tests/fuzz.py --graphs 100 --boundary --target triton
 	$(BIN)/python tests/fuzz.py --graphs 1000 --aliases
+	$(BIN)/python tests/fuzz.py --graphs 1000 --products
+	$(BIN)/python tests/fuzz.py --graphs 100 --products --target triton
 	$(BIN)/python tests/fuzz.py --graphs 300 --sanitize
+	$(BIN)/python tests/fuzz.py --graphs 100 --products --sanitize
 
 opinfo: $(READY)
 	$(BIN)/python tests/opinfo.py --generated 0.75

@@ -68,7 +68,7 @@ class Program:
         self.deterministic = rng.random() < 0.15
         self.generator = torch.Generator().manual_seed(rng.randrange(1 << 30))
         self.dtype = rng.choice(self.dtypes_with_gradients if self.grad else DTYPES)
-        self.tensor([self.extent() for _ in range(rng.randint(1, 4))])
+        self.first_input()
         for _ in range(rng.randint(3, 16)):
             name = self.pick()
             with contextlib.suppress(RuntimeError, IndexError, ValueError, TypeError):
@@ -77,6 +77,9 @@ class Program:
         self.results = list(dict.fromkeys([made[-1], *rng.sample(made, min(len(made), rng.randint(0, 5)))]))
         self.growth = {extent: rng.choice([0, 1, extent]) for extent in sorted({*EXTENTS, 150}) if extent > 1}
         self.declares_indices = rng.random() < 0.5
+
+    def first_input(self):
+        self.tensor([self.extent() for _ in range(self.rng.randint(1, 4))])
 
     def extent(self):
         return 0 if self.rng.random() < 0.01 else 150 if self.rng.random() < 0.05 else self.rng.choice(EXTENTS)
@@ -410,10 +413,13 @@ def main():
     parser.add_argument("--sanitize", action="store_true", help="run the C++ under GCC's AddressSanitizer and UBSan")
     parser.add_argument("--boundary", action="store_true", help="the programs of fuzz_boundary.py")
     parser.add_argument("--aliases", action="store_true", help="those of its programs whose results share memory")
+    parser.add_argument("--products", action="store_true", help="the programs of fuzz_products.py")
     options, kind = parser.parse_args(), Program
     if options.boundary or options.aliases:
         boundary = importlib.import_module("fuzz_boundary")
         kind = boundary.AliasingProgram if options.aliases else boundary.Program
+    if options.products:
+        kind = importlib.import_module("fuzz_products").Program
     if options.sanitize:
         if "libasan" not in os.environ.get("LD_PRELOAD", ""):
             os.execve(sys.executable, sys.orig_argv, sanitized_environment())
