@@ -16,12 +16,13 @@ from gk_backend.compat import ambient, aot, operators, patches, reliance, restar
 from gk_backend.compat.aot_node import AotNode, Calling
 from gk_backend.compat.eager_strides import require_corrections
 from gk_backend.compat.patch_kinds import Misfit
+from gk_backend.compat.traced import ancestors
 from gk_backend.frontend.costly_calls import warn_of_costly_calls
 from gk_backend.frontend.decompositions import decompositions
 from gk_backend.frontend.refusals import leave_refused_to_library
 from gk_backend.gradients import first_order
 from gk_backend.gradients.dropout import seed_dropouts
-from gk_backend.gradients.joint import ancestors, outputs_of
+from gk_backend.gradients.joint import outputs_of
 from gk_backend.gradients.split import partition
 from gk_backend.gradients.stages import Compiler
 from gk_backend.gradients.summary import summarise
@@ -54,7 +55,7 @@ def compile_module(module: fx.GraphModule, inputs: Sequence[Any], options: Optio
     attempt = restart.current_attempt()
     if isinstance(attempt, restart.InEager):
         return _in_eager(module, attempt.reason)
-    reads_strides = attempt is None and reliance.reads_strides()
+    reads_strides = attempt is None and reliance.is_from_python()
     if misfit := _misfit_of(require_corrections, options):
         return _in_python(module, misfit) if reads_strides else _in_eager(module, misfit)
     if attempt is None:

@@ -27,7 +27,11 @@ def products_as_if_large():
         return next((place for place in found if place is not Verdict.LIBRARY), Verdict.LIBRARY)
 
     with contextlib.ExitStack() as stack:
-        settings = {"LONG_AXIS": 0, "tile_rows": lambda machine: 16 if machine.is_gpu else 7, "best_place": kernel_first}
+        settings = {
+            "LONG_AXIS": 0,
+            "tile_rows": lambda machine: 16 if machine.is_gpu else 7,
+            "best_place": kernel_first,
+        }
         stack.enter_context(mock.patch.multiple(placement, **settings))
         for module in context, edge_work:
             stack.enter_context(mock.patch.object(module, "machine_for", machine))

@@ -70,8 +70,8 @@ class Reliance:
     has_misread: bool = False
 
 
-def reads_strides() -> bool:
-    """Whether the graph may come from Python that has. It may whenever Dynamo is in the middle of compiling a frame."""
+def is_from_python() -> bool:
+    """Whether Dynamo is in the middle of compiling a frame, whose Python may have read strides."""
     return bool(TracingContext.get_traced_code())
 
 

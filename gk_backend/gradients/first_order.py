@@ -22,6 +22,7 @@ from gk_backend.gradients.stages import Compiler, Stages
 from gk_backend.gradients.summary import Summary
 from gk_backend.gradients.tape import Source
 from gk_backend.pipeline.driver import excuse
+from gk_backend.runtime.handover import Handover
 
 _NOT_LINEAR = "a custom backward or a hook is not linear in its gradient, and is in a checkpoint or beside a transform"
 
@@ -32,12 +33,11 @@ def extend(
     """`run` calls the node. Gives what is to be called in its place."""
     summary = node.summary or "it takes or returns tensor subclasses"
     if isinstance(summary, str):
-        ordinary = _Ordinary(node, summary)
-        node.replace(ordinary.forward, ordinary.backward, _hand_over)
+        _Ordinary(node, summary).take_over()
         return run
     source = Source(module, node.calling, summary.signature, summary.ambient, options)
     staged = _WithStages(node, summary, Stages(source, compiler, (), summary.saved))
-    node.replace(staged.forward, staged.backward, _hand_over)
+    staged.take_over()
     return (lambda *inputs: staged.linked(inputs, run(*inputs))) if summary.links else run
 
 
@@ -48,6 +48,10 @@ class _Ordinary:
         self.node, self.cause = node, cause
         self.tracked = [position for position, flag in enumerate(node.calling.requires_grad) if flag]
         self.tensor_inputs: list[int] = []
+
+    def take_over(self) -> None:
+        with_plans = Handover(self.forward, self.backward)
+        self.node.replace(with_plans.forward, autograd.untraced(with_plans.backward), _hand_over)
 
     def forward(self, ctx: Any, *inputs: Any) -> Any:
         self.hold_edges(ctx, inputs, ())
@@ -69,7 +73,6 @@ class _Ordinary:
             else:
                 handles[at] = autograd.handle(inputs[at])
 
-    @autograd.untraced
     def backward(self, ctx: Any, seeds: Gradients) -> Sequence[Any]:
         if any(map(autograd.is_batched, seeds)):
             raise RuntimeError(f"graphkernel cannot compute batched gradients of this graph: {self.cause}")
@@ -117,7 +120,6 @@ class _WithStages(_Ordinary):
             check_saved(self.stages.source, ctx.variables, inputs, results, self.node.about_to_save(ctx))
         return results
 
-    @autograd.untraced
     def backward(self, ctx: Any, seeds: Gradients) -> Sequence[Any]:
         if self._is_usual(ctx, seeds):
             if ctx.held and not autograd.keeps_graph():

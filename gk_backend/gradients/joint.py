@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import fx
 
 from gk_backend.compat import partitioner, symbols
+from gk_backend.compat.traced import ancestors
 
 
 class Joint:
@@ -37,17 +37,6 @@ class Joint:
 
 def outputs_of(graph: fx.Graph) -> list[Any]:
     return list(graph.output_node().args[0])  # type: ignore[arg-type]
-
-
-def ancestors(results: Iterable[Any]) -> set[fx.Node]:
-    found: set[fx.Node] = set()
-    pending = [result for result in results if isinstance(result, fx.Node)]
-    while pending:
-        node = pending.pop()
-        if node not in found:
-            found.add(node)
-            pending += node.all_input_nodes
-    return found
 
 
 def packet(node: fx.Node) -> Any:

@@ -13,9 +13,10 @@ from torch import fx
 
 from gk_backend.base.options import Options
 from gk_backend.compat import operators, partitioner, patches, symbols
+from gk_backend.compat.traced import ancestors
 from gk_backend.gradients.dropout import seed_dropouts
 from gk_backend.gradients.extras import read_extras, stop_reading_extras
-from gk_backend.gradients.joint import Joint, ancestors, is_tensor, is_view, maker, outputs_of, reads_a_size, tensors
+from gk_backend.gradients.joint import Joint, is_tensor, is_view, maker, outputs_of, reads_a_size, tensors
 from gk_backend.gradients.names import Namer, add_names, names_of
 from gk_backend.gradients.reads import Readable, save_copies, whole_of
 from gk_backend.gradients.recompute import advise

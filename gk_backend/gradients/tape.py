@@ -22,9 +22,10 @@ from gk_backend.compat.ambient import Ambient, Autocast, under_autocast
 from gk_backend.compat.aot_node import Calling
 from gk_backend.compat.eager_strides import as_in_eager
 from gk_backend.compat.retrace import Symbols
+from gk_backend.compat.traced import ancestors
 from gk_backend.frontend.decompositions import decompositions
 from gk_backend.gradients.dropout import seed_dropouts
-from gk_backend.gradients.joint import ancestors, outputs_of
+from gk_backend.gradients.joint import outputs_of
 from gk_backend.gradients.names import Namer, add_names
 from gk_backend.gradients.signature import Signature
 

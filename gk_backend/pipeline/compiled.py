@@ -15,6 +15,7 @@ from gk_backend.ir import ops
 from gk_backend.pipeline import progress
 from gk_backend.program.steps import Call, Launch, Program, Step
 from gk_backend.runtime import kernels, plans
+from gk_backend.runtime.handover import handing_over
 from gk_backend.runtime.kernels import KernelRunner
 from gk_backend.runtime.launcher import Launcher
 from gk_backend.targets.cpu.planner import NativePlanner
@@ -77,7 +78,7 @@ class CompiledGraph:
         verifies = self.program.options.verify
         callables = {r.unit.kernel.name: partial(verified, r) if verifies else r.for_sizes for r in self.runners}
         kept_plan = partial(plans.kept_plan, assert_unchanged)
-        return {**callables, "plan": plans.keeping(self._planner()), "kept_plan": kept_plan}
+        return {**callables, "plan": plans.keeping(handing_over(self._planner())), "kept_plan": kept_plan}
 
     def _native_plan_dtypes(self) -> set[tuple[Any, torch.dtype]]:
         """Of the index and of the plan."""

@@ -13,6 +13,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import fuzz_boundary
+import fuzz_products
+import gk_backend
 from fuzz import DTYPES, CorrectedEager, Program, sanitized_environment
 from gk_backend.gradients import reads
 from gk_backend.ir import folding
@@ -42,6 +44,13 @@ def test_random_programs_at_the_boundary_match_eager(target, pytestconfig):
 
 def test_random_programs_with_aliased_results_match_eager():
     assert sum(fuzz_boundary.AliasingProgram(random.Random(seed)).check("auto") for seed in range(10))
+
+
+def test_random_programs_with_products_match_eager():
+    with gk_backend.record() as report:
+        assert sum(fuzz_products.Program(random.Random(seed)).check("auto") for seed in range(12))
+    verdicts = {decision.verdict for graph in report.graphs for decision in graph.decisions}
+    assert {"in tiles", "plain arithmetic"} <= verdicts
 
 
 def test_the_fuzzer_finds_a_backward_that_reads_too_much(monkeypatch):

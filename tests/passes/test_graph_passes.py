@@ -29,6 +29,26 @@ def the_kernel_reads_every_row(table, index):
     return table[index] + 1
 
 
+@cases.of("place_products", floats(1000, 3, 3), floats(1000, 3, 1))
+def tiny_matrices(rotations, points):
+    return rotations @ (points + 1) * 2
+
+
+@cases.of("place_products", floats(4000, 16), floats(32, 16), floats(32), machines=[CPU])
+def many_rows(x, weight, bias):
+    return F.linear(x.exp(), weight, bias).relu()
+
+
+@cases.of("place_products", floats(4000, 16), floats(4000, 32), machines=[CPU])
+def across_many_rows(x, seeds):
+    return x.exp().t() @ seeds
+
+
+@cases.of("place_products", floats(512, 512), floats(512, 512), changes=False)
+def large_matrices_stay_with_the_library(x, weight):
+    return (x.exp() @ weight).relu()
+
+
 @cases.of("absorb_updates", integers(10), integers(6), integers(6))
 def integers_are_summed_into_the_base(base, index, counts):
     return base + torch.zeros_like(base).index_add(0, index, counts)
