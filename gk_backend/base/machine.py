@@ -22,6 +22,7 @@ class Machine:
     cache_bytes: int
     atomic_sectors_per_second: float = 0  # 32-byte sectors that atomics update, at random rows
     sorted_per_second: float = 0  # entries of an index that are grouped by row
+    has_fma: bool = True
     prefers_onednn: bool = False  # to BLAS, for large float32 matrix products
 
 
@@ -41,8 +42,15 @@ def cpu_with(threads: int) -> Machine:
         bytes_per_second=1e10 * min(threads, 8),
         ops_per_second=5e10 * threads,
         cache_bytes=1 << 20,
+        has_fma=_has_fma(),
         prefers_onednn=_prefers_onednn(),
     )
+
+
+@cache
+def _has_fma() -> bool:
+    """Kernels fuse a multiply-add from AVX2 on, and with NEON."""
+    return any(map(torch.cpu.get_capabilities().get, ("avx2", "neon")))
 
 
 @cache

@@ -74,6 +74,8 @@ def estimates(shape: Shape, dtype: torch.dtype, machine: Machine, fusable: int) 
     passed = Work(bool(fusable), fusable * dtype.itemsize)
     found: dict[Outcome, float] = {Verdict.LIBRARY: call.seconds(machine) + passed.seconds(machine)}
     traffic = call.traffic - passed.traffic
+    if not machine.has_fma:
+        return found
     if is_tiny(shape):
         found[Verdict.ARITHMETIC] = Work(1, traffic, shape.multiply_adds * PLAIN_MULTIPLY_ADD).seconds(machine)
     elif fits_tiles(shape, dtype, machine):

@@ -9,6 +9,8 @@ The stores cost nothing once `fusion/tiles.py` has put them in one kernel with t
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from gk_backend.base import placement
 from gk_backend.base.causes import Drawback, Motive
 from gk_backend.base.context import Context
@@ -45,7 +47,8 @@ def place_products(graph: LiteGraph, context: Context) -> LiteGraph:
             node, [new.inputs[0] if old in taken else new for old, new in zip(node.inputs, inputs, strict=True)]
         )
 
-    return Composer().rebuild(graph, rule) if taken else graph
+    with_dead_ops = replace(graph, effects=graph.ops)  # `check_indices` checks their indices too
+    return Composer().rebuild(with_dead_ops, rule) if taken else graph
 
 
 def _reads_memory(node: Node) -> bool:

@@ -27,8 +27,8 @@ from gk_backend.program.steps import Program
 from gk_backend.program.tensor_inplace import tensor_inplace
 
 GRAPH_PASSES = (
-    check_indices,
     place_products,
+    check_indices,
     absorb_updates,
     compact_updates,
     segment_atomic_add,

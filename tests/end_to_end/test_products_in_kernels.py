@@ -183,3 +183,15 @@ def test_a_hand_built_product_joins_its_neighbours():
         (got,) = gk_backend.compile_graph(b.get(), {"strict": True})(*args)
     assert torch.equal(got, (-args[0] @ args[1].t()).abs())
     assert products_in_tiles(report) == [1]
+
+
+def test_a_bad_index_raises_though_its_row_of_a_product_is_unread():
+    index = torch.randint(NODES, (EDGES,))
+    index[-1] = NODES
+    with pytest.raises(IndexError, match="out of range"):
+        compile_strictly(lambda x, index, weight: (x[index] @ weight)[:2] + 1)(whole(NODES, 3), index, whole(3, 3))
+
+
+def test_a_processor_without_fused_multiply_adds_uses_the_library(monkeypatch):
+    monkeypatch.setattr("gk_backend.base.machine._has_fma", lambda: False)
+    assert "aten.mm.default" in library_ops(check(layer, *operands(), exact=True))
