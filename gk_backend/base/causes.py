@@ -151,6 +151,8 @@ class Drawback(Cause):
     WRITE_NOT_IN_PLACE = "an input could then not be written in place, since its old value would be broadcast"
     NEEDLESS_COPY = "one is a copy for a scatter, which is dropped if its source is dead by then"
     BASE_IS_READ = "the scatter could then not write into its base, which the other reads"
+    FEEDS_A_PRODUCT = "one feeds a matrix product, whose kernel may have to wait for the other's scatter"
+    LEAVES_TILES = "one could then not join a matrix product, on each tile of its rows"
     FAR_APART = "they run far apart, and moving one would keep buffers alive"
     LITTLE_SHARED = "they share too little to be worth holding both results at once"
     SLOWER = (

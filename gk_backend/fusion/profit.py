@@ -10,6 +10,7 @@ from gk_backend.base.cost import Work
 from gk_backend.base.decisions import Estimates, Verdict
 from gk_backend.base.machine import Machine
 from gk_backend.fusion.groups import Group, crossing
+from gk_backend.fusion.rows import along_rows
 from gk_backend.fusion.space import Space
 from gk_backend.ir import ops
 from gk_backend.ir.graph import LiteGraph, Node
@@ -39,6 +40,7 @@ class Profit:
         self.graph, self.buffers, self.readers, self.context = graph, buffers, readers, context
         self.results = set(graph.results)
         self.written = {value for _, value in graph.writes}
+        self.factors = {x: node.op.cut for node in graph.ops if isinstance(node.op, ops.Contract) for x in node.inputs}
 
     def drawback(self, first: Group, second: Group) -> Drawback | None:
         """One that shows without joining their spaces, which takes far longer."""
@@ -54,13 +56,23 @@ class Profit:
             bases = {buffer_of(node).inputs[0] for node in ours.nodes if isinstance(node.op, ops.Scatter)}
             if not bases.isdisjoint(theirs.operands()):
                 return Drawback.BASE_IS_READ
+            if not passed and self.factors.keys() & ours.nodes and _walks_edges(theirs) and not self._cuts(theirs):
+                return Drawback.FEEDS_A_PRODUCT
         return Drawback.FAR_APART if not passed and second.place[0] - first.place[0] > NEAR else None
+
+    def _cuts(self, group: Group) -> set[ops.Cut]:
+        """Of the products that it feeds or follows."""
+        fed = {self.factors[node] for node in group.nodes if node in self.factors}
+        return fed | {node.op.cut for node in group.operands() if isinstance(node.op, ops.Contract)}
 
     def weigh(self, first: Group, second: Group, joined: Space) -> tuple[Estimates, Drawback | None]:
         """Their time apart and as one kernel, and why they should stay apart, if they should."""
         assert first.space and second.space
         if self._holds_too_much(joined):
             return {}, Drawback.HOLDS_TOO_MUCH
+        for group, space in (first, first.space), (second, second.space):
+            if any(along_rows(space, cut) and not along_rows(joined, cut) for cut in self._cuts(group)):
+                return {}, Drawback.LEAVES_TILES
         apart = self._seconds(first.space, first.operations), self._seconds(second.space, second.operations)
         fused = self._seconds(joined, first.operations + second.operations)
         estimates: Estimates = {Verdict.APART: sum(apart), Verdict.FUSED: fused}

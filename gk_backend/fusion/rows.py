@@ -15,6 +15,7 @@ from gk_backend.ir.graph import Node
 from gk_backend.kernel.lowering import Lowering
 from gk_backend.kernel.scalar_ops import Access
 from gk_backend.kernel.tiles import row_axis
+from gk_backend.kernel.values import Nest
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Axis, Coordinates, Index, flatten
 
@@ -35,7 +36,7 @@ def row_wise(stage: Stage, cut: ops.Cut) -> RowWise | None:
         return RowWise(stage, beyond) if first.op.cut == cut else None
     if stage.space is None or any(isinstance(node.op, (ops.Segment, ops.Scan)) for node in stage.nodes):
         return None
-    space = _along_rows(stage.space, cut)
+    space = along_rows(stage.space, cut)
     if space is None:
         return None
     beyond = _touched_beyond(space, stage.operands())
@@ -46,7 +47,7 @@ def row_wise(stage: Stage, cut: ops.Cut) -> RowWise | None:
     return RowWise(Stage(stage.nodes, space), beyond)
 
 
-def _along_rows(space: Space, cut: ops.Cut) -> Space | None:
+def along_rows(space: Space, cut: ops.Cut) -> Space | None:
     """The space with the rows as its strip, or as its first owner axis. That may have several points to a row."""
     if space.strip:
         return space if space.strip.axis.extent == cut.rows and space.strip.chunk in (cut.tile, cut.strip) else None
@@ -58,7 +59,8 @@ def _along_rows(space: Space, cut: ops.Cut) -> Space | None:
     return None
 
 
-def _touched_beyond(space: Space, operands: Sequence[Node]) -> frozenset[Node]:
+def nest_of(space: Space, operands: Sequence[Node]) -> tuple[Nest, dict[Node, list[Coordinates]]]:
+    """As if all values were dense; and, in the order of their slots, where it touches them."""
     touched: dict[Node, list[Coordinates]] = defaultdict(list)
 
     def locate(node: Node, at: Coordinates) -> Access:
@@ -67,6 +69,11 @@ def _touched_beyond(space: Space, operands: Sequence[Node]) -> frozenset[Node]:
 
     frame = space.frame({node: node for node in space.positions}, sizes.size)
     nest = Lowering(set(operands), locate).nest(frame, {node: partial(locate, node) for node in space.positions})
+    return nest, touched
+
+
+def _touched_beyond(space: Space, operands: Sequence[Node]) -> frozenset[Node]:
+    nest, touched = nest_of(space, operands)
     axis = row_axis(nest)
     within = {node for node, places in touched.items() if all(_keeps_to(axis, at, node) for at in places)}
     return frozenset(

@@ -8,6 +8,7 @@ Small floats vanish one by one in a large base, so an add of them is absorbed on
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import NamedTuple
 
 from gk_backend.base.causes import Motive
@@ -15,6 +16,7 @@ from gk_backend.base.context import Context
 from gk_backend.base.decisions import Decision, Rule, Verdict
 from gk_backend.ir import dtypes, ops, primitives
 from gk_backend.ir.composer import Composer
+from gk_backend.ir.cuts import cuts_of
 from gk_backend.ir.folding import fill_value
 from gk_backend.ir.graph import LiteGraph, Node
 from gk_backend.ir.ops import Policy
@@ -31,6 +33,7 @@ def absorb_updates(graph: LiteGraph, context: Context) -> LiteGraph:
     if forbidden(ops.Scatter, context.options):
         return graph
     users, results = graph.users(), set(graph.results)
+    cuts = cuts_of(graph)
     written: dict[Node, tuple[Node, _Patch]] = {}
     for parameter, value in graph.writes:
         _trace_write(parameter, value, written)
@@ -47,6 +50,7 @@ def absorb_updates(graph: LiteGraph, context: Context) -> LiteGraph:
                 and isinstance(scatter.op, ops.Scatter)
                 and scatter.op.combiner is Combiner.SUM
                 and fill_value(scatter.inputs[0]) == 0
+                and not (context.machine(node.device).is_gpu and _would_leave_its_tiles(scatter, base, cuts))
             ):
                 context.record(Decision(Rule.ABSORB_UPDATES, (scatter.name,), Verdict.ABSORBS, Motive.NO_ZEROS))
                 return b.copy(scatter, [base, *scatter.inputs[1:]])
@@ -57,6 +61,22 @@ def absorb_updates(graph: LiteGraph, context: Context) -> LiteGraph:
 
 def _may_be_reordered(node: Node) -> bool:
     return node.op is primitives.ADD and (node.origin.adds_gradients or node.dtype not in dtypes.FLOATS)
+
+
+def _would_leave_its_tiles(scatter: Node, base: Node, cuts: Container[Size]) -> bool:
+    """Atomics can follow a matrix product in its kernel, unless their base waits for another scatter of that kernel."""
+    rows = scatter.inputs[1].shape[:1]
+    if not rows or rows[0] not in cuts:
+        return False
+    while isinstance(base.op, ops.Scatter):
+        base = base.inputs[0]
+    seen, pending = {base}, [base]
+    for node in pending:
+        if isinstance(node.op, ops.Scatter) and node.inputs[1].shape[:1] == rows:
+            return True
+        pending += set(node.inputs) - seen
+        seen.update(node.inputs)
+    return False
 
 
 class _Patch(NamedTuple):
