@@ -9,7 +9,7 @@ from gk_backend.base import placement
 from gk_backend.base.machine import machine_for
 from gk_backend.base.options import Options
 from gk_backend.compat import partitioner
-from gk_backend.gradients.joint import Joint, is_tensor, packet
+from gk_backend.gradients.joint import Joint, is_tensor, maker, packet
 from gk_backend.gradients.repeats import PRODUCTS, needs_exact_operands, rounds_by_order
 from gk_backend.ir import dtypes
 
@@ -42,7 +42,7 @@ class EdgeWork:
 
     def is_in_tiles(self, node: fx.Node) -> bool:
         """Whether a value lies along edges that go through products, so that a product can take it unstored."""
-        return is_tensor(node) and _rows(node) in self._tiled_rows
+        return is_tensor(node) and maker(node) is node and _rows(node) in self._tiled_rows
 
 
 def _rows(node: fx.Node) -> int:
