@@ -36,7 +36,7 @@ def refusals(report):
 
 def checked(fn, *args, **settings):
     """The rules that were applied, once values and gradients have agreed with eager's."""
-    return applied(check(fn, *args, **{"grad": True, **settings}))
+    return applied(check(fn, *args, **{"grad": True, "gradient_strides": True, **settings}))
 
 
 def check_rewritten(fn, *args, **settings):
@@ -51,7 +51,7 @@ def check_rewritten(fn, *args, **settings):
         return torch.compile(fn, backend=backend, dynamic=dynamic, fullgraph=fullgraph)
 
     with mock.patch.object(support, "compile_strictly", compiled):
-        check(fn, *args, **{"grad": True, **settings})
+        check(fn, *args, **{"grad": True, "gradient_strides": True, **settings})
     return SimpleNamespace(graphs=graphs)
 
 

@@ -17,7 +17,17 @@ both_kinds_of_size = pytest.mark.parametrize("dynamic", [False, True], ids=["sta
 
 
 def check(
-    fn, *args, target="auto", dynamic=False, grad=False, exact=False, options=None, fullgraph=True, rtol=None, atol=None
+    fn,
+    *args,
+    target="auto",
+    dynamic=False,
+    grad=False,
+    exact=False,
+    options=None,
+    fullgraph=True,
+    rtol=None,
+    atol=None,
+    gradient_strides=False,
 ):
     """Run `fn` eagerly and compiled, assert that nobody could tell the two apart, and return the report.
 
@@ -32,6 +42,7 @@ def check(
         got, got_gradients = _observe(compiled, own_fn, args, grad)
     assert_same(got, want, exact=exact, rtol=rtol, atol=atol)
     _assert_close({"gradients": got_gradients}, {"gradients": want_gradients}, exact, rtol, atol)
+    assert not gradient_strides or list(map(_strides, got_gradients)) == list(map(_strides, want_gradients))
     return report
 
 

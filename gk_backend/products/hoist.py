@@ -20,6 +20,7 @@ from gk_backend.compat import traced
 from gk_backend.ir import dtypes
 from gk_backend.products import formulas, spellings
 from gk_backend.products.costs import guard_degree
+from gk_backend.products.gradient_layouts import as_part_of_a_concat, reaches_an_input, with_eagers_weight
 from gk_backend.products.merge import Candidate
 from gk_backend.products.rewriter import Estimate, Rewriter, gradients, row_count
 from gk_backend.products.spellings import Gather, Product
@@ -159,7 +160,7 @@ class Hoist:
         runs, terms, made = sorted([*([at] for at in self.chosen), *self._runs(self.chosen)]), [], []
         for run, weight in zip(runs, self._weights(runs), strict=True):
             if run[0] not in self.chosen:
-                parts = [self.parts[at].node for at in run]
+                parts = [self._staying(at) for at in run]
                 terms.append(rewriter.call(place, formulas.partial_product, parts, weight, None, self.dtype))
                 continue
             node, op, table, dim, index = self.gathers[run[0]]
@@ -175,6 +176,14 @@ class Hoist:
         rewriter.replace(place, formulas.rounded_sum, terms, self._shape(), self.dtype, bypassed=bypassed)
         return made
 
+    def _staying(self, at: int) -> fx.Node:
+        node, made = self.parts[at].node, self.rewriter.concat_parts
+        if node not in made and self.trains and reaches_an_input(node):
+            sides = list(range(at)), list(range(at + 1, len(self.parts)))
+            widths = (self._width(side) if side else 0 for side in sides)
+            made[node] = self.rewriter.call(self.product.node, as_part_of_a_concat, node, *widths)
+        return made.get(node, node)
+
     def _record(self) -> None:
         rewriter, node = self.rewriter, self.product.node
         if len(self.parts) > 1:
@@ -187,7 +196,7 @@ class Hoist:
 
     def _weights(self, runs: list[list[int]]) -> list[fx.Node]:
         """The weight is split as it is given, so that its gradient is joined in its own layout."""
-        product, call = self.product, partial(self.rewriter.call, self.product.node)
+        product, call = with_eagers_weight(self.rewriter, self.product), partial(self.rewriter.call, self.product.node)
         if len(runs) == 1:
             return [self.rewriter.matrix(product.node, product)]
         widths = [self._width(run) for run in runs]

@@ -22,6 +22,7 @@ from gk_backend.compat.size_guards import surely
 from gk_backend.ir import dtypes
 from gk_backend.products import spellings
 from gk_backend.products.formulas import composite, widened
+from gk_backend.products.gradient_layouts import einsum_operands
 from gk_backend.products.rewriter import Estimate, Rewriter
 
 #: The longest contracted axis. Harmonics of degree 7 have 15 components.
@@ -142,6 +143,6 @@ def order_contraction(rewriter: Rewriter, node: fx.Node) -> None:
         rewriter.refuse(Rule.ORDER_CONTRACTIONS, [node], estimate, hazard)
         return
     rewriter.record(Rule.ORDER_CONTRACTIONS, [node], Verdict.REWRITTEN, Motive.CHEAPEST_ORDER, estimate)
-    rewriter.replace(
-        node, ordered_einsum, einsum.operands, node.args[0], einsum.labels, einsum.result, list(best), dtype
-    )
+    stand_ins = einsum_operands(rewriter, node)
+    operands = [stand_ins.get(each, each) for each in einsum.operands]
+    rewriter.replace(node, ordered_einsum, operands, node.args[0], einsum.labels, einsum.result, list(best), dtype)

@@ -14,6 +14,7 @@ from gk_backend.compat import traced
 from gk_backend.ir import dtypes
 from gk_backend.products import formulas, spellings
 from gk_backend.products.costs import guard_degree
+from gk_backend.products.gradient_layouts import with_eagers_weight
 from gk_backend.products.rewriter import Estimate, Rewriter, gradients, row_count
 from gk_backend.products.spellings import Product, Scatter
 
@@ -84,7 +85,13 @@ class Sink:
         rewriter.record(Rule.SINK_PRODUCTS, [product.node, place], Verdict.REWRITTEN, Motive.FEWER_SUMS, self.estimate)
         arguments = (
             *(scatter.base, scatter.dim, scatter.index),
-            *(product.x, rewriter.matrix(place, product), product.bias, self.scale, self.dtype),
+            *(
+                product.x,
+                rewriter.matrix(place, with_eagers_weight(rewriter, product)),
+                product.bias,
+                self.scale,
+                self.dtype,
+            ),
             *(scatter.op, scatter.is_mean, scatter.includes_base),
         )
         if scatter.is_in_place:

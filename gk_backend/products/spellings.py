@@ -27,10 +27,11 @@ _FUNCTIONS = (
 _NAMES: dict[Any, str] = {
     **{getattr(torch, name): name for name in _FUNCTIONS},
     **{getattr(operator, name): name for name in ("add", "getitem", "matmul", "mul")},
+    torch.ops.aten.sym_size.int: "size",
     **{getattr(functional, name): name for name in ("embedding", "linear")},
 }
 _PRODUCTS = "linear", "matmul", "mm", "addmm", "einsum"
-_RESHAPES = "view", "reshape", "view_as", "reshape_as", "squeeze", "unsqueeze", "flatten", "unflatten", "contiguous"
+RESHAPES = "view", "reshape", "view_as", "reshape_as", "squeeze", "unsqueeze", "flatten", "unflatten", "contiguous"
 #: These read only the shape and the type of their first operand, or of their second.
 _LIKE_FIRST = "size", "dim", "numel", "new_zeros", "new_ones", "new_full", "new_empty", "zeros_like", "ones_like"
 _LIKE_SECOND = "expand_as", "view_as", "reshape_as", "type_as", "to"
@@ -209,7 +210,7 @@ def reshaped_by(node: fx.Node) -> fx.Node | None:
     elif name == "getitem":
         if not all(each in (None, ...) or isinstance(each, (int, slice)) for each in _subscripts(node)):
             return None
-    elif name not in (*_RESHAPES, "select"):
+    elif name not in (*RESHAPES, "select"):
         return None
     if not isinstance(source, fx.Node) or "out" in node.kwargs or not is_float(node, source):
         return None

@@ -218,3 +218,13 @@ def test_a_gpu_keeps_a_wide_half_product_on_its_matrix_units():
 def test_inference_mode():
     with torch.inference_mode():
         assert checked(_hoisted, *_hoisted_arguments(), grad=False) == [SPLIT, HOIST]
+
+
+@both_kinds_of_size
+def test_a_part_that_stays_gets_columns_of_the_concats_gradient(dynamic):
+    def fn(x, own, i, first, second):
+        joined = torch.cat([x[i], own, x[i.flip(0)]], 1)
+        return (joined @ first).tanh() * (joined @ second)
+
+    weights = (floats(2 * WIDTH + 12, WIDTH) for _ in range(2))
+    assert checked(fn, floats(NODES, WIDTH), floats(EDGES, 12), ids(), *weights, dynamic=dynamic).count(SPLIT) == 2

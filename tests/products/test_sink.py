@@ -123,3 +123,10 @@ def test_a_bad_index_is_refused_by_the_programs_op():
     with gk_backend.record() as report, pytest.raises((IndexError, RuntimeError), match=r"scatter_add.*-1"):
         compile_strictly(_layer(SCATTERS["scatter_add"]))(*args)
     assert applied(report) == [SINK]
+
+
+def test_the_weight_of_an_einsum_keeps_the_strides_of_its_gradient():
+    def fn(messages, weight, index):
+        return messages.new_zeros(NODES, 24).index_add(0, index, torch.einsum("ek,nk->en", messages.exp(), weight))
+
+    assert applied(check_rewritten(fn, floats(EDGES, WIDTH), floats(24, WIDTH), ids())) == [SINK]

@@ -1,0 +1,62 @@
+"""Keep eager's strides for a gradient that a rewritten op hands straight to one of the graph's inputs.
+
+Both ops give their operand back. Only their derivatives matter, and those take a copy, so other gradients go without.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, fx
+
+from gk_backend.compat import miniature, retrace, traced
+from gk_backend.products import spellings
+from gk_backend.products.formulas import composite
+from gk_backend.products.rewriter import Rewriter
+from gk_backend.products.spellings import Product
+
+#: Their derivatives may be the gradient itself, or a view of it.
+_PASSING_ON = {*spellings.RESHAPES, "add", "clone", "expand", "permute", "to", "transpose", "t"}
+
+
+def reaches_an_input(node: fx.Node) -> bool:
+    """A value with several readers gets a sum of gradients, which is a new tensor."""
+    if not traced.has_gradient(node) or len(spellings.readers(node)) != 1:
+        return False
+    passes_on = spellings.name_of(node) in _PASSING_ON
+    return node.op == "placeholder" or (passes_on and any(map(reaches_an_input, node.all_input_nodes)))
+
+
+@composite("(Tensor part, SymInt before, SymInt after) -> Tensor")
+def as_part_of_a_concat(part: Tensor, before: int, after: int) -> Tensor:
+    """Its gradient is some columns of a wider one."""
+    left, right = (part.new_zeros((*part.shape[:-1], width)) for width in (before, after))
+    return torch.cat([left, part, right], -1).narrow(-1, before, part.shape[-1]).clone()
+
+
+@composite("(Tensor x, int[] inward) -> Tensor")
+def with_gradient_order(x: Tensor, inward: list[int]) -> Tensor:
+    """Its gradient is dense, with the axes in this order from the outermost."""
+    ordered = x.permute(inward)
+    return ordered.flatten().view(ordered.shape).permute([inward.index(axis) for axis in range(x.ndim)])
+
+
+def einsum_operands(rewriter: Rewriter, node: fx.Node) -> dict[fx.Node, fx.Node]:
+    """Stand-ins for those operands of a node that need one, if it is an einsum."""
+    einsum = spellings.einsum_of(node)
+    if einsum is None or not traced.has_gradient(node) or not any(map(reaches_an_input, einsum.operands)):
+        return {}
+    layouts = [(rewriter.shape(each), _inward(traced.value(each))) for each in einsum.operands]
+    with retrace.without_modes(), retrace.apart_from_the_caller(), torch.enable_grad():
+        operands = [torch.empty_permuted(*layout, device="meta", requires_grad=True) for layout in layouts]
+        result = torch.einsum(node.args[0], operands)
+        gradients = torch.autograd.grad(result, operands, torch.empty_like(result))
+    pairs = [pair for pair in zip(einsum.operands, gradients, strict=True) if reaches_an_input(pair[0])]
+    return {each: rewriter.call(node, with_gradient_order, each, _inward(gradient)) for each, gradient in pairs}
+
+
+def with_eagers_weight(rewriter: Rewriter, product: Product) -> Product:
+    return product._replace(weight=einsum_operands(rewriter, product.node).get(product.weight, product.weight))
+
+
+def _inward(x: Tensor) -> list[int]:
+    return miniature.axes_outward(x)[::-1]
