@@ -12,7 +12,7 @@ from gk_backend.base.decisions import Verdict
 from gk_backend.gradients import edge_work
 
 EDGES = 150
-WIDTHS = [1, 2, 3, 4, 6, 8, 12, 16, 17, 32]
+WIDTHS = [1, 2, 3, 4, 6, 8, 12, 16, 17, 24, 32]
 
 
 @contextlib.contextmanager
@@ -100,7 +100,8 @@ def aggregate(p, name, x):
 
 
 def batched(p, name, x):
-    depth, width, rows = x.shape[-1], p.rng.choice(WIDTHS[:6]), len(x)
+    depth = p.rng.choice([n for n in (2, 3, 4, x.shape[-1]) if x.shape[-1] % n == 0])
+    width, rows = p.rng.choice(WIDTHS[:6]), len(x)
     typed = f"{p.small([5, depth, width], x.dtype)}[{p.index(5, [rows])}]"
     matrices = typed if p.rng.random() < 0.5 else p.small([rows, depth, width], x.dtype)
     return f"torch.bmm({name}.reshape({name}.shape[0], -1, {depth}), {matrices}).flatten(1)", False, True

@@ -12,11 +12,22 @@ from gk_backend.symbolic.index import ZERO, Axis, Index
 
 #: The number of the strip and of the tile, each among all, and how many rows the tile has.
 STRIP, TILE, COUNT = map(sizes.symbol, ("strip", "tile", "count"))
+#: Elements that fill a vector.
+LANES = 8
 
 
 def row_axis(nest: Nest) -> Axis:
     """Of a stage: the axis that its strip runs along, or else its first owner axis."""
     return next((axis for axis in nest.inner if axis.ragged), None) or nest.owner[0]
+
+
+def channels_last(shape: sizes.Shape) -> list[int] | None:
+    """For rows of many channels with a few components each, an order of the axes that fills a CPU's vectors."""
+    inner = [axis for axis, extent in enumerate(shape) if extent != 1][1:]
+    if len(inner) < 2 or not sizes.known_le(shape[inner[-1]], LANES - 1):
+        return None
+    channels = next((axis for axis in inner if sizes.known_le(LANES, shape[axis])), None)
+    return None if channels is None else sorted(range(len(shape)), key=lambda axis: axis == channels)
 
 
 def on_one_tile(kernel: Kernel) -> Kernel:

@@ -15,6 +15,7 @@ from gk_backend.ir.graph import LiteGraph, Node
 from gk_backend.ir.writes import buffer_of
 from gk_backend.kernel.lowering import Frame, Lowering
 from gk_backend.kernel.scalar_ops import Access
+from gk_backend.kernel.tiles import channels_last
 from gk_backend.kernel.values import Buffer, Kernel, Nest, Product, Tiles
 from gk_backend.program.steps import Part, Unit
 from gk_backend.symbolic import sizes
@@ -46,7 +47,8 @@ class Units:
         outputs = tuple(slots[buffer_of(node)] for node in graph.outputs)
 
         def locate(node: Node, at: Coordinates) -> Access:
-            strides = sizes.dense_strides(node.shape) if node in within_tile else node.strides
+            order = None if self._context.machine(device).is_gpu else channels_last(node.shape)
+            strides = sizes.dense_strides(node.shape, order) if node in within_tile else node.strides
             assert strides is not None
             return Access(slots[node], flatten(at, strides))
 

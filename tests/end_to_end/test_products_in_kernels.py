@@ -151,6 +151,19 @@ def test_tiny_products_are_arithmetic(case, target):
     assert not library_ops(check(fn, *args, target=target, grad=True, exact=True))
 
 
+@both_kinds_of_size
+def test_channels_of_a_few_components_go_through_one_kernel(dynamic):
+    def fn(x, edges, couplings, basis, radial):
+        coupled = torch.bmm(x[edges[0]].unflatten(1, (8, 3)), couplings) * (basis.relu() @ radial)[:, :, None]
+        messages = torch.cat([coupled.flatten(1), basis], 1)
+        return x.new_zeros(NODES, 52).index_add(0, edges[1], messages)
+
+    x, *rest = (whole(*shape, largest=2) for shape in ((NODES, 24), (EDGES, 3, 5), (EDGES, 12), (12, 8)))
+    report = check(fn, x, torch.randint(NODES, (2, EDGES)), *rest, grad=True, exact=True, dynamic=dynamic)
+    assert not library_ops(report)
+    assert len(list(filter(None, products_in_tiles(report)))) == 2
+
+
 def test_gathered_matrices_and_their_gradients_are_never_stored():
     weights, x = whole(4, 16, 16).requires_grad_(), whole(20_000, 1, 16).requires_grad_()
     report = explain_strictly(lambda w, x, kind: torch.bmm(x, w[kind]), weights, x, torch.randint(4, (20_000,)))

@@ -18,7 +18,7 @@ from gk_backend.targets.cpu.scheduling.tiling import COSTLY, Tiling
 #: The most copies that unrolling makes of a statement: in one loop, and in all the loops around it.
 MOST_UNROLLED, MOST_UNROLLED_IN_ALL = 8, 64
 #: A loop without lanes is unrolled up to this many steps, and one with lanes up to this many values in its body.
-FEW_STEPS, FEW_VALUES = 4, 8
+FEW_STEPS, FEW_VALUES = 5, 8
 #: Copies of a loop body take time to build, so only bodies of these costs get them, on at least this many elements.
 COPIED_COSTS, LONG_RUNNING = range(COSTLY, 97), 1 << 18
 NARROWING_COST = 5
@@ -71,7 +71,8 @@ def choose_lanes(sweep: Sweep, tiling: Tiling, vector_bytes: int) -> tuple[int, 
 
     # Lanes also keep a long sum accurate.
     reduces = any(axis not in value.axes for value in results) and axis not in tiling.members
-    short = isinstance(axis.extent, int) and axis.extent < 4
+    is_strided = any(address.stride(axis) not in (0, 1, None) for address in addresses)
+    short = isinstance(axis.extent, int) and axis.extent < (8 if is_strided else 4)
     awkward = short or meets or (indirect and not reduces)
     return 1 if awkward and all(value.cost < COSTLY for value in users) else most, most
 
