@@ -8,7 +8,7 @@ unless only the kink of a ReLU hangs on it: within a rounding of its kink, eithe
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 import torch
 from torch import fx
@@ -65,14 +65,28 @@ def needs_exact_operands(node: fx.Node) -> bool:
     return branches(node) and not is_kink
 
 
-def pin_products(computed: Sequence[fx.Node], repeated: Container[fx.Node]) -> None:
+def pin_products(computed: Sequence[fx.Node], repeated: Container[fx.Node]) -> set[fx.Node]:
     """Of the nodes that a graph computes, in order, leave to the library the repeated products that must be exact."""
     exact: set[fx.Node] = set()
     for node in reversed(computed):
-        if node in exact and node in repeated and packet(node) in PRODUCTS:
-            leave_to_library(node, Library.SAME_BITS)
         if (node in exact and node in repeated) or needs_exact_operands(node):
             exact.update(node.all_input_nodes)
+    pinned = {node for node in computed if node in exact and node in repeated and packet(node) in PRODUCTS}
+    for node in pinned:
+        leave_to_library(node, Library.SAME_BITS)
+    return pinned
+
+
+def pin_originals(forward: Iterable[fx.Node], pinned: Iterable[fx.Node]) -> None:
+    """A custom backward repeats a product with a node of its own. Any of forward's with those sizes may be the one."""
+
+    def sizes(product: fx.Node) -> str:
+        return str([tensors(factor)[0].shape for factor in product.args[-2:]])  # type: ignore[arg-type]
+
+    wanted = set(map(sizes, pinned))
+    for node in forward:
+        if packet(node) in PRODUCTS and sizes(node) in wanted:
+            leave_to_library(node, Library.SAME_BITS)
 
 
 def repeat_exactly(node: fx.Node) -> bool:

@@ -118,6 +118,40 @@ def test_the_maximum_of_a_product_finds_its_winner(wrap):
     check(lambda *args: wrap(block, *args), x, edges, first, second, grad=True)
 
 
+class Largest(torch.autograd.Function):
+    """Of each eight scores. Its backward finds the winners again."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        largest = (x @ weight).view(-1, 8).amax(1)
+        ctx.save_for_backward(x, weight, largest)
+        return largest
+
+    @staticmethod
+    def backward(ctx, seed):
+        x, weight, largest = ctx.saved_tensors
+        seeds = (((x @ weight).view(-1, 8) == largest[:, None]) * seed[:, None]).view(-1, 1)
+        return seeds @ weight.t(), x.t() @ seeds
+
+
+def largest_after_a_checkpoint(x, weight):
+    return checkpoint(torch.mm, x, weight, use_reentrant=False).view(-1, 8).amax(1)
+
+
+@pytest.mark.parametrize("largest", [largest_after_a_checkpoint, Largest.apply], ids=["checkpoint", "custom backward"])
+def test_every_derivative_finds_the_winner_of_a_repeated_product(largest):
+    def fn(x, weight):
+        return largest(x, weight).sin()
+
+    def derivatives(fn):
+        ordinary = torch.autograd.grad(fn(*leaves).sum(), leaves)
+        first = torch.autograd.grad(fn(*leaves).sum(), leaves, create_graph=True)
+        return ordinary, first, torch.autograd.grad(first[0].square().sum(), leaves)
+
+    leaves = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((1024, 40), (40, 1))]
+    torch.testing.assert_close(derivatives(compile_strictly(fn)), derivatives(fn))
+
+
 def test_results_of_equal_products_share_no_memory():
     def fn(x, weight):
         first, second = (x + 1) @ weight, (x + 1) @ weight
