@@ -71,7 +71,7 @@ class Reasons:
         """Between kernels of which one reads the other's result, and between others that might have been one."""
         flow = self.flow
         refusals: dict[tuple[Block, ...], Cause] = {}
-        for decision in self._decisions(Rule.MERGE, Verdict.APART):
+        for decision in (*self._decisions(Rule.MERGE, Verdict.APART), *self._decisions(Rule.TILE, Verdict.APART)):
             pair = [flow.block_of_node.get(name) for name in decision.nodes]
             refusals[tuple(filter(None, pair))] = decision.cause
         crossings = {

@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from functools import partial
 
 from gk_backend.base.context import Context
+from gk_backend.base.machine import Machine
 from gk_backend.fusion.partition import Fused
 from gk_backend.ir import ops
 from gk_backend.ir.folding import fill_value
@@ -42,54 +43,59 @@ class Units:
         graph.name = f"{stem}_{self._names[stem]}"
         self._names[stem] += 1
         fresh = [node for node in graph.outputs if not isinstance(node.op, ops.Scatter)]
-        within_tile = [node for stage in fused.stages for node in _results(stage) if node not in graph.outputs]
-        slots = {node: slot for slot, node in enumerate([*graph.inputs, *fresh, *within_tile])}
+        slots = {node: slot for slot, node in enumerate([*graph.inputs, *fresh])}
         outputs = tuple(slots[buffer_of(node)] for node in graph.outputs)
-
-        def locate(node: Node, at: Coordinates) -> Access:
-            order = None if self._context.machine(device).is_gpu else channels_last(node.shape)
-            strides = sizes.dense_strides(node.shape, order) if node in within_tile else node.strides
-            assert strides is not None
-            return Access(slots[node], flatten(at, strides))
-
-        nests: list[Nest] = []
-        products: list[Product] = []
-        leaves, cut = set(graph.inputs), None
-        for stage in fused.stages:
-            if isinstance(stage, Node):
-                cut = stage.op_as(ops.Contract).cut
-                products.append(_product(stage, slots, after=len(nests)))
-            else:
-                destinations = {node: partial(locate, buffer_of(node)) for node in stage.coordinates}
-                nests.append(Lowering(leaves, locate).nest(stage, destinations))
-            leaves.update(_results(stage))
-        buffers = tuple(
+        buffers = [
             Buffer(
-                f"tile{within_tile.index(node)}", node.dtype, True, within_tile=sizes.exact_div(node.numel, cut.rows)
-            )
-            if cut and node in within_tile
-            else Buffer(
                 f"out{outputs.index(slot)}" if slot in outputs else node.name,
                 node.dtype,
                 slot in outputs,
                 node.device != device,
             )
             for node, slot in slots.items()
-        )
-        tiles = Tiles(cut.rows, cut.strips, cut.strip, cut.tile, tuple(products)) if cut else None
+        ]
+        machine = self._context.machine(device)
+        nests, tiles, within_tile = _lowered_stages(fused, slots, machine)
         sources = dict.fromkeys(_comment(node.origin.source) for node in graph.ops if node.origin.source)
-        kernel = Kernel(
-            graph.name,
-            buffers,
-            tuple(nests),
-            tuple(graph.hints),
-            tuple(graph.hints.values()),
-            device,
-            tuple(sources),
-            tiles,
-        )
+        symbols, hints = tuple(graph.hints), tuple(graph.hints.values())
+        kernel = Kernel(graph.name, (*buffers, *within_tile), nests, symbols, hints, device, tuple(sources), tiles)
         part = Part(graph, tuple(range(len(graph.inputs))), outputs, tuple(range(len(graph.hints))))
-        return Unit(kernel, (part,), self._context.machine(device))
+        return Unit(kernel, (part,), machine)
+
+
+def _lowered_stages(
+    fused: Fused, arguments: dict[Node, int], machine: Machine
+) -> tuple[tuple[Nest, ...], Tiles | None, list[Buffer]]:
+    """`arguments` has the slots of the inputs and outputs. The buffers that only stages pass on follow those."""
+    passed_on = [node for stage in fused.stages for node in _results(stage) if node not in fused.graph.outputs]
+    slots = arguments | {node: slot for slot, node in enumerate(passed_on, len(arguments))}
+    layouts = {node: node.strides for node in arguments}
+    for node in passed_on:
+        layouts[node] = sizes.dense_strides(node.shape, None if machine.is_gpu else channels_last(node.shape))
+
+    def locate(node: Node, at: Coordinates) -> Access:
+        strides = layouts[node]
+        assert strides is not None
+        return Access(slots[node], flatten(at, strides))
+
+    nests: list[Nest] = []
+    products: list[Product] = []
+    leaves, cut = set(fused.graph.inputs), None
+    for stage in fused.stages:
+        if isinstance(stage, Node):
+            cut = stage.op_as(ops.Contract).cut
+            products.append(_product(stage, slots, after=len(nests)))
+        else:
+            destinations = {node: partial(locate, buffer_of(node)) for node in stage.coordinates}
+            nests.append(Lowering(leaves, locate).nest(stage, destinations))
+        leaves.update(_results(stage))
+    if cut is None:
+        return tuple(nests), None, []
+    buffers = [
+        Buffer(f"tile{number}", node.dtype, written=True, within_tile=sizes.exact_div(node.numel, cut.rows))
+        for number, node in enumerate(passed_on)
+    ]
+    return tuple(nests), Tiles(cut.rows, cut.strips, cut.strip, cut.tile, tuple(products)), buffers
 
 
 def _results(stage: Frame | Node) -> list[Node]:
