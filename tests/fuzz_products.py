@@ -29,6 +29,8 @@ def products_as_if_large():
     with contextlib.ExitStack() as stack:
         settings = {
             "LONG_AXIS": 0,
+            "FEWEST_GPU_ROWS": 32,
+            "GPU_STRIPS": (1, 2),
             "tile_rows": lambda machine: 16 if machine.is_gpu else 7,
             "best_place": kernel_first,
         }

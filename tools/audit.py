@@ -44,7 +44,7 @@ def unfused(graphs: list[GraphReport]) -> list[str]:
 
 
 def kind_of(source: Source) -> Hashable:
-    features = r"tl\.atomic_\w+|gk\.atomic_\w+|associative_scan|tl\.sum|tl\.reduce|gk\.clamp|for |if |bfloat16"
+    features = r"tl\.atomic_\w+|gk\.atomic_\w+|associative_scan|tl\.sum|tl\.reduce|tl\.dot|gk\.clamp|for |if |bfloat16"
     return frozenset(re.findall(features, source.text.partition("@triton.jit")[2]))
 
 

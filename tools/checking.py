@@ -14,6 +14,7 @@ import torch
 import gk_backend
 from contender import tensors
 from forms import Forms
+from gk_backend.base import placement
 from gk_backend.inspector.display import Report
 from gk_backend.ir import ops
 from gk_backend.runtime.target import Source
@@ -26,6 +27,7 @@ TOLERANCE = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 2e-3, tor
 #: A share of random events may be this many standard deviations off.
 DEVIATIONS = 6
 DROPPED = 0.25
+FEW_ROWS = 128
 DECIDING_STAGES = "segment_atomic_add", "split_reductions", "integer_extremes"
 #: Kinds of kernel, each with the text that shows it in the source.
 MARKS = {
@@ -33,8 +35,11 @@ MARKS = {
     "atomics": "atomic_",
     "combined runs": "gk.find_runs",
     "online softmax": "gk.exponentials_step",
+    "products": "tl.dot(",
+    "products across": "tl.trans(",
     "random bits": "gk.random_bits",
     "scan": "tl.associative_scan",
+    "tf32": 'input_precision="tf32"',
 }
 
 Function = Callable[..., Any]
@@ -52,6 +57,7 @@ class Check:
     exact: bool = False
     dynamic: bool = False
     deterministic: bool = False
+    tf32: bool = False
     raises: bool = False
     drops: bool = False  # the function gives two dropouts of ones, and eager's masks need not be ours
     mode: str = "default"
@@ -70,10 +76,14 @@ def run_check(case: Check, size: Size) -> dict[str, Any]:
     compiled = torch.compile(fn, backend="graphkernel", dynamic=case.dynamic, fullgraph=True, options=options)
     # Only a GPU has room for tensors that need 64-bit offsets.
     wide = "64-bit" in case.needs and size.device == "cpu"
+    # Nor has a CPU the time for as many rows as it takes to be worth a kernel of tiles.
+    fewest_rows = FEW_ROWS if size.device == "cpu" else placement.FEWEST_GPU_ROWS
     masks: list[torch.Tensor] = []
     with (
         gk_backend.record() as report,
         Forms(wide=wide).everywhere(),
+        patch.object(placement, "FEWEST_GPU_ROWS", fewest_rows),
+        _matmul_precision("tf32" if case.tf32 else "ieee"),
         _watched(TritonTarget, "build") as builds,
         _watched(torch.cuda.CUDAGraph, "replay") as replays,
     ):
@@ -196,3 +206,12 @@ def _determinism(wanted: bool) -> Iterator[None]:
         yield
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+@contextmanager
+def _matmul_precision(wanted: str) -> Iterator[None]:
+    before, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, wanted
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before

@@ -27,7 +27,7 @@ class Forms:
     def applied(self, schedule: Schedule, variant: Bucket) -> Schedule:
         if self.wide:
             schedule = replace(schedule, index_type=torch.int64)
-        if self.looped:
+        if self.looped and not schedule.strips:
             schedule = replace(schedule, nests=tuple(_looped(nest, variant) for nest in schedule.nests))
         return schedule
 

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn import Parameter
 
-from checking import DROPPED, Check, Program
+from checking import DROPPED, FEW_ROWS, Check, Program
 from gk_backend import constant_index
 from workloads import Size
 
@@ -103,6 +104,75 @@ def casts(s: Size) -> Program:
     return (lambda x: [x.to(dtype) for dtype in (torch.float64, *HALVES, *INTEGERS[1:], torch.bool)]), [
         (s.randn(s.n(100_003)) * 20,)
     ]
+
+
+# ---- matrix products ----
+
+
+def _many_rows(s: Size) -> int:
+    """On a GPU, each strip has several tiles."""
+    return 100_003 if s.device == "cuda" else FEW_ROWS + s.n(10_007)
+
+
+def _weights(s: Size, *shape: int) -> Tensor:
+    """A parameter's sizes are never symbolic."""
+    return Parameter((s.ids(3, *shape) - 1).to(s.dtype))
+
+
+def _edge_network(x: Tensor, src: Tensor, dst: Tensor, first: Tensor, bias: Tensor, second: Tensor) -> Tensor:
+    hidden = ((x[src] - x[dst]) @ first + bias).clamp(-2, 2)
+    return x.new_zeros(len(x), second.shape[1]).index_add(0, dst, (hidden @ second).relu())
+
+
+def _edge_call(s: Size, widths: tuple[int, int, int]) -> tuple[Tensor, ...]:
+    """Every sum stays a whole number that float32 holds."""
+    (a, b, c), nodes, edges = widths, s.n(3001), _many_rows(s)
+    x = (s.ids(3, nodes, a) - 1).to(s.dtype).requires_grad_()
+    return x, s.ids(nodes, edges), s.ids(nodes, edges), _weights(s, a, b), _weights(s, b), _weights(s, b, c)
+
+
+@check(torch.float32, torch.float64, exact=True, needs=("products", "products across", "atomics"))
+def products_on_edges(s: Size) -> Program:
+    """No width fills its registers."""
+    return _edge_network, [_edge_call(s, (7, 20, 12))]
+
+
+@check(*HALVES, exact=True, needs=("products", "products across"))
+def half_products(s: Size) -> Program:
+    def fn(x, first, second):
+        return (x.abs() @ first).clamp(-2, 2) @ second
+
+    # Only a few rows count, so that a half type holds each partial sum of a library's gradient.
+    rows = _many_rows(s)
+    x = (s.ids(3, rows, 24) - 1) * (s.ids(rows // 8, rows, 1) == 0)
+    return fn, [(x.to(s.dtype).requires_grad_(), _weights(s, 24, 32), _weights(s, 32, 8))]
+
+
+@check(exact=True, needs=("products",))
+def product_onto_a_large_base(s: Size) -> Program:
+    """Its terms would vanish one by one, if its sums started from the base."""
+    rows = _many_rows(s)
+    base, x = torch.full((rows, 16), 2.0**24, device=s.device), torch.ones(rows, 16, device=s.device)
+    return (lambda base, x, ones: base + x @ ones), [(base, x, Parameter(x[:16].clone(), requires_grad=False))]
+
+
+@check(exact=True, tf32=True, needs=("tf32",))
+def tf32_products(s: Size) -> Program:
+    return _edge_network, [_edge_call(s, (16, 32, 16))]
+
+
+@check(exact=True, deterministic=True, needs=("products", "segmented"))
+def deterministic_products(s: Size) -> Program:
+    return _edge_network, [_edge_call(s, (16, 16, 16))]
+
+
+@check(needs=("products", "products across"))
+def norm_between_products(s: Size) -> Program:
+    def fn(x, first, scale, second):
+        return x + F.silu(F.layer_norm(x.tanh() @ first, scale.shape, scale)) @ second
+
+    x = s.randn(_many_rows(s), 32, grad=True)
+    return fn, [(x, *(Parameter(s.randn(*shape)) for shape in ((32, 24), (24,), (24, 32))))]
 
 
 # ---- layout ----
@@ -398,6 +468,15 @@ def wide_offsets(s: Size) -> Program:
 
     table, picked = _beyond_32_bits(s)
     return fn, [(table[:500].clone(), picked % 500), (table, picked)]
+
+
+@check(torch.bfloat16, exact=True, needs=("64-bit", "products"))
+def wide_products(s: Size) -> Program:
+    """On a GPU, the last rows start beyond element 2**31."""
+    rows = FEW_ROWS + 5 + (2**31 // 128 if s.device == "cuda" else 0)
+    x = torch.zeros(rows, 128, dtype=s.dtype, device=s.device)
+    x[-100:] = _whole(s, 100, 128)
+    return (lambda x, weights: (x @ weights).relu()), [(x, _weights(s, 128, 16).requires_grad_(False))]
 
 
 @check(exact=True, needs=("64-bit", "atomics"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,22 +12,24 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 
+from gk_backend.base.machine import H100
 from gk_backend.compat.triton_usage import resource_usage, spilled_bytes
-from gk_backend.kernel.axes import memory_order
 from gk_backend.kernel.scalar_ops import Access, Load
-from gk_backend.kernel.values import Kernel, Nest, Value, loaded_in, reachable
+from gk_backend.kernel.tiles import with_tile_sizes
+from gk_backend.kernel.values import Kernel, Value, loaded_in, reachable
 from gk_backend.runtime.target import Source
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Axis, Divided
 from gk_backend.targets.triton.buckets import bucket_of
 from gk_backend.targets.triton.compiled import ALIGNMENT
+from gk_backend.targets.triton.scheduler import scheduled
 from gk_backend.targets.triton.tiling import Tiling
 
 WARP = 32
 #: ptxas may contract an add or a multiply that names no rounding.
 INEXACT = re.compile(r"\.approx|\.full|\.ftz|^(fma|mad)\..*f(16|32|64)|^(add|sub|mul)\.b?f(16|32|64)")
 #: Source lines whose arithmetic is meant to be fused or approximate. The online softmax calls libdevice's exp.
-MAY_BE_INEXACT = re.compile(r"libdevice\.(?!nearbyint|trunc|copysign)|tl\.fma|gk\.exponentials_")
+MAY_BE_INEXACT = re.compile(r"libdevice\.(?!nearbyint|trunc|copysign)|tl\.(fma|dot)|gk\.exponentials_")
 
 
 class Instruction(NamedTuple):
@@ -46,8 +48,10 @@ class MachineCode:
     def __init__(self, kernel: Kernel, source: Source, compiled: Any, largest: int) -> None:
         self.source, self.compiled, self.largest = source, compiled, largest
         self._widths = kernel.widths
-        self._as_printed = bucket_of(kernel, kernel.hints).applied(kernel)
-        self.kernel = replace(self._as_printed, hints=kernel.hints)
+        self._schedule = scheduled(kernel, bucket_of(kernel, kernel.hints), H100)
+        self.kernel = replace(self._schedule.kernel, hints=kernel.hints)
+        if kernel.tiles:
+            self.kernel = with_tile_sizes(self.kernel)
 
     @cached_property
     def resources(self) -> dict[str, int]:
@@ -129,14 +133,15 @@ class MachineCode:
     def _vector_slots(self) -> list[int]:
         """The buffers whose every access could move several elements a thread."""
         verdicts: dict[int, bool] = {}
-        for nest, tiling in zip(self.kernel.nests, self.source.launch.tilings, strict=True):
+        for schedule, tiling in zip(self._schedule.nests, self.source.launch.tilings, strict=True):
+            nest = schedule.nest
             uses = [(value.access, value.args) for value in nest.values if isinstance(value.op, Load)]
             uses += [(store.access, (store.guard,) if store.guard else ()) for store in nest.stores]
             for access, guards in uses:
-                fits = self._fills_threads(access, nest, tiling) and self._has_aligned_rows(access, guards)
+                fits = self._fills_threads(access, schedule.axes, tiling) and self._has_aligned_rows(access, guards)
                 fits &= not self._is_one_a_row(access, [other for other, _ in uses])
                 verdicts[access.slot] = verdicts.get(access.slot, True) and fits
-        return [slot for slot, fits in verdicts.items() if fits]
+        return [slot for slot, fits in verdicts.items() if fits and slot < len(self.kernel.arguments)]
 
     def _is_one_a_row(self, access: Access, others: list[Access]) -> bool:
         """Such as an index. Vectors of those would take a variant for each remainder of the row count."""
@@ -144,8 +149,7 @@ class MachineCode:
         counts_rows = bool(sizes.symbols_in(extents) - self._widths)
         return counts_rows and any(access.address.axes < other.address.axes for other in others)
 
-    def _fills_threads(self, access: Access, nest: Nest, tiling: Tiling) -> bool:
-        order = memory_order(nest, self._as_printed)
+    def _fills_threads(self, access: Access, order: Iterable[Axis], tiling: Tiling) -> bool:
         blocks = (d.block for axis, d in zip(order, tiling.dimensions, strict=True) if axis in access.address.axes)
         return math.prod(blocks) >= 2 * WARP * self.source.launch.warps
 

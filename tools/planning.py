@@ -11,7 +11,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 
 import gk_backend
 from gk_backend.backend import plan_only
@@ -53,11 +53,18 @@ def planned(
         if work.group in ("graph", "force"):  # their graphs break, and fake tensors cannot get past that
             fn, args = work.build(Size(1, "cpu", dtype))
             return gk_backend.explain(fn, *args, options=OPTIONS, dynamic=dynamic).graphs
-        with FakeTensorMode(allow_non_fake_inputs=True), patch.object(torch.nn.Module, "_apply", _convert_tensors):
-            fn, args = work.build(Size(scale, "cuda", dtype))
+        fn, args = _built(work, Size(scale, "cuda", dtype))
         with gk_backend.record() as report, suppress(_Planned):
             torch.compile(fn, backend=_plan_and_stop, dynamic=dynamic, fullgraph=True)(*args)
     return report.graphs
+
+
+def _built(work: Workload, size: Size) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    try:
+        with FakeTensorMode(allow_non_fake_inputs=True), patch.object(torch.nn.Module, "_apply", _convert_tensors):
+            return work.build(size)
+    except DataDependentOutputException:  # a layer's constructor reads a tensor
+        return work.build(size)
 
 
 def _plan_and_stop(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:

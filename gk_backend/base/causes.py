@@ -153,6 +153,7 @@ class Drawback(Cause):
     BASE_IS_READ = "the scatter could then not write into its base, which the other reads"
     FEEDS_A_PRODUCT = "one feeds a matrix product, whose kernel may have to wait for the other's scatter"
     LEAVES_TILES = "one could then not join a matrix product, on each tile of its rows"
+    WOULD_SPILL = "their tiles and running products would not fit in a GPU's registers"
     FAR_APART = "they run far apart, and moving one would keep buffers alive"
     LITTLE_SHARED = "they share too little to be worth holding both results at once"
     SLOWER = (
@@ -188,6 +189,7 @@ class Motive(Cause):
     SAME_VALUE = "updates that meet write the same value"
     CONSTANT_INDEX = "its index is constant, so the plan is made once"
     SORTED_INDEX = "its index is sorted by construction, so no sort is needed"
+    CROWDED_WIDE_ROWS = "many wide updates meet in each row, so a sort costs less than their atomics"
     SHARED_SORT = "{} scatters share one sort of the index"
     SHARED_PLAN = "another scatter plans the same index"
     NO_ATOMIC_PRODUCT = "there is no atomic product"

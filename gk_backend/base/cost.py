@@ -35,6 +35,8 @@ class Work(NamedTuple):
 
 def multiply_add_cost(dtype: torch.dtype, machine: Machine) -> float:
     """In additions. A CPU multiplies the half types in float32."""
+    if machine.allows_tf32 and dtype == torch.float32:
+        return 2 * ON_MATRIX_UNITS
     return ON_MATRIX_UNITS if machine.is_gpu and dtype.itemsize < 4 else MULTIPLY_ADD[max(4, dtype.itemsize)]
 
 

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+from gk_backend.compat.ambient import allows_tf32
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -24,6 +26,7 @@ class Machine:
     sorted_per_second: float = 0  # entries of an index that are grouped by row
     has_fma: bool = True
     prefers_onednn: bool = False  # to BLAS, for large float32 matrix products
+    allows_tf32: bool = False  # in a GPU's float32 matrix products
 
 
 #: The card that other cards are scaled from. `tools/calibrate.py` writes this file from a card's measurements.
@@ -65,12 +68,13 @@ def machine_for(device: torch.device, target: str) -> Machine:
     """Triton kernels that have no GPU are planned for an H100."""
     if device.type == "cpu" and target == "auto":
         return cpu_with(max(2, torch.get_num_threads()))
+    model = replace(H100, allows_tf32=allows_tf32())
     if device.type != "cuda" or not torch.cuda.is_available():
-        return H100
+        return model
     card = torch.cuda.get_device_properties(device)
     share = card.multi_processor_count / H100.workers
     return replace(
-        H100,
+        model,
         workers=card.multi_processor_count,
         bytes_per_second=H100.bytes_per_second * share,
         ops_per_second=H100.ops_per_second * share,

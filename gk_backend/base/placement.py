@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -24,6 +25,18 @@ PER_MATRIX = 4000
 MOST_WEIGHT_BYTES = 1 << 17
 #: A CPU's microkernel computes whole vectors of this many columns.
 COLUMN_STEP = 8
+#: `tl.dot` takes matrices of at least this many rows and columns. With more than the most, a tile fills the registers.
+FEWEST_DOT_LANES, MOST_DOT_LANES = 16, 128
+#: A GPU's weights pass through shared memory beside a tile, and some cards have only 64 KiB of that.
+MOST_SHARED_WEIGHT_BYTES = 1 << 15
+#: On a GPU, fewer rows are not worth building a kernel for.
+FEWEST_GPU_ROWS = 2048
+#: The fewest and the most strips for each multiprocessor, where there are rows enough.
+GPU_STRIPS = 4, 12
+#: The tiles that a GPU's strip should have, since each strip stores its share of a weight's gradient.
+SHORT_STRIP = 4
+#: Of a multiprocessor's 65,536 registers, those that a kernel's tiles and running products may fill.
+MOST_REGISTER_WORDS = 32_768
 #: A kernel must be built, so it has to be expected to take at most this share of the library's time.
 MARGIN = 0.85
 #: Repeating a product may take this many times as long as storing its result and reading it back.
@@ -46,19 +59,38 @@ class Shape(NamedTuple):
         return self.depth > self.rows
 
 
+def lanes(extent: int) -> int:
+    """What an axis takes in a GPU's registers."""
+    return 1 << max(0, extent - 1).bit_length()
+
+
+def dot_lanes(extent: int) -> int:
+    return max(FEWEST_DOT_LANES, lanes(extent))
+
+
 def tile_rows(machine: Machine) -> int:
     """On a CPU, a multiple of the rows and the lanes of every microkernel."""
     return 64 if machine.is_gpu else 96
 
 
 def strip_count(rows: int, machine: Machine) -> int:
-    return max(1, min(machine.workers * (2 if machine.is_gpu else 1), rows // tile_rows(machine)))
+    tile = tile_rows(machine)
+    if not machine.is_gpu:
+        return max(1, min(machine.workers, rows // tile))
+    fewest, most = (machine.workers * count for count in GPU_STRIPS)
+    wanted = max(fewest, min(most, rows // (tile * SHORT_STRIP)))
+    strip = (rows // (wanted * tile) + 1) * tile
+    return rows // strip + 1  # so that none is empty
 
 
 def fits_tiles(shape: Shape, dtype: torch.dtype, machine: Machine) -> bool:
     rows, width = max(shape.rows, shape.depth), min(shape.rows, shape.depth)
+    if machine.is_gpu:
+        sides = dot_lanes(width), dot_lanes(shape.columns)
+        is_small = max(sides) <= MOST_DOT_LANES and math.prod(sides) * dtype.itemsize <= MOST_SHARED_WEIGHT_BYTES
+        return shape.batch == 1 and rows >= FEWEST_GPU_ROWS and is_small
     is_tall = shape.batch == 1 and rows >= max(LONG_AXIS, 2 * machine.workers * tile_rows(machine), 4 * shape.columns)
-    return is_tall and not machine.is_gpu and width * shape.columns * max(4, dtype.itemsize) <= MOST_WEIGHT_BYTES
+    return is_tall and width * shape.columns * max(4, dtype.itemsize) <= MOST_WEIGHT_BYTES
 
 
 def is_tiny(shape: Shape) -> bool:
@@ -79,11 +111,17 @@ def estimates(shape: Shape, dtype: torch.dtype, machine: Machine, fusable: int) 
     if is_tiny(shape):
         found[Verdict.ARITHMETIC] = Work(1, traffic, shape.multiply_adds * PLAIN_MULTIPLY_ADD).seconds(machine)
     elif fits_tiles(shape, dtype, machine):
-        padded = shape._replace(columns=-(-shape.columns // COLUMN_STEP) * COLUMN_STEP)
-        found[Verdict.IN_TILES] = Work(1, traffic, padded.multiply_adds * multiply_add_cost(dtype, machine)).seconds(
-            machine
-        )
+        found[Verdict.IN_TILES] = Work(1, traffic, _operations_in_tiles(shape, dtype, machine)).seconds(machine)
     return found
+
+
+def _operations_in_tiles(shape: Shape, dtype: torch.dtype, machine: Machine) -> float:
+    if machine.is_gpu:
+        width, rows = sorted((shape.rows, shape.depth))
+        padded = Shape(1, rows, dot_lanes(width), dot_lanes(shape.columns))
+    else:
+        padded = shape._replace(columns=-(-shape.columns // COLUMN_STEP) * COLUMN_STEP)
+    return padded.multiply_adds * multiply_add_cost(dtype, machine)
 
 
 def best_place(found: dict[Outcome, float]) -> Outcome:

@@ -17,6 +17,7 @@ from gk_backend.builder.parsing import parse_size
 from gk_backend.builder.parts import as_declared, as_stored
 from gk_backend.builder.signature import Signature
 from gk_backend.builder.written import Written
+from gk_backend.compat.ambient import allows_tf32
 from gk_backend.compat.aot import Boxed
 from gk_backend.ir.graph import CPU, LiteGraph
 from gk_backend.pipeline.driver import compile_program
@@ -56,12 +57,12 @@ class GraphFunction:
         self._signature = Signature(graph)
         self.graph, self.options = graph, options
         self._assigned = [graph.inputs.index(parameter) for parameter, _ in graph.writes]
-        self._compiled: dict[tuple[torch.device, bool], Boxed] = {}
+        self._compiled: dict[tuple[torch.device, bool, bool], Boxed] = {}
 
     def __call__(self, *arguments: torch.Tensor) -> tuple[torch.Tensor, ...]:
         device = self._checked_device(arguments)
         symbols = self._signature([argument.shape for argument in arguments])
-        key = device, torch.are_deterministic_algorithms_enabled()
+        key = device, torch.are_deterministic_algorithms_enabled(), allows_tf32()
         if key not in self._compiled:
             self._compiled[key] = self._compile(device, symbols)
         autocast = torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else None

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -27,6 +28,7 @@ Autocast = tuple[tuple[str, torch.dtype], ...]
 
 _DEVICES = "cpu", "cuda"
 _C: Any = torch._C
+_kept_tf32: ContextVar[bool | None] = ContextVar("kept_tf32", default=None)
 _only_warns = torch.is_deterministic_algorithms_warn_only_enabled
 #: Pairs of a getter and a setter. Dynamo guards on none of these.
 _UNGUARDED: list[tuple[Callable[[], Any], Callable[[Any], None]]] = [
@@ -61,6 +63,22 @@ def autocast_now() -> Autocast:
     if not _C._is_any_autocast_enabled():
         return ()
     return tuple((kind, torch.get_autocast_dtype(kind)) for kind in _DEVICES if torch.is_autocast_enabled(kind))
+
+
+def allows_tf32() -> bool:
+    """Whether a GPU's float32 matrix products may round their operands. Dynamo guards on it."""
+    kept = _kept_tf32.get()
+    return torch.backends.cuda.matmul.fp32_precision == "tf32" if kept is None else kept
+
+
+@contextmanager
+def keeping_tf32(allowed: bool) -> Iterator[None]:
+    """For what is compiled late, but kept under the guards of an earlier call. PyTorch's own setting stays."""
+    token = _kept_tf32.set(allowed)
+    try:
+        yield
+    finally:
+        _kept_tf32.reset(token)
 
 
 def traced_backward_autocast() -> Autocast:

@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 
 from gk_backend.compat import custom_functions, operators, patches, shared_inputs, single_hit
-from gk_backend.compat.ambient import Ambient, Autocast
+from gk_backend.compat.ambient import Ambient, Autocast, allows_tf32, keeping_tf32
 from gk_backend.compat.aot_node import SUMMARY, AotNode, Calling, replay_views_from_their_bases
 from gk_backend.compat.as_written import as_written
 from gk_backend.compat.eager_strides import as_in_eager
@@ -99,6 +99,7 @@ def _can_be_cached(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
 
 def _compiler(backend: Backend, adapted: Callable[[Any], Any], writes_last: bool) -> Callable[..., Any]:
     ambient = Ambient.now()  # AOTAutograd turns autocast off around a compiler
+    tf32 = allows_tf32()  # and compiles backward when it first runs
 
     def compile_boxed(graph: fx.GraphModule, _: Sequence[Any], kind: str) -> Boxed:
         tracing = TracingContext.try_get()
@@ -108,7 +109,7 @@ def _compiler(backend: Backend, adapted: Callable[[Any], Any], writes_last: bool
             replay_views_from_their_bases(metadata)
             with ambient.restored():
                 setattr(metadata, SUMMARY, backend.summarise(graph, Calling.of(metadata)))
-        with without_modes():
+        with without_modes(), keeping_tf32(tf32):
             compiled: Any = backend.compile_graph(graph, kind)
         compiled._boxed_call = True
         return compiled

@@ -18,6 +18,7 @@ from gk_backend.base.decisions import Decision, Rule, Verdict
 from gk_backend.fusion.groups import Group, Stage, absorb, between
 from gk_backend.fusion.legality import Legality
 from gk_backend.fusion.profit import NEAR
+from gk_backend.fusion.registers import Registers
 from gk_backend.fusion.rows import row_wise
 from gk_backend.fusion.stages import restaged
 from gk_backend.ir import ops
@@ -43,7 +44,7 @@ def tile_groups(graph: LiteGraph, groups: dict[Node, Group], context: Context) -
 class _Tiling:
     def __init__(self, graph: LiteGraph, groups: dict[Node, Group], context: Context) -> None:
         self.graph, self.groups, self.context = graph, groups, context
-        self.legality = Legality(graph, set())
+        self.legality, self.registers = Legality(graph, set()), Registers()
         self.readers: dict[Node, list[Node]] = {}
         for group in dict.fromkeys(groups.values()):
             for operand in group.operands():
@@ -69,7 +70,8 @@ class _Tiling:
                 self.refusals[first, second] = cause
         for group, cut in self.cuts.items():
             if group.nodes:
-                group.stages = restaged(self.graph, group, cut, self.context)
+                stages = restaged(self.graph, group, cut, self.context)
+                group.stages = group.stages if self._obstacle(stages, cut) is Hazard.NOT_IN_REGISTERS else stages
         for (first, second), cause in self.refusals.items():
             if first.nodes and second.nodes:
                 self.context.record(Decision(Rule.TILE, (first.name, second.name), Verdict.APART, cause))
@@ -100,6 +102,8 @@ class _Tiling:
             return hazard
         if len(earlier.stages) + len(later.stages) > MOST_STAGES:
             return Drawback.TOO_LARGE
+        if cause := self._obstacle(earlier.stages + later.stages, cut):
+            return cause
         if not passed and second.place[0] - first.place[0] > NEAR:
             return Drawback.FAR_APART
         if (moved := between(first, second)) is None:
@@ -112,6 +116,10 @@ class _Tiling:
         second.stages, self.cuts[second] = joined.stages, cut
         self._offer(second, joined)
         return None
+
+    def _obstacle(self, stages: tuple[Stage, ...], cut: ops.Cut) -> Cause | None:
+        is_gpu = self.context.machine(stages[0].nodes[0].device).is_gpu
+        return self.registers.obstacle(stages, cut) if is_gpu else None
 
 
 def _computes(group: Group) -> bool:

@@ -15,6 +15,7 @@ import torch
 from torch import fx
 
 from gk_backend.compat import retrace
+from gk_backend.compat.ambient import allows_tf32
 from gk_backend.compat.aot import Boxed
 from gk_backend.compat.store import MOST_ENTRIES
 from gk_backend.gradients.extract import extract
@@ -65,10 +66,10 @@ class Stages:
     compiler: Compiler
     steps: tuple[Step, ...]
     saved: tuple[Names, ...]  # the names of the values at hand
-    _found: dict[tuple[Step, bool], list[Stage]] = field(default_factory=dict)
+    _found: dict[tuple[Step, bool, bool], list[Stage]] = field(default_factory=dict)
 
     def get(self, step: Step, variables: Sequence[float]) -> Stage:
-        stages = self._found.setdefault((step, torch.are_deterministic_algorithms_enabled()), [])
+        stages = self._found.setdefault((step, torch.are_deterministic_algorithms_enabled(), allows_tf32()), [])
         for stage in stages:
             if stage.holds(variables):
                 return stage
@@ -79,7 +80,7 @@ class Stages:
     def _from_cache(self, step: Step, variables: Sequence[float]) -> Compiled:
         if (program := self.compiler.cache_key()) is None:
             return self._compile(step, variables)
-        key = cache.digest(program, repr((self.source.signature, self.steps, step, self.saved)))
+        key = cache.digest(program, repr((self.source.signature, self.steps, step, self.saved, allows_tf32())))
         entries: list[tuple[str, bytes]] = pickle.loads(content) if (content := cache.read(key)) else []
         for guard, pickled in entries:
             if retrace.guard_function(guard)(variables):

@@ -32,13 +32,12 @@ def channels_last(shape: sizes.Shape) -> list[int] | None:
 
 def on_one_tile(kernel: Kernel) -> Kernel:
     """Its nests cover the `COUNT` rows of tile `TILE`. Buffers that are `within_tile` start at the first of those."""
+    return with_tile_sizes(replace(kernel, nests=tuple(_OnOneTile(kernel, nest).nest(nest) for nest in kernel.nests)))
+
+
+def with_tile_sizes(kernel: Kernel) -> Kernel:
     assert kernel.tiles
-    return replace(
-        kernel,
-        nests=tuple(_OnOneTile(kernel, nest).nest(nest) for nest in kernel.nests),
-        sizes=(*kernel.sizes, STRIP, TILE, COUNT),
-        hints=(*kernel.hints, 0, 0, kernel.tiles.tile),
-    )
+    return replace(kernel, sizes=(*kernel.sizes, STRIP, TILE, COUNT), hints=(*kernel.hints, 0, 0, kernel.tiles.tile))
 
 
 class _OnOneTile(Rewriter):

@@ -20,6 +20,7 @@ from gk_backend.ir import ops, primitives
 from gk_backend.ir.composer import Composer
 from gk_backend.ir.graph import LiteGraph, Node
 from gk_backend.passes.product_form import ProductForm, value_of
+from gk_backend.symbolic import sizes
 
 _CAUSES = {
     Verdict.LIBRARY: Drawback.LIBRARY_IS_FASTER,
@@ -60,7 +61,10 @@ def _place(graph: LiteGraph, node: Node, form: ProductForm, users: list[Node], c
     fusable = [x for x in node.inputs[-2:] if _is_computed(x.beneath(ops.AsStrided))]
     fusable += [node] if any(not _reads_memory(user) or ProductForm.of(user) for user in users) else []
     count = sum(graph.hint(x.numel) for x in fusable)
-    estimates = placement.estimates(shape, node.dtype, context.machine(node.device), count)
+    machine = context.machine(node.device)
+    estimates = placement.estimates(shape, node.dtype, machine, count)
+    if machine.is_gpu and sizes.symbols_in([form.columns, form.rows if shape.is_across else form.depth]):
+        estimates.pop(Verdict.IN_TILES, None)  # nothing says that wider rows would fit in registers
     place = placement.best_place(estimates)
     if len(estimates) > 1:
         assert isinstance(place, Verdict)
@@ -105,7 +109,7 @@ def _in_tiles(b: Composer, left: Node, right: Node, stored_right: Node, machine:
         left, right = b.widen(left), b.widen(right)
     rows = left.shape[0]
     cut = ops.Cut.of(rows, placement.strip_count(b.hint(rows), machine), placement.tile_rows(machine))
-    # Weights are read with whatever strides they have.
-    as_it_is = not across and (stored_right.shape, stored_right.dtype) == (right.shape, right.dtype)
+    # A CPU packs the weights, whatever their strides. A GPU's threads would meet in the banks of shared memory.
+    as_it_is = not (across or machine.is_gpu) and (stored_right.shape, stored_right.dtype) == (right.shape, right.dtype)
     total = b.node(ops.Contract(cut, across), [b.store(left), stored_right if as_it_is else b.store(right)])
     return b.reduce_sum(total, [0]) if across else total

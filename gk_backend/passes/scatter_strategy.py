@@ -27,6 +27,8 @@ FEW_GPU_CELLS = 1 << 10
 GPU_COPIES = 32
 #: From this many updates a row, a GPU expects equal indices to follow each other.
 CROWDED_ROW = 128
+#: A row this wide is updated by so many atomics that sorting its edge costs far less.
+MATRIX_ROW = 256
 #: Sectors that an edge reads out of order once a plan has moved it: its source and its weight, say, and the plan.
 SCATTERED_READS = 3
 #: Launches that group an index on each call. A sort is several, and so is the check of its range.
@@ -111,8 +113,16 @@ def plan_or_atomics(
     return {Strategy.ATOMIC: atomics, Strategy.SEGMENTED: segments}
 
 
+def may_repay_a_sort(scatters: Sequence[ScatterForm], hint: Callable[[Size], int]) -> bool:
+    """Several may; or one that adds whole matrices into a few rows, as the gradient of a matrix for each type does."""
+    edges, rows, width = (hint(size) for size in (scatters[0].edges, scatters[0].rows, scatters[0].width))
+    return len(scatters) > 1 or (edges >= CROWDED_ROW * rows and width >= MATRIX_ROW)
+
+
 def for_the_gain(grouping: Grouping, scatters: int) -> Choice:
     """Segments, where `plan_or_atomics` finds them faster."""
+    if grouping is Grouping.SORT and scatters == 1:
+        return Choice(Strategy.SEGMENTED, Motive.CROWDED_WIDE_ROWS)
     if grouping is Grouping.SORT:
         return Choice(Strategy.SEGMENTED, Motive.SHARED_SORT, str(scatters))
     return Choice(Strategy.SEGMENTED, Motive.CONSTANT_INDEX if grouping is Grouping.KEEP else Motive.SORTED_INDEX)

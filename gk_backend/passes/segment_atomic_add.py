@@ -31,7 +31,15 @@ from gk_backend.ir.ops import Policy
 from gk_backend.ir.primitives import Combiner
 from gk_backend.passes.index_facts import is_sorted, only_rearranges, sources
 from gk_backend.passes.scatter_form import ScatterForm, onto
-from gk_backend.passes.scatter_strategy import Choice, choose, for_the_gain, in_tiles, on_trial, plan_or_atomics
+from gk_backend.passes.scatter_strategy import (
+    Choice,
+    choose,
+    for_the_gain,
+    in_tiles,
+    may_repay_a_sort,
+    on_trial,
+    plan_or_atomics,
+)
 from gk_backend.passes.segments import Grouping, Segments, piece_length, planned, segmented
 from gk_backend.symbolic import sizes
 
@@ -96,7 +104,7 @@ class _Rewrite:
         if Strategy.SEGMENTED not in strategies:
             is_open = machine.is_gpu and self.context.strategy is None and Strategy.PARTIALS not in strategies
             can_gain = is_open and strictest.meeting_axes and not strictest.has_index_per_element
-            if not can_gain or (grouping is Grouping.SORT and len(nodes) < 2):
+            if not can_gain or (grouping is Grouping.SORT and not may_repay_a_sort(scatters, graph.hint)):
                 return None
             estimates = plan_or_atomics(scatters, grouping, splits, graph.hint, machine)
             self.estimates.update(dict.fromkeys(nodes, estimates))

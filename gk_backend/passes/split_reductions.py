@@ -58,6 +58,9 @@ def split_reductions(graph: LiteGraph, context: Context) -> LiteGraph:
             partial = _SHARES[centred.summand](b, pieces, b.rebuilt[centred.x], b.rebuilt[centred.centre])
         else:
             partial = pieces.reduced(op.combiner, inputs[0])
+        # Tiles are short, so they leave a GPU's finaliser too many pieces.
+        if cut and machine.is_gpu and (fewer := _pieces(b, partial.shape, axes, machine)):
+            partial = fewer.reduced(op.combiner, partial)
         return b.reduce(op.combiner, partial, axes, keep_dims=True)
 
     return Composer().rebuild(graph, rule) if large else graph

@@ -15,6 +15,7 @@ from functools import partial, reduce
 import sympy
 import torch
 
+from gk_backend.compat.ambient import allows_tf32
 from gk_backend.ir import dtypes, ops
 from gk_backend.ir import primitives as p
 from gk_backend.ir.graph import LiteGraph, Node
@@ -30,6 +31,8 @@ Apply = Callable[..., Tensor]
 ULPS = 16
 #: A dense reduction may round as a serial sum of this many terms does. Eager's does far better.
 LONGEST_CHAIN = 4096
+#: Of a term whose two factors are rounded to TensorFloat-32, in a kernel and in the reference.
+TF32_ERROR = 2**-8
 
 _ROUNDING_COMBINERS = Combiner.SUM, Combiner.PROD
 
@@ -134,6 +137,8 @@ def _multiplied(op: ops.Contract, apply: Apply, operands: list[Range], value: Te
     largest = [_size(x).double().nan_to_num(0, 0) for x in operands]
     size = apply(*largest)
     slack = min(op.cut.strip if op.across else len(right.value), LONGEST_CHAIN) * torch.finfo(value.dtype).eps * size
+    if left.value.dtype == torch.float32 and allows_tf32():
+        slack += TF32_ERROR * size
     spreads = [(x.high.double() - x.low).nan_to_num(0, torch.inf) for x in operands]
     slack += apply(spreads[0], largest[1]) + apply(largest[0], spreads[1]) + torch.finfo(value.dtype).tiny
     ones = [torch.ones_like(x) for x in largest]

@@ -23,7 +23,7 @@ CARD_RESULTS = ROOT / "benchmarks" / "results"
 REHEARSED = "rehearsal, not from a GPU"
 NOT_REACHED = {"skipped": "not reached"}
 #: The least speed-up over the better of eager and Inductor, by group and whether indices are declared constant.
-TARGETS = {("segment", False): 1.2, ("segment", True): 1.5, ("dense", False): 0.95}
+TARGETS = {("segment", False): 1.2, ("segment", True): 1.5, ("dense", False): 0.95, ("edge", False): 2.0}
 
 
 def default_path(venue: Venue) -> Path:
@@ -112,9 +112,12 @@ def _standing(group: str, constant_indices: bool, races: dict[str, Result], venu
         verdict = "undecided, as a peer failed"
     else:
         verdict = "met" if figure >= target else "MISSED"
-    return {"speedup": figure, "workloads": len(races), "of": total, "target": target, "verdict": verdict}
+    row = {"speedup": figure, "workloads": len(races), "of": total, "target": target, "verdict": verdict}
+    return row | {"memory_saving": speedup(races, OURS, venue.peers, "peak_mb")}
 
 
 def standing_line(group: str, row: Result) -> str:
     target = f"target {row['target']:.2f}x: " if row["target"] else ""
-    return f"{group:28}{row['speedup']:6.2f}x on {row['workloads']} of {row['of']} workloads; {target}{row['verdict']}"
+    memory = f", in {1 / row['memory_saving']:.2f}x the memory" if row["memory_saving"] else ""
+    counts = f"{row['workloads']} of {row['of']} workloads"
+    return f"{group:28}{row['speedup']:6.2f}x on {counts}{memory}; {target}{row['verdict']}"

@@ -26,6 +26,8 @@ SMOKE = (
     "scatter_add[bfloat16]",
     "scatter_extrema_with_nan[float32]",
     "scatter_runs[float32]",
+    "products_on_edges[float32]",
+    "half_products[bfloat16]",
     "declared_index[float32]",
     "wide_offsets[int8]",
     "replayed_inference[float32]",
@@ -50,10 +52,11 @@ def sections(venue: Venue) -> list[Section]:
     return [
         _checks("smoke", SMOKE, venue),
         _races("targets", ("segment", "dense"), ("float32",), venue),
+        _races("edge", ("edge",), ("float32",), venue),
         Section("figures", "figures", figures.steps(venue), timed=True),
         _checks("checks", [name for name in CHECKS if name not in SMOKE], venue),
-        _races("halves", ("segment", "dense"), ("bfloat16",), venue),
-        _races("more", ("segment_more", "dense_more"), ("float32", "bfloat16"), venue),
+        _races("halves", ("segment", "dense", "edge"), ("bfloat16",), venue),
+        _races("more", ("segment_more", "dense_more", "edge_more"), ("float32", "bfloat16"), venue),
         _races("models", ("model", "graph"), ("float32", "bfloat16"), venue),
     ]
 

@@ -170,6 +170,11 @@ def _row_counts(kernel: Kernel) -> list[sympy.Symbol]:
 def _reaches(kernel: Kernel) -> set[Size]:
     """Bounds on the magnitude of every integer that the kernel computes in its index type."""
     found: set[Size] = set(kernel.sizes)
+    for product in kernel.products:
+        assert kernel.tiles
+        found.add(sizes.mul(kernel.tiles.rows, max(product.depth, product.width)))
+        if not product.across:
+            found.add(_magnitude(sizes.add(*map(sizes.mul, (product.depth, product.width), product.right_steps))))
     for nest in kernel.nests:
         indices = list(nest.indices())
         indices += [atom.index for index in indices for atom in index.atoms() if isinstance(atom, Divided)]

@@ -76,6 +76,68 @@ def check_divisor(divisor: tl.tensor, live: tl.tensor, message: tl.constexpr) ->
 
 
 @triton.jit
+def zero_unless(condition: tl.tensor, x: tl.tensor) -> tl.tensor:
+    return tl.where(condition, x, tl.zeros([], x.dtype))
+
+
+@triton.jit
+def fresh_sums(strip: tl.tensor, rows: tl.constexpr, columns: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """Zeros that Triton does not see as such. It would start a product from whatever is added to it afterwards."""
+    return tl.broadcast_to((strip < 0).to(dtype), [rows, columns])
+
+
+@triton.jit
+def not_unrolled(steps: tl.constexpr) -> tl.tensor:
+    """Unrolled, a loop would load the operands of all its steps at once. The grid has one dimension."""
+    return steps * tl.num_programs(1)
+
+
+@triton.jit
+def every_nth_column(x: tl.tensor, first: tl.tensor, halvings: tl.constexpr) -> tl.tensor:
+    """A thread holds neighbouring columns, so it picks among its own registers."""
+    for bit in tl.static_range(halvings):
+        even, odd = tl.split(tl.reshape(x, [x.shape[0], x.shape[1] // 2, 2]))
+        x = tl.where((first >> bit & 1) != 0, odd, even)
+    return x
+
+
+@triton.jit
+def every_nth_row(x: tl.tensor, first: tl.tensor, halvings: tl.constexpr) -> tl.tensor:
+    """Rows may have to change threads. All splits come before any choice, so that this happens outside the loop."""
+    if halvings > 0:
+        even, odd = tl.split(tl.permute(tl.reshape(x, [x.shape[0] // 2, 2, x.shape[1]]), [0, 2, 1]))
+        even, odd = every_nth_row(even, first >> 1, halvings - 1), every_nth_row(odd, first >> 1, halvings - 1)
+        x = tl.where((first & 1) != 0, odd, even)
+    return x
+
+
+@triton.jit
+def widened(x: tl.tensor, columns: tl.constexpr) -> tl.tensor:
+    """A matrix, side by side with copies of itself."""
+    copies = tl.broadcast_to(x[:, None, :], [x.shape[0], columns // x.shape[1], x.shape[1]])
+    return tl.reshape(copies, [x.shape[0], columns])
+
+
+@triton.jit
+def narrowed(x: tl.tensor, columns: tl.constexpr) -> tl.tensor:
+    """The first columns of a matrix."""
+    pieces = tl.reshape(x, [x.shape[0], x.shape[1] // columns, columns])
+    return tl.sum(tl.where(tl.arange(0, pieces.shape[1])[None, :, None] == 0, pieces, 0.0), 1)
+
+
+@triton.jit
+def without_history(x: tl.tensor) -> tl.tensor:
+    """Triton lays out a factor for the narrowest load behind it, and then cannot multiply it in float64."""
+    return tl.sum(x[:, :, None], 2)
+
+
+@triton.jit
+def to_tf32(x: tl.tensor) -> tl.tensor:
+    """`tl.dot` drops the low bits, and half a unit more makes that round to the nearest."""
+    return tl.where(x == x, (x.to(tl.int32, bitcast=True) + 0x1000).to(tl.float32, bitcast=True), float("nan"))
+
+
+@triton.jit
 def compensated_step(total: tl.tensor, lost: tl.tensor, x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Kahan's sum. One that is not finite has lost nothing."""
     term = x + lost

@@ -29,6 +29,7 @@ class EntryPoint:
     warps: int
     blocks: tuple[tuple[str, int, int], ...]  # each constant's name, nest and dimension
     divisors: tuple[tuple[str, int], ...] = ()  # of sizes
+    strips: int | None = None  # of a kernel that works in tiles, which has a program for each
 
     @property
     def constants(self) -> dict[str, int]:
@@ -45,6 +46,8 @@ class EntryPoint:
     @property
     def programs_code(self) -> str:
         """The number of programs, as a Python expression in the sizes."""
+        if self.strips is not None:
+            return str(self.strips)
         grids = ([each for each in tiling.dimensions if each.role is Role.GRID] for tiling in self.tilings)
         counts = ([f"(({sizes.code(each.length)} + {each.block - 1}) // {each.block})" for each in g] for g in grids)
         return " + ".join(" * ".join(count) or "1" for count in counts) or "0"

@@ -15,6 +15,7 @@ from gk_backend.targets.triton.entry_point import EntryPoint
 from gk_backend.targets.triton.nests import NestPrinter
 from gk_backend.targets.triton.races import uses_of
 from gk_backend.targets.triton.schedule import Role, Schedule
+from gk_backend.targets.triton.strips import StripPrinter
 from gk_backend.targets.triton.tiles import Code, Tiles
 from gk_backend.targets.triton.tiling import Tiling
 
@@ -33,6 +34,33 @@ def printed(schedule: Schedule) -> Source:
     code = Code(_RESERVED | {buffer.name for buffer in kernel.buffers} | set(map(str, kernel.sizes)))
     buffers = [replace(b, name=code.name(b.name)) if b.name in _RESERVED else b for b in kernel.buffers]
 
+    constants = []
+    if kernel.tiles:
+        StripPrinter(schedule, code, buffers).print()
+    else:
+        constants = _print_independent(schedule, code, buffers)
+
+    arguments = buffers[: len(kernel.arguments)]
+    types = [(buffer.name, _argument_type(buffer)) for buffer in arguments]
+    types += [(str(symbol), formulas.signature_type(schedule.index_type)) for symbol in kernel.sizes]
+    entry = EntryPoint(
+        name=f"{kernel.name}_" if kernel.name in _RESERVED else kernel.name,
+        device=kernel.device,
+        types=tuple(types),
+        by_value=tuple(buffer.on_host for buffer in arguments),
+        uses=uses_of(kernel),
+        sizes=kernel.sizes,
+        tilings=tuple(Tiling.of(nest.nest, nest.axes) for nest in schedule.nests),
+        warps=schedule.warps,
+        blocks=tuple(constants),
+        divisors=tuple((str(symbol), divisor) for symbol, divisor in schedule.divisors),
+        strips=kernel.tiles.strips if kernel.tiles else None,
+    )
+    return Source(_module(kernel, entry, code), entry)
+
+
+def _print_independent(schedule: Schedule, code: Code, buffers: Sequence[Buffer]) -> list[tuple[str, int, int]]:
+    """Gives the name, nest and dimension of each block size that is a constant of the function."""
     printers, constants = [], []
     for number, nest in enumerate(schedule.nests):
         blocks = {}
@@ -44,22 +72,7 @@ def printed(schedule: Schedule) -> Source:
                 constants.append((blocks[axis], number, dim))
         printers.append(NestPrinter(nest, Tiles(code, blocks, schedule.index_type, dict(schedule.multiples)), buffers))
     _print_nests(printers, code, schedule.index_type)
-
-    types = [(buffer.name, _argument_type(buffer)) for buffer in buffers]
-    types += [(str(symbol), formulas.signature_type(schedule.index_type)) for symbol in kernel.sizes]
-    entry = EntryPoint(
-        name=f"{kernel.name}_" if kernel.name in _RESERVED else kernel.name,
-        device=kernel.device,
-        types=tuple(types),
-        by_value=tuple(buffer.on_host for buffer in buffers),
-        uses=uses_of(kernel),
-        sizes=kernel.sizes,
-        tilings=tuple(Tiling.of(nest.nest, nest.axes) for nest in schedule.nests),
-        warps=schedule.warps,
-        blocks=tuple(constants),
-        divisors=tuple((str(symbol), divisor) for symbol, divisor in schedule.divisors),
-    )
-    return Source(_module(kernel, entry, code), entry)
+    return constants
 
 
 def _print_nests(printers: Sequence[NestPrinter], code: Code, index_type: torch.dtype) -> None:

@@ -33,12 +33,14 @@ def uses_of(kernel: Kernel) -> tuple[Use, ...]:
     stores = [store for nest in kernel.nests for store in nest.stores]
 
     def use(slot: int) -> Use:
+        if any(slot == product.result for product in kernel.products):
+            return "output"
         combiners = {store.combiner for store in stores if store.access.slot == slot}
-        if combiners == {None} and slot not in loaded:
+        if combiners == {None} and (slot not in loaded or kernel.tiles):
             return "output"
         return "replaced" if Combiner.REPLACE in combiners else "updated" if combiners else "input"
 
-    return tuple(map(use, range(len(kernel.buffers))))
+    return tuple(map(use, range(len(kernel.arguments))))
 
 
 class _Shadow:

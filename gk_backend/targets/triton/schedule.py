@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Literal
 
 import sympy
 import torch
@@ -16,8 +17,9 @@ import torch
 from gk_backend.base.words import Word
 from gk_backend.ir import dtypes
 from gk_backend.ir.centred_sums import CentredSum
+from gk_backend.kernel.registers import WholeTile
 from gk_backend.kernel.scalar_ops import Load, Reduction, Running
-from gk_backend.kernel.values import Buffer, Kernel, Nest, Value
+from gk_backend.kernel.values import Buffer, Kernel, Nest, Product, Value
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Axis
 from gk_backend.symbolic.sizes import Hints, Size
@@ -94,6 +96,25 @@ class NestSchedule:
 
 
 @dataclass(frozen=True)
+class Dot:
+    """How a matrix product is taken."""
+
+    precision: Literal["ieee", "tf32"]
+    terms: int | None = None  # of each sum, that one `tl.dot` takes; None for all
+
+    def __str__(self) -> str:
+        return f"{self.precision}{f', {self.terms} terms at a time' if self.terms else ''}"
+
+
+@dataclass(frozen=True)
+class Strips:
+    """Of a kernel that works in tiles. A program takes one strip, and the nests are its stages on one tile."""
+
+    tile: WholeTile = field(compare=False, repr=False)
+    dots: tuple[Dot, ...]  # for each product
+
+
+@dataclass(frozen=True)
 class Schedule:
     kernel: Kernel = field(compare=False, repr=False)  # specialised for the variant
     nests: tuple[NestSchedule, ...]  # each takes the next range of a one-dimensional grid
@@ -102,12 +123,20 @@ class Schedule:
     #: What the variant promises to divide its sizes, and its lengths and strides of rows. Vector accesses need these.
     divisors: tuple[tuple[sympy.Symbol, int], ...] = ()
     multiples: tuple[tuple[Size, int], ...] = ()
+    strips: Strips | None = None
 
     def dump(self) -> str:
         lines = [f"{self.kernel.name}: num_warps={self.warps}, {dtypes.name(self.index_type)} indices"]
         lines += [f"{divisor} divides {sizes.code(size)}" for size, divisor in (*self.divisors, *self.multiples)]
-        for number, nest in enumerate(self.nests):
-            lines.append(f"nest {number}:")
+        tiles = self.kernel.tiles
+        dots = dict(zip(self.kernel.products, self.strips.dots if self.strips else (), strict=True))
+        lines += [f"{tiles.strips} strips in tiles of {tiles.tile}"] if tiles else []
+        for stage in tiles.stages(len(self.nests)) if tiles else range(len(self.nests)):
+            if isinstance(stage, Product):
+                lines.append(f"{stage.text(self.kernel.buffers)}: {dots[stage]}")
+                continue
+            nest = self.nests[stage]
+            lines.append(f"nest {stage}:")
             for axis, each in nest.axes.items():
                 length = f"{'about ' * axis.ragged}{sizes.code(each.length)}"
                 lines.append(f"  {axis} of {length}: {each.role}, block {each.block}")

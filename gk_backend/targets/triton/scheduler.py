@@ -17,10 +17,13 @@ from gk_backend.symbolic.index import Axis
 from gk_backend.targets.triton import online
 from gk_backend.targets.triton.buckets import Bucket
 from gk_backend.targets.triton.schedule import Dimension, NestSchedule, Role, Runs, Schedule
+from gk_backend.targets.triton.strip_scheduler import in_strips, stage_dimensions, strip_warps
 from gk_backend.targets.triton.tiling import evened, run_axis, tiled
 
 
 def scheduled(kernel: Kernel, bucket: Bucket, machine: Machine) -> Schedule:
+    if kernel.tiles:
+        return _in_tiles(kernel, bucket, machine)
     kernel = bucket.applied(kernel)
     orders = {nest: memory_order(nest, kernel) for nest in kernel.nests}
     tilings = evened([tiled(nest, orders[nest], kernel, bucket, machine) for nest in kernel.nests], kernel)
@@ -35,6 +38,19 @@ def scheduled(kernel: Kernel, bucket: Bucket, machine: Machine) -> Schedule:
         index_type=torch.int64 if bucket.wide else torch.int32,
         divisors=tuple((width.symbol, width.divisor) for width in bucket.widths if width.divisor > 1),
         multiples=tuple((sizes.substitute(size, bucket.fixed), divisor) for size, divisor in bucket.multiples),
+    )
+
+
+def _in_tiles(kernel: Kernel, bucket: Bucket, machine: Machine) -> Schedule:
+    kernel, strips = in_strips(kernel, machine)
+    nests = (nest_schedule(nest, stage_dimensions(nest, kernel, strips.tile.row), bucket) for nest in kernel.nests)
+    return Schedule(
+        kernel,
+        tuple(nests),
+        warps=strip_warps(kernel, strips.tile),
+        index_type=torch.int64 if bucket.wide else torch.int32,
+        divisors=tuple((width.symbol, width.divisor) for width in bucket.widths if width.divisor > 1),
+        strips=strips,
     )
 
 
