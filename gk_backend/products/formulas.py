@@ -71,7 +71,7 @@ def rows_read(table: Tensor, dim: int, index: Tensor, op: str) -> Tensor:
         read = table.new_zeros(count, dtype=torch.bool)
         read = read.index_fill(0, index.flatten().to(table.device, torch.int64).clamp(-count, count - 1), True)
         read = read.view(count, *[1] * (table.ndim - 1 - dim))
-    return torch.where(read, table, 0)
+    return torch.where(read, table, 0).contiguous()
 
 
 @composite("(Tensor table, Tensor weight, Tensor? bias, ScalarType dtype) -> Tensor")
@@ -153,15 +153,26 @@ def product_of_sums(
 # Merging
 
 
+def _with_own_gradient(x: Tensor) -> Tensor:
+    """The same values. Their gradient is a dense tensor in their layout, and no slice of a joined one."""
+    if not x.requires_grad:
+        return x
+    if x.ndim == 2 and not miniature.is_row_major(x):
+        return _with_own_gradient(x.t().contiguous()).t()
+    return x.flatten().view(x.shape) * 1
+
+
 @composite("(Tensor[] weights, Tensor?[] biases) -> Tensor")
 def joined_biases(weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Tensor:
     pairs = zip(weights, biases, strict=True)
-    return torch.cat([weight.new_zeros(weight.shape[1]) if bias is None else bias for weight, bias in pairs])
+    filled = (weight.new_zeros(weight.shape[1]) if bias is None else bias for weight, bias in pairs)
+    return torch.cat(list(map(_with_own_gradient, filled)))
 
 
 @composite("(Tensor[] weights) -> Tensor")
 def joined_weights(weights: Sequence[Tensor]) -> Tensor:
-    """In the layout of the first, which their gradients then have too."""
+    """In the layout of the first."""
+    weights = list(map(_with_own_gradient, weights))
     if miniature.is_row_major(weights[0]):
-        return torch.cat(list(weights), 1)
+        return torch.cat(weights, 1)
     return torch.cat([weight.t() for weight in weights]).t()

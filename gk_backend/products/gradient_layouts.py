@@ -55,7 +55,17 @@ def einsum_operands(rewriter: Rewriter, node: fx.Node) -> dict[fx.Node, fx.Node]
 
 
 def with_eagers_weight(rewriter: Rewriter, product: Product) -> Product:
-    return product._replace(weight=einsum_operands(rewriter, product.node).get(product.weight, product.weight))
+    stand_in = einsum_operands(rewriter, product.node).get(product.weight)
+    return product._replace(weight=stand_in or as_a_factor(rewriter, product, product.weight))
+
+
+def as_a_factor(rewriter: Rewriter, product: Product, factor: fx.Node) -> fx.Node:
+    """Eager gives a column-major matrix a column-major gradient."""
+    value = traced.value(factor)
+    is_column_major = value.ndim == 2 and miniature.is_dense(value) and not miniature.is_row_major(value)
+    if not (is_column_major and traced.has_gradient(factor) and traced.has_gradient(product.node)):
+        return factor
+    return rewriter.call(product.node, with_gradient_order, factor, [1, 0])
 
 
 def _inward(x: Tensor) -> list[int]:

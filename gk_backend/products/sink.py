@@ -14,7 +14,7 @@ from gk_backend.compat import traced
 from gk_backend.ir import dtypes
 from gk_backend.products import formulas, spellings
 from gk_backend.products.costs import guard_degree
-from gk_backend.products.gradient_layouts import with_eagers_weight
+from gk_backend.products.gradient_layouts import as_a_factor, with_eagers_weight
 from gk_backend.products.rewriter import Estimate, Rewriter, gradients, row_count
 from gk_backend.products.spellings import Product, Scatter
 
@@ -83,15 +83,11 @@ class Sink:
     def apply(self) -> None:
         rewriter, product, scatter, place = self.rewriter, self.product, self.scatter, self.scatter.node
         rewriter.record(Rule.SINK_PRODUCTS, [product.node, place], Verdict.REWRITTEN, Motive.FEWER_SUMS, self.estimate)
+        x = as_a_factor(rewriter, product, product.x)
+        weight = rewriter.matrix(place, with_eagers_weight(rewriter, product))
         arguments = (
             *(scatter.base, scatter.dim, scatter.index),
-            *(
-                product.x,
-                rewriter.matrix(place, with_eagers_weight(rewriter, product)),
-                product.bias,
-                self.scale,
-                self.dtype,
-            ),
+            *(x, weight, product.bias, self.scale, self.dtype),
             *(scatter.op, scatter.is_mean, scatter.includes_base),
         )
         if scatter.is_in_place:

@@ -30,6 +30,17 @@ def test_products_that_the_program_gathers():
     assert applied(check_rewritten(fn, *_arguments())) == [MERGE]
 
 
+def test_each_weight_gets_a_gradient_of_its_own():
+    def fn(x, i, a, b, c, first, second):
+        return torch.addmm(first, x, a)[i] * F.linear(x, b, second)[i] * (x @ c)[i]
+
+    x, i, *_ = _arguments()
+    leaves = [floats(*shape).requires_grad_() for shape in ((64, 12), (12, 64), (64, 12), (12,), (12,))]
+    assert checked(fn, x, i, *leaves) == [MERGE]
+    gradients = torch.autograd.grad(compile_strictly(fn)(x, i, *leaves).sum(), leaves)
+    assert len({each.untyped_storage().data_ptr() for each in gradients}) == len(leaves)
+
+
 def test_products_of_dense_models_stay():
     def fn(x, i, a, b, bias):
         return F.linear(x, a).sum(1, keepdim=True) * F.linear(x, b, bias)

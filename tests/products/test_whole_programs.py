@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import gk_backend
-from product_rules import HOIST, NODES, ORDER, SINK, SPLIT, WIDTH, applied, floats, ids, planned
+from product_rules import EDGES, HOIST, NODES, ORDER, SINK, SPLIT, WIDTH, applied, check_rewritten, floats, ids, planned
 from support import assert_same, compile_strictly, counting_plans
 from workloads import WORKLOADS, Size
 
@@ -103,3 +103,12 @@ def test_real_layers(name, rules):
     fn, args = WORKLOADS[name].build(Size(0.05))
     with torch.no_grad():
         assert rules <= set(planned(fn, *args))
+
+
+def test_column_major_operands_keep_the_strides_of_their_gradients():
+    def fn(x, messages, i, first, second):
+        sums = messages.new_zeros(NODES, 24).index_add(0, i, messages @ second)
+        return torch.cat([x[i], x[i.flip(0)]], 1) @ first.T, sums
+
+    args = floats(WIDTH, NODES).t(), floats(WIDTH, EDGES).t(), ids(), floats(24, 2 * WIDTH), floats(WIDTH, 24)
+    assert {*applied(check_rewritten(fn, *args))} == {SPLIT, HOIST, SINK}
