@@ -9,7 +9,6 @@ import torch
 import fuzz
 from gk_backend.base import context, placement
 from gk_backend.base.decisions import Verdict
-from gk_backend.gradients import edge_work
 
 EDGES = 150
 WIDTHS = [1, 2, 3, 4, 6, 8, 12, 16, 17, 24, 32]
@@ -35,8 +34,7 @@ def products_as_if_large():
             "best_place": kernel_first,
         }
         stack.enter_context(mock.patch.multiple(placement, **settings))
-        for module in context, edge_work:
-            stack.enter_context(mock.patch.object(module, "machine_for", machine))
+        stack.enter_context(mock.patch.object(context, "machine_for", machine))
         yield
 
 

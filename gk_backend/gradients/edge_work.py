@@ -6,11 +6,11 @@ import torch
 from torch import fx
 
 from gk_backend.base import placement
-from gk_backend.base.machine import machine_for
+from gk_backend.base.context import Context
 from gk_backend.base.options import Options
 from gk_backend.compat import partitioner
 from gk_backend.gradients.joint import Joint, is_tensor, maker, packet
-from gk_backend.gradients.repeats import PRODUCTS, needs_exact_operands, rounds_by_order
+from gk_backend.gradients.repeats import PRODUCTS, factors, needs_exact_operands, rounds_by_order
 from gk_backend.ir import dtypes
 
 aten = torch.ops.aten
@@ -28,11 +28,11 @@ class EdgeWork:
             return
         gathers = (node for node in joint.graph.nodes if packet(node) in GATHERS and is_tensor(node))
         edges = {_rows(node) for node in gathers if _rows(node) > _rows(node.all_input_nodes[0])}
-        exact = _compared_exactly(joint)
+        exact, context = _compared_exactly(joint), Context(options)
         for node in joint.forward:
             if packet(node) in PRODUCTS and _rows(node) in edges and not options.disables(str(node.target)):
                 value = node.meta["val"]
-                shape, machine = _shape(node), machine_for(value.device, options.target)
+                shape, machine = _shape(node), context.machine(value.device)
                 if value.dtype not in dtypes.FLOATS or shape is None:
                     continue
                 if placement.fits_tiles(shape, value.dtype, machine) or placement.is_tiny(shape):
@@ -52,7 +52,7 @@ def _rows(node: fx.Node) -> int:
 
 def _shape(product: fx.Node) -> placement.Shape | None:
     """None unless both factors are plain matrices, or batches of them."""
-    left, right = (factor.meta["val"] for factor in product.args[-2:])  # type: ignore[union-attr]
+    left, right = factors(product)
     if any(x.layout != torch.strided or x.dim() < 2 for x in (left, right)):
         return None
     extents = left.shape[0] if left.dim() > 2 else 1, *left.shape[-2:], right.shape[-1]

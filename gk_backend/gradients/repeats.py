@@ -49,6 +49,11 @@ JUMPS = {
 }
 
 
+def factors(product: fx.Node) -> list[torch.Tensor]:
+    """An addend may come before them, and a result's dtype after."""
+    return [tensor for each in product.args if isinstance(each, fx.Node) for tensor in tensors(each)][-2:]
+
+
 def rounds_by_order(node: fx.Node) -> bool:
     return (packet(node) in SUMS or packet(node) in NORMS) and is_inexact(node)
 
@@ -81,7 +86,7 @@ def pin_originals(forward: Iterable[fx.Node], pinned: Iterable[fx.Node]) -> None
     """A custom backward repeats a product with a node of its own. Any of forward's with those sizes may be the one."""
 
     def sizes(product: fx.Node) -> str:
-        return str([tensors(factor)[0].shape for factor in product.args[-2:]])  # type: ignore[arg-type]
+        return str([factor.shape for factor in factors(product)])
 
     wanted = set(map(sizes, pinned))
     for node in forward:

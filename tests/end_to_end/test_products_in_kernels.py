@@ -98,6 +98,15 @@ def test_deterministic_mode_gives_the_same_bits_at_any_thread_count(set_threads)
     assert all(map(torch.equal, *found))
 
 
+def test_deterministic_mode_saves_the_same_values_at_any_thread_count(set_threads):
+    args, peaks = [each.requires_grad_(each.is_floating_point()) for each in operands(edges=1600)], []
+    for threads in 2, 16:
+        set_threads(threads)
+        with deterministic():
+            peaks.append([graph.peak_bytes for graph in explain_strictly(layer, *args).graphs])
+    assert peaks[0] == peaks[1]
+
+
 def test_a_long_weight_gradient_loses_no_small_terms():
     rows = torch.full((2_000_000, 8), 0.1)
     with gk_backend.record() as report:
@@ -242,3 +251,13 @@ def test_a_bad_index_raises_though_its_row_of_a_product_is_unread():
 def test_a_processor_without_fused_multiply_adds_uses_the_library(monkeypatch):
     monkeypatch.setattr("gk_backend.base.machine._has_fma", lambda: False)
     assert "aten.mm.default" in library_ops(check(layer, *operands(), exact=True))
+
+
+def test_a_product_with_a_result_dtype_is_a_library_call():
+    def fn(x, index, weight, scale):
+        return torch.mm(x[index], weight, out_dtype=torch.float32) * scale
+
+    with torch.device("meta"):  # a CPU has no such product
+        x, weight = torch.empty(NODES, 16, dtype=torch.bfloat16), torch.empty(16, 24, dtype=torch.bfloat16)
+        args = x, torch.empty(EDGES, dtype=torch.int64), weight, torch.empty(24, requires_grad=True)
+    assert "aten.mm.dtype" in library_ops(explain_strictly(fn, *args))
