@@ -15,7 +15,7 @@ from gk_backend.kernel.values import Kernel, Nest, Product
 from gk_backend.symbolic.index import Axis
 from gk_backend.targets.triton.schedule import Dimension, Dot, Role, Strips
 
-#: Fewer warps would multiply with other instructions, and a product that backward repeats must keep its bits.
+#: An H100's fastest matrix instructions take four warps together.
 FEWEST_WARPS = 4
 #: Of a thread's 255 registers, those that tiles may fill before the warps are doubled.
 WORDS_PER_THREAD = 128

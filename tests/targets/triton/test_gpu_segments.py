@@ -32,6 +32,14 @@ def sorts():
         yield planner
 
 
+@pytest.mark.parametrize("width, strategy", [(32, "segmented"), (12, "runs")])
+def test_whole_matrices_into_a_few_rows_are_worth_a_sort_of_their_own(width, strategy):
+    def by_type(x, types):
+        return x.new_zeros(12, width, width).index_add(0, types, x[:, :, None] * x[:, None])
+
+    assert strategies_of(explained(by_type, torch.empty(200_000, width), torch.randint(12, (200_000,)))) == {strategy}
+
+
 # ---- declared indices ----
 
 
