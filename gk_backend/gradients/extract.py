@@ -15,7 +15,7 @@ from gk_backend.frontend.importer import view_chain
 from gk_backend.frontend.registry import expander_for
 from gk_backend.gradients.joint import is_tensor, maker, packet, reads_a_size
 from gk_backend.gradients.names import Names, names_of
-from gk_backend.gradients.repeats import NORMS, branches, pin_products, repeat_exactly, rounds_by_order
+from gk_backend.gradients.repeats import NORMS, branches, pin_repeats, repeat_exactly, rounds_by_order
 from gk_backend.gradients.tape import Tape
 
 aten = torch.ops.aten
@@ -39,7 +39,7 @@ def extract(tape: Tape, saved: Sequence[Names], keeps: bool) -> Extract:
     builder = _Builder(tape, at_hand)
     needed = builder.needed_for([*gradients, *filter(operators.takes_a_token, tape.nodes)])
     computed = needed - at_hand.keys()
-    pin_products([node for node in nodes if node in computed], computed)
+    pin_repeats([node for node in nodes if node in computed], computed)
     reads = builder.add_inputs(needed)
     for node in nodes:
         if node in needed:

@@ -35,6 +35,8 @@ NORMS = {
 }
 
 PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.dot}
+#: A library gives these the same bits in every graph.
+PINNED = PRODUCTS | NORMS
 
 #: The slopes of functions that have no jump themselves.
 KINKS = {aten.threshold_backward, aten.leaky_relu_backward, aten.elu_backward, aten._prelu_kernel_backward}
@@ -70,27 +72,28 @@ def needs_exact_operands(node: fx.Node) -> bool:
     return branches(node) and not is_kink
 
 
-def pin_products(computed: Sequence[fx.Node], repeated: Container[fx.Node]) -> set[fx.Node]:
-    """Of the nodes that a graph computes, in order, leave to the library the repeated products that must be exact."""
+def pin_repeats(computed: Sequence[fx.Node], repeated: Container[fx.Node]) -> set[fx.Node]:
+    """Of a graph's nodes, in order, leave to the library the repeated products and norms that must be exact."""
     exact: set[fx.Node] = set()
     for node in reversed(computed):
         if (node in exact and node in repeated) or needs_exact_operands(node):
             exact.update(node.all_input_nodes)
-    pinned = {node for node in computed if node in exact and node in repeated and packet(node) in PRODUCTS}
+    pinned = {node for node in computed if node in exact and node in repeated and packet(node) in PINNED}
     for node in pinned:
         leave_to_library(node, Library.SAME_BITS)
     return pinned
 
 
 def pin_originals(forward: Iterable[fx.Node], pinned: Iterable[fx.Node]) -> None:
-    """A custom backward repeats a product with a node of its own. Any of forward's with those sizes may be the one."""
+    """A custom backward repeats an op with a node of its own. Any of forward's with those sizes may be the one."""
 
-    def sizes(product: fx.Node) -> str:
-        return str([factor.shape for factor in factors(product)])
+    def sizes(node: fx.Node) -> str:
+        operands = factors(node) if packet(node) in PRODUCTS else tensors(node.all_input_nodes[0])
+        return str([operand.shape for operand in operands])
 
     wanted = set(map(sizes, pinned))
     for node in forward:
-        if packet(node) in PRODUCTS and sizes(node) in wanted:
+        if packet(node) in PINNED and sizes(node) in wanted:
             leave_to_library(node, Library.SAME_BITS)
 
 

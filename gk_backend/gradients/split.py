@@ -20,7 +20,7 @@ from gk_backend.gradients.joint import Joint, is_tensor, is_view, maker, outputs
 from gk_backend.gradients.names import Namer, add_names, names_of
 from gk_backend.gradients.reads import Readable, save_copies, whole_of
 from gk_backend.gradients.recompute import advise
-from gk_backend.gradients.repeats import branches, pin_originals, pin_products, repeat_exactly
+from gk_backend.gradients.repeats import branches, pin_originals, pin_repeats, repeat_exactly
 from gk_backend.gradients.unused import Reach
 from gk_backend.pipeline.driver import is_too_large
 
@@ -90,7 +90,7 @@ def _settled(
     if replacements := readable.replacements(saved, repeated):
         saved, repeated = _cut(joint, {node for node in saved if node in readable} | replacements)
     unseeded = repeated | (joint.backward - joint.seeded.keys())
-    pinned = pin_products([node for node in graph.nodes if node in repeated or node in joint.backward], unseeded)
+    pinned = pin_repeats([node for node in graph.nodes if node in repeated or node in joint.backward], unseeded)
     pin_originals(joint.forward, pinned & joint.backward)
     copied.update(node.name for node in saved if is_tensor(node) and node not in readable)
     others = {node for node in proposed if not is_tensor(node)}

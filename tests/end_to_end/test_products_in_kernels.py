@@ -161,6 +161,22 @@ def test_every_derivative_finds_the_winner_of_a_repeated_product(largest):
     torch.testing.assert_close(derivatives(compile_strictly(fn)), derivatives(fn))
 
 
+def test_a_custom_backward_finds_the_winner_of_a_repeated_norm():
+    class LargestNormed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            largest = F.layer_norm(x, (40,)).view(-1, 8).amax(1, keepdim=True)
+            ctx.save_for_backward(x, largest)
+            return largest
+
+        @staticmethod
+        def backward(ctx, seed):
+            x, largest = ctx.saved_tensors
+            return ((F.layer_norm(x, (40,)).view(-1, 8) == largest) * seed).view_as(x)
+
+    check(lambda x: LargestNormed.apply(x) * 2, torch.randn(EDGES, 40), grad=True)
+
+
 def test_results_of_equal_products_share_no_memory():
     def fn(x, weight):
         first, second = (x + 1) @ weight, (x + 1) @ weight
