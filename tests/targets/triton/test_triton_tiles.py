@@ -166,7 +166,7 @@ def test_a_kernel_ends_before_its_running_products_fill_the_registers():
 
 
 def test_tf32_follows_the_setting(set_precision):
-    compiled = compile_strictly(lambda x, w: x.abs() @ w, target="triton")
+    compiled = compile_strictly(lambda x, w: x.abs() @ w, target="triton", options={"verify": True})
     x = torch.tensor([1 + 2**-12, 1 + 3 * 2**-12]).repeat(EDGES, 8)
     rounded = torch.tensor([1, 1 + 2**-10]).repeat(EDGES, 8)
     for precision, expected in ("ieee", x), ("tf32", rounded), ("ieee", x):
