@@ -10,7 +10,7 @@ from gk_backend.base.context import Context
 from gk_backend.base.options import Options
 from gk_backend.compat import partitioner
 from gk_backend.gradients.joint import Joint, is_tensor, maker, packet
-from gk_backend.gradients.repeats import PRODUCTS, factors, needs_exact_operands, rounds_by_order
+from gk_backend.gradients.repeats import PRODUCTS, compared_exactly, factors, rounds_by_order
 from gk_backend.ir import dtypes
 
 aten = torch.ops.aten
@@ -28,7 +28,7 @@ class EdgeWork:
             return
         gathers = (node for node in joint.graph.nodes if packet(node) in GATHERS and is_tensor(node))
         edges = {_rows(node) for node in gathers if _rows(node) > _rows(node.all_input_nodes[0])}
-        exact, context = _compared_exactly(joint), Context(options)
+        exact, context = compared_exactly(list(joint.graph.nodes), joint.backward, _may_be_repeated), Context(options)
         for node in joint.forward:
             if packet(node) in PRODUCTS and _rows(node) in edges and not options.disables(str(node.target)):
                 value = node.meta["val"]
@@ -59,11 +59,6 @@ def _shape(product: fx.Node) -> placement.Shape | None:
     return placement.Shape(*map(partitioner.generous_hint, extents))
 
 
-def _compared_exactly(joint: Joint) -> set[fx.Node]:
-    """The values whose last bit backward branches on, back to the first sums and products, which can be saved."""
-    exact: set[fx.Node] = set()
-    for node in reversed(joint.graph.nodes):
-        passes_on = node in exact and packet(node) not in PRODUCTS and not rounds_by_order(node)
-        if passes_on or (node in joint.backward and needs_exact_operands(node)):
-            exact.update(node.all_input_nodes)
-    return exact
+def _may_be_repeated(node: fx.Node) -> bool:
+    """Once it is compared exactly. A sum or a product is then saved."""
+    return packet(node) not in PRODUCTS and not rounds_by_order(node)

@@ -8,7 +8,7 @@ unless only the kink of a ReLU hangs on it: within a rounding of its kink, eithe
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 
 import torch
 from torch import fx
@@ -72,12 +72,20 @@ def needs_exact_operands(node: fx.Node) -> bool:
     return branches(node) and not is_kink
 
 
+def compared_exactly(
+    nodes: Sequence[fx.Node], comparing: Iterable[fx.Node], is_repeated: Callable[[fx.Node], bool]
+) -> set[fx.Node]:
+    """The values whose last bit one of `comparing` branches on, back to the first that are not repeated."""
+    exact = {operand for node in filter(needs_exact_operands, comparing) for operand in node.all_input_nodes}
+    for node in reversed(nodes):
+        if node in exact and is_repeated(node):
+            exact.update(node.all_input_nodes)
+    return exact
+
+
 def pin_repeats(computed: Sequence[fx.Node], repeated: Container[fx.Node]) -> set[fx.Node]:
     """Of a graph's nodes, in order, leave to the library the repeated products and norms that must be exact."""
-    exact: set[fx.Node] = set()
-    for node in reversed(computed):
-        if (node in exact and node in repeated) or needs_exact_operands(node):
-            exact.update(node.all_input_nodes)
+    exact = compared_exactly(computed, computed, repeated.__contains__)
     pinned = {node for node in computed if node in exact and node in repeated and packet(node) in PINNED}
     for node in pinned:
         leave_to_library(node, Library.SAME_BITS)
