@@ -66,7 +66,7 @@ def _graph(number: int, graph: GraphReport, shows_ptx: bool) -> str:
         _table(
             list(map(_resources, on_gpu)), ["kernel", "registers", "stack", "shared", "widest load", "widest store"]
         ),
-        _table([(count, *row) for row, count in rewrites.most_common()], ["n", "rewrite", "product", "why"]),
+        _table([(count, *row) for row, count in rewrites.most_common()], ["n", "rewrite", "verdict", "why"]),
         _table([(count, *row) for row, count in scatters.most_common()], ["n", "scatter", "strategy", "why"]),
         _sentences("Why not", graph.why_not, f"report.graphs[{number}].why_not"),
         graph.seconds and _times(graph.seconds),

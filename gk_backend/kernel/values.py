@@ -13,6 +13,7 @@ import sympy
 import torch
 
 from gk_backend.ir.dtypes import Number
+from gk_backend.ir.ops import Cut
 from gk_backend.ir.primitives import Combiner
 from gk_backend.ir.spec import Elementwise
 from gk_backend.kernel.scalar_ops import Access, Check, Const, Load, Negative, Reduction, Running, ScalarOp
@@ -151,13 +152,9 @@ class Product(sizes.Record):
 
 
 @dataclass(frozen=True)
-class Tiles(sizes.Record):
+class Tiles(Cut):
     """Strips of rows are independent. On each tile of a strip, the kernel's nests and these products run in turn."""
 
-    rows: Size
-    strips: int
-    strip: Size
-    tile: int
     products: tuple[Product, ...]
 
     def stages(self, nests: int) -> list[Product | int]:
