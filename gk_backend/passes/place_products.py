@@ -9,6 +9,7 @@ The stores cost nothing once `fusion/tiles.py` has put them in one kernel with t
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from gk_backend.base import placement
@@ -22,6 +23,8 @@ from gk_backend.ir.graph import LiteGraph, Node
 from gk_backend.passes.product_form import ProductForm, value_of
 from gk_backend.symbolic import sizes
 
+Users = Mapping[Node, Sequence[Node]]
+
 _CAUSES = {
     Verdict.LIBRARY: Drawback.LIBRARY_IS_FASTER,
     Verdict.ARITHMETIC: Motive.TINY_MATRICES,
@@ -34,7 +37,7 @@ def place_products(graph: LiteGraph, context: Context) -> LiteGraph:
     if not forms or context.options.opt_level < 2:
         return graph
     users = graph.users()
-    places = {node: _place(graph, node, form, users[node], context) for node, form in forms.items()}
+    places = {node: _place(graph, node, form, users, context) for node, form in forms.items()}
     taken = {node for node, place in places.items() if place is not Verdict.LIBRARY}
 
     def rule(b: Composer, node: Node, inputs: list[Node]) -> Node | None:
@@ -56,10 +59,10 @@ def _reads_memory(node: Node) -> bool:
     return isinstance(node.op, (ops.Call, ops.AsStrided))
 
 
-def _place(graph: LiteGraph, node: Node, form: ProductForm, users: list[Node], context: Context) -> Outcome:
+def _place(graph: LiteGraph, node: Node, form: ProductForm, users: Users, context: Context) -> Outcome:
     shape = placement.Shape(*map(graph.hint, (form.batch, form.rows, form.depth, form.columns)))
     fusable = [x for x in node.inputs[-2:] if _is_computed(x.beneath(ops.AsStrided))]
-    fusable += [node] if any(not _reads_memory(user) or ProductForm.of(user) for user in users) else []
+    fusable += [node] if _may_feed_a_kernel(node, users) else []
     count = sum(graph.hint(x.numel) for x in fusable)
     machine = context.machine(node.device)
     estimates = placement.estimates(shape, node.dtype, machine, count)
@@ -70,6 +73,15 @@ def _place(graph: LiteGraph, node: Node, form: ProductForm, users: list[Node], c
         assert isinstance(place, Verdict)
         context.record(Decision(Rule.PLACE_PRODUCTS, (node.name,), place, _CAUSES[place], estimates=estimates))
     return place
+
+
+def _may_feed_a_kernel(node: Node, users: Users) -> bool:
+    return any(
+        _may_feed_a_kernel(user, users)
+        if isinstance(user.op, ops.AsStrided)
+        else not _reads_memory(user) or ProductForm.of(user)
+        for user in users[node]
+    )
 
 
 def _is_computed(node: Node) -> bool:

@@ -229,6 +229,17 @@ def test_gathered_matrices_and_their_gradients_are_never_stored():
     assert max(graph.peak_bytes for graph in report.graphs) < 3 * x.nbytes
 
 
+def test_the_matrices_that_a_network_makes_for_each_edge_are_never_stored():
+    def fn(x, edges, features, weights):
+        messages = torch.bmm(x[edges[0]].unsqueeze(1), (features @ weights).view(-1, 16, 16))
+        return torch.zeros_like(x).index_add(0, edges[1], messages.squeeze(1))
+
+    x, features, weights = (whole(*shape, largest=1) for shape in ((NODES, 16), (5000, 16), (16, 256)))
+    report = check(fn, x, torch.randint(NODES, (2, 5000)), features, weights, grad=True, exact=True)
+    assert not library_ops(report)
+    assert max(graph.peak_bytes for graph in report.graphs) < 5000 * 256 * 4 / 4
+
+
 def test_the_report_gives_both_estimates():
     (graph,) = explain_strictly(layer, *operands()).graphs
     placed = [decision for decision in graph.decisions if decision.stage == "place_products"]
