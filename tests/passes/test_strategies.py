@@ -185,8 +185,7 @@ def test_segments_add_a_base_in_their_own_kernel():
         return x @ weight + torch.zeros_like(x).index_add(0, rows, update)
 
     report = check(residual, whole(900, 32), whole(32, 32), torch.randint(900, (2000,)), whole(2000, 32), exact=True)
-    (kernel,) = report.graphs[0].kernels
-    assert "segment_sum" in kernel.name
+    assert [kernel.name for kernel in report.graphs[0].kernels] == ["mm_0", "segment_sum_add_0"]
 
 
 def test_a_fill_rides_in_an_earlier_launch():
