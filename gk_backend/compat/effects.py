@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -28,12 +29,25 @@ _PLAIN_MODULES = re.compile(
 )
 
 
+def callee(node: fx.Node) -> Any:
+    """Dynamo takes a wrapper that an import has put into `torch`, as PyTorch Geometric does, for what it wraps."""
+    if isinstance(node.target, FunctionType) and str(node.target.__module__).partition(".")[0] != "torch":
+        names = (name for name, function in vars(torch).items() if function is node.target)
+        return next((native_function(name) for name in names if native_function(name)), node.target)
+    return node.target
+
+
+def native_function(name: str) -> Any:
+    """`torch.NAME` as PyTorch's C++ defines it, if it does."""
+    return getattr(torch._C._VariableFunctions, name, None)
+
+
 def name_of(node: fx.Node) -> str:
-    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+    return str(getattr(callee(node), "__name__", node.target)).partition(".")[0]
 
 
 def _module_of(node: fx.Node) -> str:
-    return getattr(node.target, "__module__", None) or ""
+    return getattr(callee(node), "__module__", None) or ""
 
 
 def set_traced_value(node: fx.Node, value: torch.Tensor) -> None:

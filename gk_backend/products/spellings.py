@@ -19,13 +19,14 @@ from gk_backend.compat.size_guards import surely
 from gk_backend.ir import dtypes
 
 _FUNCTIONS = (
-    *("addmm", "einsum", "matmul", "mm", "add", "mul", "multiply"),
+    *("addmm", "matmul", "mm", "add", "mul", "multiply"),
     *("cat", "concat", "concatenate", "hstack", "stack"),
     *("gather", "index_select", "index_add", "scatter_add", "scatter_reduce"),
     *("flatten", "reshape", "select", "squeeze", "unsqueeze", "ones_like", "zeros_like"),
 )
 _NAMES: dict[Any, str] = {
-    **{getattr(torch, name): name for name in _FUNCTIONS},
+    **{effects.native_function(name): name for name in _FUNCTIONS},
+    torch.einsum: "einsum",
     **{getattr(operator, name): name for name in ("add", "getitem", "matmul", "mul")},
     torch.ops.aten.sym_size.int: "size",
     **{getattr(functional, name): name for name in ("embedding", "linear")},
@@ -85,7 +86,7 @@ class Einsum(NamedTuple):
 def name_of(node: fx.Node) -> str:
     if node.op == "call_method":
         return str(node.target)
-    return _NAMES.get(node.target, "") if node.op == "call_function" else ""
+    return _NAMES.get(effects.callee(node), "") if node.op == "call_function" else ""
 
 
 def may_be_a_product(node: fx.Node) -> bool:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import torch_geometric  # noqa: F401
 
 import gk_backend
 from gk_backend.base.causes import Drawback
@@ -101,6 +102,14 @@ def test_towers(dynamic):
     args = floats(NODES, 2 * WIDTH), ids(), floats(EDGES, 8), floats(2 * WIDTH + 4, WIDTH)
     assert checked(lambda *args: _towers(*args)[1:], *args, dynamic=dynamic) == [SPLIT, HOIST, HOIST] * 2
     assert not applied(check_rewritten(_towers, *args, dynamic=dynamic))
+
+
+def test_a_library_may_wrap_the_functions_of_torch():
+    def fn(x, i, w):
+        return torch.select(torch.index_select(x, 0, i), 1, 0) @ w
+
+    assert torch.select.__module__.startswith("torch_geometric")
+    assert checked(fn, floats(NODES, 2, WIDTH), ids(), floats(WIDTH, 8)) == [HOIST]
 
 
 def test_no_product_sees_the_whole_concat_and_new_ones_keep_their_line(tmp_path):
