@@ -82,8 +82,8 @@ class Audit:
         code = MachineCode(kernel, source, machine_code(source), largest_buffer(launch, program))
         widths = "/".join(map(str, sorted({op.bytes for op in code.accesses})))
         print(
-            f"  {kernel.name[:56]:56} {source.launch.warps:2} warps {code.resources['REG']:3} registers "
-            f"{code.compiled.metadata.shared:6} B shared   accesses of {widths} B"
+            f"  {kernel.name[:56]:56} {code.compiled.metadata.num_warps:2} warps "
+            f"{code.resources['REG']:3} registers {code.compiled.metadata.shared:6} B shared   accesses of {widths} B"
         )
         is_new_kind = kind_of(source) not in self.kinds
         self.kinds.add(kind_of(source))

@@ -29,7 +29,7 @@ WARP = 32
 #: ptxas may contract an add or a multiply that names no rounding.
 INEXACT = re.compile(r"\.approx|\.full|\.ftz|^(fma|mad)\..*f(16|32|64)|^(add|sub|mul)\.b?f(16|32|64)")
 #: Source lines whose arithmetic is meant to be fused or approximate. The online softmax calls libdevice's exp.
-MAY_BE_INEXACT = re.compile(r"libdevice\.(?!nearbyint|trunc|copysign)|tl\.(fma|dot)|gk\.exponentials_")
+MAY_BE_INEXACT = re.compile(r"libdevice\.(?!nearbyint|trunc|copysign)|tl\.(fma|fdiv|dot)|gk\.exponentials_")
 
 
 class Instruction(NamedTuple):
@@ -151,7 +151,7 @@ class MachineCode:
 
     def _fills_threads(self, access: Access, order: Iterable[Axis], tiling: Tiling) -> bool:
         blocks = (d.block for axis, d in zip(order, tiling.dimensions, strict=True) if axis in access.address.axes)
-        return math.prod(blocks) >= 2 * WARP * self.source.launch.warps
+        return math.prod(blocks) >= 2 * WARP * self.compiled.metadata.num_warps
 
     def _has_aligned_rows(self, access: Access, guards: tuple[Value, ...]) -> bool:
         address, lanes = access.address, ALIGNMENT // self.kernel.buffers[access.slot].dtype.itemsize

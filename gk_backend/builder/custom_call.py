@@ -105,7 +105,7 @@ def _triton(kernel: CustomKernel, device: torch.device, size_count: int) -> Run:
         if device.type != "cpu" or self_checks():
             gpu = triton_compiler.SM_90 if device.type == "cpu" else gpu_of(device)
             signature, warps = dict(zip(leading, types, strict=True)), kernel.settings.get("num_warps", 4)
-            compiled = triton_compiler.compile_function(function, signature, constants, {}, warps, gpu, cache)
+            compiled = triton_compiler.compile_function(function, signature, constants, {}, [warps], gpu, cache)
         if device.type == "cpu":
             INTERPRETER.require()
             from gk_backend.compat.triton_interpreter import interpret

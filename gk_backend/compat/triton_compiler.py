@@ -8,7 +8,7 @@ import pickle
 import tempfile
 import threading
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from triton.compiler import ASTSource
 
 from gk_backend.compat.patches import FIND_CACHE_MANAGER, KERNEL_CACHE
 from gk_backend.compat.store import Store
-from gk_backend.compat.triton_usage import spilled_bytes
+from gk_backend.compat.triton_usage import resource_usage, spilled_bytes
 
 SM_90 = GPUTarget("cuda", 90, 32)
 
@@ -98,23 +98,32 @@ def compile_function(
     types: Mapping[str, str],
     constants: Mapping[str, int],
     divisors: Mapping[str, int],
-    warps: int,
+    warps: Sequence[int],
     gpu: GPUTarget,
     store: Store,
 ) -> Any:
-    """Needs no device. `divisors` are promises about integers, and about pointers in bytes."""
+    """Needs no device. `divisors` are promises about integers, and about pointers in bytes.
+
+    Takes the first number of `warps` with which no register spills, or else the last.
+    """
     names = function.arg_names
     signature = {name: types.get(name, "constexpr") for name in names}
     promises = {(names.index(name),): [["tt.divisibility", divisor]] for name, divisor in divisors.items()}
-    options = {**_OPTIONS, "num_warps": warps}
     source = _Source(function, signature, dict(constants), promises)
     with _cached_in(store):
-        compiled = triton.compile(source, target=gpu, options=options)
-        if gpu.backend == "cuda" and spilled_bytes(compiled):
-            # Told no limit, ptxas picks a low one, and spills to meet it.
-            options["maxnreg"] = min(255, 65536 // (32 * warps))
-            return triton.compile(source, target=gpu, options=options)
-        return compiled
+        for count in warps:
+            options, registers = {**_OPTIONS, "num_warps": count}, min(255, 65536 // (32 * count))
+            compiled = triton.compile(source, target=gpu, options=options)
+            if _spills(compiled, gpu) and resource_usage(compiled)["REG"] < registers:
+                # Told no limit, ptxas picks a low one, and spills to meet it.
+                compiled = triton.compile(source, target=gpu, options=options | {"maxnreg": registers})
+            if not _spills(compiled, gpu):
+                break
+    return compiled
+
+
+def _spills(compiled: Any, gpu: GPUTarget) -> bool:
+    return gpu.backend == "cuda" and spilled_bytes(compiled) > 0
 
 
 def current_gpu() -> GPUTarget:

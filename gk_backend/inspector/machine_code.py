@@ -39,7 +39,7 @@ class MachineCode:
             raise ValueError(f"{kernel.name} is compiled for {gpu.arch}, and only NVIDIA GPUs have PTX")
         compiled = machine_code(source, gpu)
         ptx, usage = _without_debug_info(compiled.asm["ptx"]), resource_usage(compiled)
-        resources = source.launch.warps, usage.get("REG"), usage.get("STACK"), compiled.metadata.shared
+        resources = compiled.metadata.num_warps, usage.get("REG"), usage.get("STACK"), compiled.metadata.shared
         return MachineCode(ptx, f"sm_{gpu.arch}", *resources, _widest(ptx, "ld"), _widest(ptx, "st|atom|red"))
 
 

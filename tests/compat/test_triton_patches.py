@@ -64,7 +64,7 @@ def test_a_kernel_that_another_thread_compiles_during_ours_keeps_tritons_cache(t
     store = SimpleNamespace(read=lambda key: compiled_in_another_thread() and None, write=kept.__setitem__)
     text = "import triton\n\n\n@triton.jit\ndef ours(x):\n    pass\n"
     function = triton_compiler.define(text, "ours")
-    triton_compiler.compile_function(function, {"x": "*fp32"}, {}, {}, 1, triton_compiler.SM_90, store)
+    triton_compiler.compile_function(function, {"x": "*fp32"}, {}, {}, [1], triton_compiler.SM_90, store)
     assert tritons_cache() == ["theirs"] and len(kept) == 1
 
 

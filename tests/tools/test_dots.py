@@ -63,7 +63,7 @@ class Layer:
 
     def compiled(self, gpu):
         aligned = dict.fromkeys(self.types, 16)
-        return triton_compiler.compile_function(self.function, self.types, CONSTANTS, aligned, WARPS, gpu, cache)
+        return triton_compiler.compile_function(self.function, self.types, CONSTANTS, aligned, [WARPS], gpu, cache)
 
     def execute(self, compiled):
         buffers = [("input", each) for each in self.inputs] + [("output", each) for each in self.outputs]

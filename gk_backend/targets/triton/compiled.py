@@ -29,7 +29,7 @@ def machine_code(source: Source, gpu: Any = triton_compiler.SM_90, misaligned: C
     try:
         function = triton_compiler.define(source.text, entry.name)
         return triton_compiler.compile_function(
-            function, dict(entry.types), entry.constants, divisors, entry.warps, gpu, cache
+            function, dict(entry.types), entry.constants, divisors, entry.warp_counts, gpu, cache
         )
     except Exception as error:
         raise CompileError(f"Triton could not compile {entry.name}: {error}") from error

@@ -14,6 +14,9 @@ from gk_backend.targets.triton.races import Use
 from gk_backend.targets.triton.schedule import Role
 from gk_backend.targets.triton.tiling import Tiling
 
+#: With more, a thread has fewer registers.
+MOST_STRIP_WARPS = 8
+
 
 @dataclass(frozen=True)
 class EntryPoint:
@@ -34,6 +37,14 @@ class EntryPoint:
     @property
     def constants(self) -> dict[str, int]:
         return {name: self.tilings[nest].dimensions[dim].block for name, nest, dim in self.blocks}
+
+    @property
+    def warp_counts(self) -> list[int]:
+        """The registers of a kernel that works in tiles are only estimated, so it may turn out to need more warps."""
+        counts = [self.warps]
+        while self.strips is not None and counts[-1] < MOST_STRIP_WARPS:
+            counts.append(2 * counts[-1])
+        return counts
 
     @property
     def pointers(self) -> list[int]:
