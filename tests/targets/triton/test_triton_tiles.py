@@ -184,3 +184,13 @@ def test_backward_is_not_kept_with_a_setting_that_came_after_forward(set_precisi
             set_precision(precision)
             (gradient,) = torch.autograd.grad(result, x, seed)
     assert torch.equal(gradient, seed) and len(in_tiles(report)) == 2
+
+
+def test_tiles_that_spill_get_more_warps(monkeypatch):
+    monkeypatch.setattr("gk_backend.targets.triton.scheduler.strip_warps", lambda *_: 1)
+    (kernel,) = in_tiles(
+        explain_strictly(lambda x, w: (x @ w).relu(), whole(EDGES, 16), whole(16, 128), target="triton")
+    )
+    assert "num_warps=1" in kernel.source
+    assert kernel.machine_code.warps > 1
+    assert kernel.machine_code.stack_bytes == 0
