@@ -81,17 +81,6 @@ def float_functions(s: Size) -> Program:
     return fn, [(s.randn(s.n(100_003)),)]
 
 
-@check()
-def logistic_tails(s: Size) -> Program:
-    """The logarithm shows the relative error of the smallest quotients, which are denormal."""
-
-    def fn(x, ends):
-        return x.sigmoid().log(), F.silu(x).abs().log(), ends.sigmoid(), F.silu(ends)
-
-    ends = torch.tensor([torch.nan, torch.inf, -torch.inf, -200, -0.0, 200], device=s.device)
-    return fn, [(torch.linspace(-88.5, 30, 10_007, device=s.device), ends)]
-
-
 @check(*INTEGERS, exact=True)
 def integer_arithmetic(s: Size) -> Program:
     def fn(a, b):

@@ -29,7 +29,7 @@ WARP = 32
 #: ptxas may contract an add or a multiply that names no rounding.
 INEXACT = re.compile(r"\.approx|\.full|\.ftz|^(fma|mad)\..*f(16|32|64)|^(add|sub|mul)\.b?f(16|32|64)")
 #: Source lines whose arithmetic is meant to be fused or approximate. The online softmax calls libdevice's exp.
-MAY_BE_INEXACT = re.compile(r"libdevice\.(?!nearbyint|trunc|copysign)|tl\.(fma|dot)|gk\.(exponentials_|near_div)")
+MAY_BE_INEXACT = re.compile(r"libdevice\.(?!nearbyint|trunc|copysign)|tl\.(fma|dot)|gk\.exponentials_")
 
 
 class Instruction(NamedTuple):

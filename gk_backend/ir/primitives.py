@@ -110,8 +110,6 @@ ADD = Primitive("add", MONOTONE, 2, NUMBERS, torch.add)
 SUB = Primitive("sub", MONOTONE, 2, NUMBERS, torch.sub)
 MUL = Primitive("mul", MONOTONE, 2, NUMBERS, torch.mul)
 DIV = Primitive("div", MONOTONE, 2, FLOATS, torch.div, 4, jumps_with=1)
-#: Within 2 ulp, which a GPU reaches without a branch.
-NEAR_DIV = Primitive("near_div", MONOTONE, 2, FLOATS, torch.div, 4, Accuracy.FEW_ULP, jumps_with=1)
 FMA = Primitive("fma", MONOTONE, 3, FLOATS, _fma, accuracy=Accuracy.FEW_ULP)
 TRUNC_DIV = Primitive("trunc_div", MONOTONE, 2, INTEGERS, partial(torch.div, rounding_mode="trunc"), 30, jumps_with=1)
 FMOD = Primitive("fmod", ERRATIC, 2, NUMBERS, torch.fmod, LIBRARY)

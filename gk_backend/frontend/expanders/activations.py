@@ -107,7 +107,7 @@ def shrink_backward(grad: Term, x: Term, width: Scalar) -> Term:
 
 @formula("sigmoid")
 def sigmoid(x: Term) -> Term:
-    return x.like(1).map(primitives.NEAR_DIV, (-x).map(primitives.ONE_PLUS_EXP))
+    return 1 / (-x).map(primitives.ONE_PLUS_EXP)
 
 
 @formula("sigmoid_backward")
@@ -122,7 +122,7 @@ def tanh_backward(grad: Term, y: Term) -> Term:
 
 @formula("silu")
 def silu(x: Term) -> Term:
-    return x.map(primitives.NEAR_DIV, (-x).map(primitives.ONE_PLUS_EXP))
+    return x / (-x).map(primitives.ONE_PLUS_EXP)
 
 
 @formula("silu_backward")

@@ -21,12 +21,6 @@ def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def near_div(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """In float32, a correctly rounded quotient takes a branch for each element."""
-    return a / b
-
-
-@triton.jit
 def nonzero(divisor: tl.tensor) -> tl.tensor:
     """Dividing by 0 is undefined even in a lane that nothing reads."""
     return tl.where(divisor == 0, 1, divisor)

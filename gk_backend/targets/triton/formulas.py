@@ -47,7 +47,6 @@ _INTEGER = _ANY_TYPE | {
 _FLOAT64 = _ANY_TYPE | {
     p.NEG: "{0} * -1.0",  # Triton 3.6 negates by subtracting from 0, which never gives -0.0
     p.DIV: "{0} / {1}",
-    p.NEAR_DIV: "gk.near_div({0}, {1})",
     p.SQRT: "tl.sqrt({0})",
     p.ONE_PLUS_EXP: "1 + libdevice.exp({0})",
     p.FMA: "tl.fma({0}, {1}, {2})",

@@ -385,8 +385,6 @@ template <class V> GK_INLINE V div(V a, V b) {
     else return trunc_div(a, b);
 }
 
-template <class V> GK_INLINE V near_div(V a, V b) { return a / b; }
-
 template <class V> GK_INLINE V fmod(V a, V b) {
     if constexpr (detail::is_float<V>) return GK_LIBM(fmod, a, b);
     else return a % detail::safe_divisor(b);

@@ -53,7 +53,6 @@ _PASS_NANS_ON = {
     p.SUB,
     p.MUL,
     p.DIV,
-    p.NEAR_DIV,
     p.FMA,
     p.SQRT,
     p.EXP,
