@@ -12,10 +12,8 @@ from gk_backend.symbolic import sizes
 from gk_backend.symbolic.shape_function import function_of
 from gk_backend.targets.triton.races import Use
 from gk_backend.targets.triton.schedule import Role
+from gk_backend.targets.triton.strip_scheduler import MOST_WARPS
 from gk_backend.targets.triton.tiling import Tiling
-
-#: With more, a thread has fewer registers.
-MOST_STRIP_WARPS = 8
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,7 @@ class EntryPoint:
     def warp_counts(self) -> list[int]:
         """The registers of a kernel that works in tiles are only estimated, so it may turn out to need more warps."""
         counts = [self.warps]
-        while self.strips is not None and counts[-1] < MOST_STRIP_WARPS:
+        while self.strips is not None and counts[-1] < MOST_WARPS:
             counts.append(2 * counts[-1])
         return counts
 

@@ -17,6 +17,8 @@ from gk_backend.targets.triton.schedule import Dimension, Dot, Role, Strips
 
 #: An H100's fastest matrix instructions take four warps together.
 FEWEST_WARPS = 4
+#: With more, a thread has fewer registers.
+MOST_WARPS = 8
 #: Of a thread's 255 registers, those that tiles may fill before the warps are doubled.
 WORDS_PER_THREAD = 128
 
@@ -59,4 +61,4 @@ def strip_warps(kernel: Kernel, tile: WholeTile) -> int:
     """With fewer, a thread uses each operand that it loads more often."""
     is_wide = any(dot_lanes(product.width) == MOST_DOT_LANES for product in kernel.products)
     fits = not is_wide and register_words(kernel, tile) <= 32 * FEWEST_WARPS * WORDS_PER_THREAD
-    return FEWEST_WARPS if fits else 2 * FEWEST_WARPS
+    return FEWEST_WARPS if fits else MOST_WARPS
