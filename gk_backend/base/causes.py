@@ -175,6 +175,7 @@ class Motive(Cause):
     FEWER_SUMS = "the sums have fewer rows than their terms"
     ONE_READ = "one product reads the table once, and sums its gradient"
     CHEAPEST_ORDER = "its contracted axes are tiny, and this order is the cheapest"
+    FEWER_TO_TURN = "the nodes have fewer rows to cut and turn than the edges"
     TINY_MATRICES = "its matrices are tiny, or vectors"
     MANY_ROWS = "many rows meet one small matrix"
     STAYS_IN_CACHE = "what they pass on then stays in the cache"

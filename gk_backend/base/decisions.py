@@ -17,6 +17,7 @@ class Rule(Word):
     SINK_PRODUCTS = "sink_products"
     MERGE_PRODUCTS = "merge_products"
     ORDER_CONTRACTIONS = "order_contractions"
+    TURN_CHANNELS = "turn_channels"
     PLACE_PRODUCTS = "place_products"
     CHECK_INDICES = "check_indices"
     ABSORB_UPDATES = "absorb_updates"

@@ -14,6 +14,7 @@ OPTIONAL_PASSES = (
     "sink_products",
     "merge_products",
     "order_contractions",
+    "turn_channels",
     "place_products",
     "absorb_updates",
     "compact_updates",

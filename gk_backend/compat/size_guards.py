@@ -17,6 +17,11 @@ def surely(condition: Any) -> bool:
     return statically_known_true(condition)
 
 
+def is_fixed(size: Any) -> bool:
+    """Whether a size is a number, or a symbol that the guards have made one."""
+    return isinstance(size, int) or not symbols.expression(size).free_symbols
+
+
 class Hints:
     """The values that sizes had while tracing. One that depends on data is taken to be as large as its source."""
 

@@ -5,6 +5,7 @@ Broadcasts move outwards, so that arithmetic runs on the smaller shape and an ex
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -14,7 +15,7 @@ import torch
 from gk_backend.ir import dtypes, ops, primitives
 from gk_backend.ir.graph import Node
 from gk_backend.ir.primitives import Combiner
-from gk_backend.ir.spec import Op
+from gk_backend.ir.spec import Op, replaced
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Size
 
@@ -81,6 +82,8 @@ def _fold_elementwise(b: Emits, node: Node) -> Node | None:
             return node.inputs[1 if fill_value(first) else 2]
         case primitives.MUL | primitives.DIV if fill_value(node.inputs[1]) == 1:
             return first
+        case primitives.ADD if joined := _padded_parts_joined(b, node):
+            return joined
     sources = [unbroadcast(operand) for operand in node.inputs]
     ranked = [source.shape for source in sources if source.rank]
     needed = tuple(
@@ -90,6 +93,41 @@ def _fold_elementwise(b: Emits, node: Node) -> Node | None:
         return None
     small = b.copy(node, [b.node(ops.BroadcastTo(needed), [source]) for source in sources])
     return b.node(ops.BroadcastTo(node.shape), [small])
+
+
+def _padded_parts_joined(b: Emits, node: Node) -> Node | None:
+    """concat(a, 0) + concat(0, c) is concat(a + 0, 0 + c). The gradients of slices add up like that."""
+    concat = node.inputs[0].op
+    if not isinstance(concat, ops.Concat) or node.inputs[1].op != concat:
+        return None
+    axis, sides = concat.axis, [list(side.inputs) for side in node.inputs]
+    if not all(isinstance(part.shape[axis], int) for side in sides for part in side):
+        return None
+    pairs = []
+    while all(sides):
+        pair = [side.pop(0) for side in sides]
+        shape = min((part.shape for part in pair), key=lambda shape: shape[axis])
+        for at, part in enumerate(pair):
+            if rest := part.shape[axis] - shape[axis]:
+                if not _is_zero(part):
+                    return None
+                pair[at] = b.constant(0, node.dtype, shape)
+                sides[at].insert(0, b.constant(0, node.dtype, replaced(shape, axis, rest)))
+        pairs.append(pair)
+    if not any(_is_zero(part) for pair in pairs for part in pair):
+        return None
+    return b.node(concat, [_sum(b, node, *sorted(pair, key=_is_zero)) for pair in pairs])
+
+
+def _is_zero(node: Node) -> bool:
+    value = fill_value(node)
+    return value == 0 and math.copysign(1, value) > 0
+
+
+def _sum(b: Emits, add: Node, first: Node, second: Node) -> Node:
+    """Adding zero only turns -0.0 into 0.0, so once is enough."""
+    is_settled = _is_zero(first) or (first.op is primitives.ADD and _is_zero(first.inputs[1]))
+    return first if is_settled and _is_zero(second) else b.copy(add, [first, second])
 
 
 def _widens(source: torch.dtype, result: torch.dtype) -> bool:

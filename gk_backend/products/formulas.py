@@ -105,6 +105,15 @@ def rounded_sum(terms: Sequence[Tensor], shape: Sequence[int] | None, dtype: tor
 # Sinking
 
 
+def scattered(base: Tensor, dim: int, index: Tensor, values: Tensor, op: str) -> Tensor:
+    """The program's own op, on rows of another width."""
+    if op == "index_add":
+        return base.index_add(dim, index, values)
+    if op == "scatter_add":
+        return base.scatter_add(dim, _with_width(index, values.shape[-1]), values)
+    return base.scatter_reduce(dim, _with_width(index, values.shape[-1]), values, "sum")
+
+
 @composite(
     "(Tensor base, int dim, Tensor index, Tensor x, Tensor weight, Tensor? bias, Tensor? scale, ScalarType dtype,"
     " str op, bool is_mean, bool includes_base) -> Tensor"
@@ -125,12 +134,7 @@ def product_of_sums(
     """Scatters `(x @ weight + bias) * scale` onto `base`, as the program's own op does."""
 
     def sums(values: Tensor) -> Tensor:
-        zeros = values.new_zeros((*base.shape[:-1], values.shape[-1]))
-        if op == "index_add":
-            return zeros.index_add(dim, index, values)
-        if op == "scatter_add":
-            return zeros.scatter_add(dim, _with_width(index, values.shape[-1]), values)
-        return zeros.scatter_reduce(dim, _with_width(index, values.shape[-1]), values, "sum")
+        return scattered(values.new_zeros((*base.shape[:-1], values.shape[-1])), dim, index, values, op)
 
     edges = list(base.shape[:-1] if op == "index_add" else index.shape[:-1])
     edges[dim] = index.shape[0 if op == "index_add" else dim]

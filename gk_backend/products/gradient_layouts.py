@@ -8,7 +8,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, fx
 
-from gk_backend.compat import miniature, retrace, traced
+from gk_backend.compat import effects, miniature, retrace, traced
 from gk_backend.products import spellings
 from gk_backend.products.formulas import composite
 from gk_backend.products.rewriter import Rewriter
@@ -48,7 +48,10 @@ def einsum_operands(rewriter: Rewriter, node: fx.Node) -> dict[fx.Node, fx.Node]
     layouts = [(rewriter.shape(each), _inward(traced.value(each))) for each in einsum.operands]
     with retrace.without_modes(), retrace.apart_from_the_caller(), torch.enable_grad():
         operands = [torch.empty_permuted(*layout, device="meta", requires_grad=True) for layout in layouts]
-        result = torch.einsum(node.args[0], operands)
+        given = dict(zip(einsum.operands, operands, strict=True))
+        args, kwargs = fx.map_arg((node.args, node.kwargs), given.__getitem__)
+        result = effects.callee(node)(*args, **kwargs)
+        operands = list(map(given.__getitem__, einsum.operands))
         gradients = torch.autograd.grad(result, operands, torch.empty_like(result))
     pairs = [pair for pair in zip(einsum.operands, gradients, strict=True) if reaches_an_input(pair[0])]
     return {each: rewriter.call(node, with_gradient_order, each, _inward(gradient)) for each, gradient in pairs}

@@ -31,6 +31,12 @@ class Hazards:
             if effects.changes_metadata(node):
                 self._reshaped |= _memory_of(node.all_input_nodes)
 
+    def is_private(self, node: fx.Node) -> bool:
+        """Whether nothing can change a value before backward reads it."""
+        memory, writes = _memory_of([node]), (written for _, written in self._writes)
+        is_seen = not memory or memory & self._inputs or memory & self._watched
+        return not (is_seen or any(each is None or each & memory for each in writes))
+
     def of_moving(self, values: Sequence[fx.Node], first: fx.Node, last: fx.Node) -> Hazard | None:
         """Of reading the values at one of these places instead of the other."""
         memory = _memory_of(values)

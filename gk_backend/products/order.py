@@ -1,6 +1,6 @@
-"""Contract the operands of an einsum in the cheapest order, two at a time, with the result's first axis first.
+"""Contract the operands of a network in the cheapest order, two at a time, with the edges first and the channels last.
 
-einsum("eua,eb,abc->euc", x, y, table)    ->     t = (y @ table[b, a * c]).view(e, a, c); bmm(x, t)
+einsum("eua,eb,abc->euc", x, y, table)    ->     t = (y @ table[b, c * a]).view(e, c, a); bmm(t, x.mT).mT
 
 Eager goes from left to right, which here would store an outer product for each edge and channel.
 """
@@ -18,17 +18,15 @@ from torch import Tensor, fx
 from gk_backend.base.causes import Motive
 from gk_backend.base.decisions import Rule, Verdict
 from gk_backend.compat import miniature, traced
-from gk_backend.compat.size_guards import surely
 from gk_backend.ir import dtypes
 from gk_backend.products import spellings
+from gk_backend.products.channels import FEWEST_CHANNELS, Turns
 from gk_backend.products.formulas import composite, widened
 from gk_backend.products.gradient_layouts import einsum_operands
+from gk_backend.products.networks import UNIT, Network, labelled
 from gk_backend.products.rewriter import Estimate, Rewriter
+from gk_backend.products.spellings import Einsum
 
-#: The longest contracted axis. Harmonics of degree 7 have 15 components.
-TINY = 16
-#: Every order is tried.
-MOST_OPERANDS = 5
 #: Each two numbers are positions among the remaining operands, whose contraction takes the place of the first.
 Path = tuple[int, ...]
 
@@ -46,103 +44,154 @@ class Axes(NamedTuple):
         return self.batch + self.rows + self.columns
 
 
-def _axes(labels: Sequence[str], left: int, right: int, result: str) -> Axes:
-    a, b = labels[left], labels[right]
-    needed = result + "".join(each for at, each in enumerate(labels) if at not in (left, right))
+def _axes(labels: Sequence[str], left: int, right: int, result: str, order: str) -> Axes:
+    a, b = {*labels[left]}, {*labels[right]}
+    needed = {*result, *"".join(each for at, each in enumerate(labels) if at not in (left, right))}
+    return Axes(*(_in_order(group, order) for group in (a & b & needed, a - b, (a & b) - needed, b - a)))
 
-    def among(chosen: set[str]) -> str:
-        return "".join(sorted(chosen, key=lambda label: (label not in result[:1], (a + b).index(label))))
 
-    shared = {*a} & {*b}
-    return Axes(among(shared & {*needed}), among({*a} - shared), among(shared - {*needed}), among({*b} - shared))
+def _in_order(labels: Any, order: str) -> str:
+    return "".join(label for label in order if label in labels)
 
 
 def _after(items: Sequence[Any], left: int, right: int, new: Any) -> list[Any]:
     return [new if at == left else each for at, each in enumerate(items) if at != right]
 
 
-def _paths(labels: Sequence[str], result: str) -> Iterator[Path]:
+def _paths(labels: Sequence[str], result: str, order: str) -> Iterator[Path]:
     if len(labels) == 1:
         yield ()
-    for left, right in combinations(range(len(labels)), 2):
-        if result[:1] in labels[right] and result[:1] not in labels[left]:
-            left, right = right, left
-        remaining = _after(labels, left, right, _axes(labels, left, right, result).result)
-        yield from ((left, right, *rest) for rest in _paths(remaining, result))
+    for pair in combinations(range(len(labels)), 2):
+        left, right = sorted(pair, key=lambda at: (order[0] not in labels[at], order[-1] in labels[at]))
+        remaining = _after(labels, left, right, _axes(labels, left, right, result, order).result)
+        yield from ((left, right, *rest) for rest in _paths(remaining, result, order))
 
 
 def _steps(path: Sequence[int]) -> Iterator[tuple[int, int]]:
     return zip(path[::2], path[1::2], strict=True)
 
 
-def _contracted(a: Tensor, b: Tensor, labels: tuple[str, str], axes: Axes, sizes: Mapping[str, Any]) -> Tensor:
-    def matrices(x: Tensor, own: str, *groups: str) -> Tensor:
-        x = x.permute([own.index(label) for label in "".join(groups)])
-        return x.reshape([math.prod(sizes[label] for label in group) for group in groups])
+def _arranged(x: Tensor, own: str, groups: Sequence[str], sizes: Mapping[str, Any]) -> Tensor:
+    """With one axis for each group of labels. Every op takes time to trace, so none is made in vain."""
+    positions = [own.index(label) for label in "".join(groups) if label in own]
+    x = x if positions == sorted(positions) else x.permute(positions)
+    if x.ndim == len(groups) and all(len(group) == 1 and group in own for group in groups):
+        return x
+    return x.reshape([math.prod(sizes[label] for label in group if label in own) for group in groups])
 
+
+def _contracted(
+    pair: Sequence[tuple[Tensor, str]], axes: Axes, order: str, sizes: Mapping[str, Any]
+) -> tuple[Tensor, str]:
+    if not axes.summed:
+        result = _in_order(axes.result, order)
+        a, b = (_arranged(x, own, result, sizes) for x, own in pair)
+        return a * b, result
     batch = [axes.batch] if axes.batch else []
-    a, b = (
-        matrices(a, labels[0], *batch, axes.rows, axes.summed),
-        matrices(b, labels[1], *batch, axes.summed, axes.columns),
-    )
-    product = a * b if surely(a.shape[-1] == 1) else torch.bmm(a, b) if batch else a @ b
-    return product.reshape([sizes[label] for label in axes.result])
+    a = _arranged(*pair[0], [*batch, axes.rows, axes.summed], sizes)
+    b = _arranged(*pair[1], [*batch, axes.summed, axes.columns], sizes)
+    product, groups = torch.bmm(a, b) if batch else torch.mm(a, b), [*batch, axes.rows, axes.columns]
+    is_split = all(len(group) == 1 for group in groups)
+    return product if is_split else product.reshape([sizes[label] for label in axes.result]), axes.result
 
 
-@composite("(Tensor[] operands, str equation, str[] labels, str result, int[] path, ScalarType dtype) -> Tensor")
+@composite("(Tensor[] operands, str[] labels, str result, str order, int[] path, ScalarType dtype, Tensor? like) -> Tensor")
 def ordered_einsum(
-    operands: Sequence[Tensor], equation: str, labels: Sequence[str], result: str, path: Path, dtype: torch.dtype
+    operands: Sequence[Tensor],
+    labels: Sequence[str],
+    result: str,
+    order: str,
+    path: Path,
+    dtype: torch.dtype,
+    like: Tensor | None,
 ) -> Tensor:
-    # Only its strides are used, so tracing drops it.
-    inward = miniature.axes_outward(torch.einsum(equation, [each.detach().to(dtype) for each in operands]))[::-1]
-    sizes = {
-        label: size for own, x in zip(labels, operands, strict=True) for label, size in zip(own, x.shape, strict=True)
-    }
-    # Which of them eager saves depends on its order.
-    values = [widened(each.clone(), dtype) for each in operands]
+    """Only the strides of `like` are used, so tracing drops it."""
+    sizes = {label: n for own, x in zip(labels, operands, strict=True) for label, n in zip(own, x.shape, strict=True)}
+    values = [
+        (widened(x.reshape([sizes[label] for label in labelled(own)]) if UNIT in own else x, dtype), labelled(own))
+        for x, own in zip(operands, labels, strict=True)
+    ]
     for left, right in _steps(path):
-        axes = _axes(labels, left, right, result)
-        value = _contracted(values[left], values[right], (labels[left], labels[right]), axes, sizes)
-        values, labels = _after(values, left, right, value), _after(labels, left, right, axes.result)
-    in_memory = values[0].permute([labels[0].index(result[axis]) for axis in inward]).to(dtype)
-    return in_memory.clone(memory_format=torch.contiguous_format).permute(list(map(inward.index, range(len(inward)))))
+        axes = _axes([own for _, own in values], left, right, result, order)
+        values = _after(values, left, right, _contracted((values[left], values[right]), axes, order, sizes))
+    total = _arranged(*values[0], result, sizes).to(dtype)
+    if like is None:
+        return total
+    inward = miniature.axes_outward(like)[::-1]
+    in_memory = total.permute(inward).clone(memory_format=torch.contiguous_format)
+    return in_memory.permute(list(map(inward.index, range(len(inward)))))
 
 
-def order_contraction(rewriter: Rewriter, node: fx.Node) -> None:
-    einsum = spellings.einsum_of(node)
-    if einsum is None or not 3 <= len(einsum.operands) <= MOST_OPERANDS or not einsum.result:
+def order_contractions(rewriter: Rewriter, nodes: Sequence[fx.Node]) -> None:
+    if not rewriter.allows(Rule.ORDER_CONTRACTIONS):
         return
-    if not (rewriter.allows(Rule.ORDER_CONTRACTIONS) and rewriter.has_hints(einsum.operands)):
-        return
-    if not rewriter.eager_accepts(node, einsum.operands):
-        return
-    pairs = zip(einsum.labels, map(rewriter.shape, einsum.operands), strict=True)
-    sizes = {label: size for own, shape in pairs for label, size in zip(own, shape, strict=True)}
-    summed, every = sizes.keys() - {*einsum.result}, "".join(einsum.labels)
-    if not summed or any(sizes[label] > TINY or every.count(label) == 1 for label in summed):
-        return
-    costs, dtype = rewriter.costs(einsum.operands), traced.value(node).dtype
+    turns, settled = Turns(rewriter), set[fx.Node]()
+    for node in reversed(nodes):
+        if node in settled or (network := Network.of(rewriter, node)) is None:
+            continue
+        if _reorder(rewriter, network, turns):
+            settled.update(network.steps)
+    turns.turn_scatters()
 
-    def seconds(path: Path, computed_in: torch.dtype) -> float:
+
+def _reorder(rewriter: Rewriter, network: Network, turns: Turns) -> bool:
+    node, result, channels = network.root, labelled(network.result), _channels(network)
+    order = "".join(sorted(network.sizes.keys() - {UNIT}, key=lambda x: (x != result[0], x == channels, x)))
+    costs, dtype = rewriter.costs(network.operands), traced.value(node).dtype
+
+    def seconds(einsum: Einsum, path: Path, computed_in: torch.dtype) -> float:
         total, labels = 0.0, einsum.labels
         needs = [traced.has_gradient(node) and traced.has_gradient(each) for each in einsum.operands]
         for left, right in _steps(path):
-            axes = _axes(labels, left, right, einsum.result)
-            batch, rows, depth, columns = (math.prod(sizes[label] for label in group) for group in axes)
+            axes = _axes(labels, left, right, einsum.result, order)
+            batch, rows, depth, columns = (math.prod(network.sizes[label] for label in group) for group in axes)
             total += costs.product(rows, depth, columns, computed_in, needs[left] + needs[right], batch)
-            labels, needs = (
-                _after(labels, left, right, axes.result),
-                _after(needs, left, right, needs[left] | needs[right]),
-            )
+            labels = _after(labels, left, right, axes.result)
+            needs = _after(needs, left, right, needs[left] | needs[right])
         return total
 
-    best = min(_paths(einsum.labels, einsum.result), key=lambda path: seconds(path, dtypes.wide(dtype)))
-    estimate = Estimate(seconds((0, 1) * (len(einsum.operands) - 1), dtype), seconds(best, dtypes.wide(dtype)))
-    hazard = rewriter.hazards.of_bypassing([], einsum.operands, node)
-    if hazard or estimate.saving < 0:
+    whole = Einsum(network.operands, list(map(labelled, network.labels)), result)
+    best = min(_paths(whole.labels, result, order), key=lambda path: seconds(whole, path, dtypes.wide(dtype)))
+    as_written = sum(seconds(step, (0, 1) * (len(step.operands) - 1), dtype) for step in network.steps.values())
+    estimate = Estimate(as_written, seconds(whole, best, dtypes.wide(dtype)))
+    hazard = rewriter.hazards.of_bypassing(network.bypassed, network.operands, node)
+    if hazard or (estimate.saving < 0 and not math.isclose(*estimate)):
         rewriter.refuse(Rule.ORDER_CONTRACTIONS, [node], estimate, hazard)
-        return
+        return False
     rewriter.record(Rule.ORDER_CONTRACTIONS, [node], Verdict.REWRITTEN, Motive.CHEAPEST_ORDER, estimate)
-    stand_ins = einsum_operands(rewriter, node)
-    operands = [stand_ins.get(each, each) for each in einsum.operands]
-    rewriter.replace(node, ordered_einsum, operands, node.args[0], einsum.labels, einsum.result, list(best), dtype)
+    operands, labels = zip(*_operands(rewriter, network, channels, turns), strict=True)
+    like = rewriter.copy(node, node) if _shows_its_strides(node) else None
+    arguments = list(operands), list(labels), network.result, order, list(best), dtype, like
+    rewriter.replace(node, ordered_einsum, *arguments, bypassed=network.bypassed)
+    if channels:
+        turns.note(node, network.sizes[channels], network.result.index(channels))
+    return True
+
+
+def _channels(network: Network) -> str:
+    """The longest axis of the result but its first, if that fills a vector."""
+    longest = max(labelled(network.result)[1:], key=network.sizes.__getitem__, default="")
+    return longest if network.sizes.get(longest, 0) >= FEWEST_CHANNELS else ""
+
+
+def _operands(rewriter: Rewriter, network: Network, channels: str, turns: Turns) -> Iterator[tuple[fx.Node, str]]:
+    stand_ins = {old: new for step in network.steps for old, new in einsum_operands(rewriter, step).items()}
+    for operand, labels in zip(network.operands, network.labels, strict=True):
+        axis = labelled(labels).find(channels) if channels else -1
+        if axis > 0 and labels[0] != UNIT and (turned := turns.gathered(operand, axis, network.root)):
+            yield turned, labelled(labels)
+        elif rewriter.hazards.is_private(operand):
+            yield stand_ins.get(operand, operand), labels
+        else:  # which operands eager saves depends on its order
+            yield rewriter.call(network.root, torch.ops.aten.clone.default, stand_ins.get(operand, operand)), labels
+
+
+def _shows_its_strides(node: fx.Node) -> bool:
+    """Not if it is only flattened and joined."""
+    while len(node.users) == 1:
+        (node,) = node.users
+        if spellings.concat_of(node) and traced.value(node).ndim == 2:
+            return False
+        if spellings.name_of(node) not in ("reshape", "flatten"):
+            break
+    return True

@@ -11,7 +11,7 @@ from gk_backend.compat import effects
 from gk_backend.products import spellings
 from gk_backend.products.hoist import Hoist
 from gk_backend.products.merge import Candidate, merge_products
-from gk_backend.products.order import order_contraction
+from gk_backend.products.order import order_contractions
 from gk_backend.products.rewriter import Rewriter
 from gk_backend.products.selections import selected_first
 from gk_backend.products.sink import Sink
@@ -20,16 +20,28 @@ from gk_backend.products.spellings import Product
 
 def rewrite_products(module: fx.GraphModule, options: Options) -> list[Decision]:
     """Changes the module. Each change is complete in one step, so the graph is right even after a failure."""
-    nodes = list(filter(spellings.may_be_a_product, module.graph.nodes))
+    nodes = _products(module)
     if not nodes or options.opt_level < 2 or any(map(effects.is_transform, module.graph.nodes)):
         return []
     rewriter = Rewriter(module.graph, Context(options))
     try:
-        merge_products(rewriter, _move_all(rewriter, nodes))
+        _drop_unused(rewriter, nodes)
+        merge_products(rewriter, _move_all(rewriter, _products(module)))
+        order_contractions(rewriter, _products(module))
     finally:
         if rewriter.has_changed:
             module.recompile()
     return rewriter.context.decisions
+
+
+def _products(module: fx.GraphModule) -> list[fx.Node]:
+    return list(filter(spellings.may_be_a_product, module.graph.nodes))
+
+
+def _drop_unused(rewriter: Rewriter, nodes: list[fx.Node]) -> None:
+    """Generated code has many, and they would count as readers."""
+    unused = ((node, spellings.einsum_of(node)) for node in nodes if not node.users)
+    rewriter.erase_unused([node for node, einsum in unused if einsum and rewriter.eager_accepts(node, einsum.operands)])
 
 
 def _move_all(rewriter: Rewriter, nodes: list[fx.Node]) -> list[Candidate]:
@@ -37,9 +49,7 @@ def _move_all(rewriter: Rewriter, nodes: list[fx.Node]) -> list[Candidate]:
     tables: dict[fx.Node, fx.Node] = {}
     candidates: list[Candidate] = []
     for node in nodes:
-        if (product := spellings.product_of(node)) is None:
-            order_contraction(rewriter, node)
-        elif rewriter.eager_accepts(node, product.operands):
+        if (product := spellings.product_of(node)) and rewriter.eager_accepts(node, product.operands):
             with selected_first(rewriter, product) as selected:
                 candidates += _move(product, Hoist.of(rewriter, selected), Sink.of(rewriter, product), tables)
     return candidates

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -91,12 +91,16 @@ class Rewriter:
 
     # Changes
 
-    def call(self, place: fx.Node, op: Any, *arguments: Any) -> fx.Node:
-        """A new node before `place`, from the same line of the program."""
+    def call(self, place: fx.Node, op: Any, *arguments: Any, origin: fx.Node | None = None) -> fx.Node:
+        """A new node before `place`, from the same line of the program as that or as `origin`."""
         with self.graph.inserting_before(place):
-            node = self.graph.call_function(op, arguments)
-        node.meta.update({key: place.meta[key] for key in _ORIGIN if key in place.meta})
-        return node
+            return _noted(self.graph.call_function(op, arguments), origin or place)
+
+    def copy(self, place: fx.Node, node: fx.Node, others: Mapping[fx.Node, fx.Node] | None = None) -> fx.Node:
+        """The same call before `place`, with `others` for some of its operands."""
+        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda operand: (others or {}).get(operand, operand))
+        with self.graph.inserting_before(place):
+            return _noted(self.graph.create_node(node.op, node.target, args, kwargs), node)
 
     def size(self, place: fx.Node, node: fx.Node, axis: int) -> Any:
         size = traced.value(node).shape[axis]
@@ -117,6 +121,7 @@ class Rewriter:
             if not node.users:
                 self.graph.erase_node(node)
                 self._erased.add(node)
+                self.has_changed = True
 
     # Decisions
 
@@ -127,6 +132,11 @@ class Rewriter:
 
     def refuse(self, rule: Rule, nodes: Sequence[fx.Node], estimate: Estimate, hazard: Cause | None = None) -> None:
         self.record(rule, nodes, Verdict.AS_WRITTEN, hazard or Drawback.NO_LESS_WORK, estimate)
+
+
+def _noted(node: fx.Node, origin: fx.Node) -> fx.Node:
+    node.meta.update({key: origin.meta[key] for key in _ORIGIN if key in origin.meta})
+    return node
 
 
 def row_count(node: fx.Node) -> Any:

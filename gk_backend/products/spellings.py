@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from string import ascii_lowercase, ascii_uppercase
 from typing import Any, NamedTuple
 
 import torch
@@ -19,19 +20,22 @@ from gk_backend.compat.size_guards import surely
 from gk_backend.ir import dtypes
 
 _FUNCTIONS = (
-    *("addmm", "matmul", "mm", "add", "mul", "multiply"),
+    *("addmm", "matmul", "mm", "add", "mul", "multiply", "div"),
     *("cat", "concat", "concatenate", "hstack", "stack"),
     *("gather", "index_select", "index_add", "scatter_add", "scatter_reduce"),
-    *("flatten", "reshape", "select", "squeeze", "unsqueeze", "ones_like", "zeros_like"),
+    *("flatten", "reshape", "select", "squeeze", "unsqueeze", "narrow", "ones_like", "zeros_like"),
 )
 _NAMES: dict[Any, str] = {
     **{effects.native_function(name): name for name in _FUNCTIONS},
     torch.einsum: "einsum",
+    torch.tensordot: "tensordot",
+    torch.split: "split",
+    operator.truediv: "div",
     **{getattr(operator, name): name for name in ("add", "getitem", "matmul", "mul")},
     torch.ops.aten.sym_size.int: "size",
     **{getattr(functional, name): name for name in ("embedding", "linear")},
 }
-_PRODUCTS = "linear", "matmul", "mm", "addmm", "einsum"
+_PRODUCTS = "linear", "matmul", "mm", "addmm", "einsum", "tensordot"
 RESHAPES = "view", "reshape", "view_as", "reshape_as", "squeeze", "unsqueeze", "flatten", "unflatten", "contiguous"
 #: These read only the shape and the type of their first operand, or of their second.
 _LIKE_FIRST = "size", "dim", "numel", "new_zeros", "new_ones", "new_full", "new_empty", "zeros_like", "ones_like"
@@ -117,7 +121,7 @@ def _is_index(node: Any) -> bool:
     return _is_tensor(node) and traced.value(node).dtype in dtypes.INDICES and traced.value(node).ndim > 0
 
 
-def _is_contiguous(node: fx.Node) -> bool:
+def is_contiguous(node: fx.Node) -> bool:
     value = traced.value(node)
     return miniature.is_row_major(value) and miniature.is_dense(value)
 
@@ -143,7 +147,7 @@ def product_of(node: fx.Node) -> Product | None:
     found = _product_arguments(node)
     if found is None or not is_float(node, *found.operands):
         return None
-    if not (traced.value(found.weight).ndim == 2 and _has_rows(found.x) and _has_rows(node) and _is_contiguous(node)):
+    if not (traced.value(found.weight).ndim == 2 and _has_rows(found.x) and _has_rows(node) and is_contiguous(node)):
         return None
     return found if found.bias is None or has_shape(found.bias, [width(node)]) else None
 
@@ -167,6 +171,8 @@ def _product_arguments(node: fx.Node) -> Product | None:
 
 def einsum_of(node: fx.Node) -> Einsum | None:
     """With an explicit result, and without a diagonal or a broadcast. An ellipsis is spelled out in digits."""
+    if name_of(node) == "tensordot":
+        return _tensordot(node)
     if name_of(node) != "einsum" or node.kwargs or not isinstance(equation := node.args[0], str):
         return None
     operands: Any = node.args[1] if isinstance(node.args[1], (list, tuple)) else node.args[1:]
@@ -174,6 +180,27 @@ def einsum_of(node: fx.Node) -> Einsum | None:
     if not arrow or not is_float(node, *operands):
         return None
     *labels, result = map(_spelled_out, [*terms.split(","), result], [*operands, node])
+    return _without_broadcasts(operands, labels, result)
+
+
+def _tensordot(node: fx.Node) -> Einsum | None:
+    a, b, dims = _bound(node, "a b dims", out=None) or [None] * 3
+    if not is_float(node, a, b):
+        return None
+    left, right = [*ascii_lowercase[: traced.value(a).ndim]], [*ascii_uppercase[: traced.value(b).ndim]]
+    dims = 2 if dims is None else dims
+    pairs = (range(-dims, 0), range(dims)) if isinstance(dims, int) else dims
+    if not isinstance(pairs, Sequence) or not all(isinstance(each, Sequence) for each in pairs):
+        return None
+    for ours, theirs in zip(*pairs, strict=True):
+        if not isinstance(ours, int) or not isinstance(theirs, int):
+            return None
+        right[theirs] = left[ours]
+    result = "".join(label for label in left + right if (label in left) != (label in right))
+    return _without_broadcasts([a, b], ["".join(left), "".join(right)], result)
+
+
+def _without_broadcasts(operands: Sequence[fx.Node], labels: list[str], result: str) -> Einsum | None:
     sizes: dict[str, Any] = {}
     for each, operand in zip(labels, operands, strict=True):
         shape = [sizes.setdefault(*pair) for pair in zip(each, traced.value(operand).shape, strict=False)]
@@ -247,6 +274,18 @@ def scaled_by(node: fx.Node) -> tuple[fx.Node, fx.Node] | None:
         if has_shape(rows, traced.value(node).shape) and (traced.value(scale).ndim == 0 or surely(width(scale) == 1)):
             return rows, scale
     return None
+
+
+def rescaled_by(node: fx.Node) -> fx.Node | None:
+    """The operand that is multiplied or divided by a number, or by one number for each row."""
+    if scaled := scaled_by(node):
+        return scaled[0]
+    given = _bound(node, "input other") if name_of(node) in ("mul", "multiply", "div") else None
+    if given is None or not is_float(node):
+        return None
+    rows, scale = given if name_of(node) == "div" or is_float(given[0]) else given[::-1]
+    is_scale = isinstance(scale, (int, float)) or (is_float(scale) and surely(traced.value(scale).numel() == 1))
+    return rows if is_scale and is_float(rows) and has_shape(rows, traced.value(node).shape) else None
 
 
 def biased_by(node: fx.Node) -> tuple[fx.Node, fx.Node] | None:
@@ -338,7 +377,7 @@ def scatter_of(node: fx.Node) -> Scatter | None:
     base, dim, index, updates = given
     if not (is_float(node, base, updates) and _is_index(index) and _is_across_rows(base, dim) and _has_rows(updates)):
         return None
-    if len({traced.value(each).dtype for each in (node, base, updates)}) > 1 or not _is_contiguous(base):
+    if len({traced.value(each).dtype for each in (node, base, updates)}) > 1 or not is_contiguous(base):
         return None
     dim, shape = dim % traced.value(base).ndim, list(traced.value(base).shape)
     if op == "index_add":
