@@ -8,6 +8,7 @@ from gk_backend.inspector.profiling import profile
 from gk_backend.inspector.recording import record
 from gk_backend.ir.graph import LiteGraph
 from gk_backend.runtime.plans import constant_index
+from gk_backend.whole import compile
 
 __all__ = [
     "CompileError",
@@ -16,6 +17,7 @@ __all__ = [
     "GraphKernelWarning",
     "LiteGraph",
     "VerificationError",
+    "compile",
     "compile_graph",
     "constant_index",
     "explain",

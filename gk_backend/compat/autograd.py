@@ -52,6 +52,15 @@ def wanted(ctx: Any, positions: Sequence[int]) -> tuple[int, ...]:
     return tuple(position for position, (node, _) in edges if node is not None and _will_run(node))
 
 
+def names_inputs() -> bool:
+    """Whether the running pass is for some tensors only, as that of `torch.autograd.grad` is."""
+    return not torch.autograd._is_checkpoint_valid()
+
+
+def leaves_some_out(ctx: Any) -> bool:
+    return not all(node is None or _will_run(node) for node, _ in ctx.next_functions)
+
+
 def _will_run(node: Any) -> bool:
     try:
         return _C._will_engine_execute_node(node)
@@ -88,7 +97,7 @@ class Watch:
     def is_read(self) -> bool:
         if self._hooks or ((tensor := self._tensor()) is not None and tensor.retains_grad):
             return True
-        if torch.autograd._is_checkpoint_valid():  # the pass names no inputs
+        if not names_inputs():
             return False
         nodes = (each.grad_fn if torch.is_tensor(each) else each.node for each in _named_inputs())
         return any(node is not None and node._sequence_nr() == self._node for node in nodes)

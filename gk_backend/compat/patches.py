@@ -116,6 +116,28 @@ STRATEGY = Patch(TRIAL_RUNS, "torch._dynamo.types:FrameExecStrategy")
 USUAL_ACTION = Patch(TRIAL_RUNS, "torch._dynamo.types:FrameAction.DEFAULT")
 FAILING_GUARD = Patch(TRIAL_RUNS, "torch._dynamo.guards:DeletedGuardManagerWrapper", "reason")
 
+# `fuller_tracing.py` and `loops.py`
+FULLER_TRACING = Feature("`gk_backend.compile` traces as `torch.compile` does")
+MAKE_CONTEXT = Function(FULLER_TRACING, "torch._dynamo.eval_frame:_optimize_catch_errors", "*")
+COMPILE_OWN_FRAME = Function(
+    FULLER_TRACING, "torch._dynamo.convert_frame:ConvertFrameAssert.__call__", "self, frame, *"
+)
+OWN_RECOMPILE_LIMIT = Setting(FULLER_TRACING, "torch._dynamo.config:recompile_limit")
+CAPTURE_SIZES = [
+    Setting(FULLER_TRACING, f"torch._dynamo.config:capture_{what}")
+    for what in ("scalar_outputs", "dynamic_output_shape_ops")
+]
+TRACE_GRADIENTS = Setting(FULLER_TRACING, "torch._dynamo.config:trace_autograd_ops")
+TRACE_BACKWARD = Function(
+    FULLER_TRACING, "torch._dynamo.variables.tensor:TensorVariable.method_backward", "self, tx, *"
+)
+NESTED_BREAKS = Setting(FULLER_TRACING, "torch._dynamo.config:nested_graph_breaks")
+IS_IN_A_LOOP = Function(
+    FULLER_TRACING, "torch._dynamo.symbolic_convert:InstructionTranslatorBase.maybe_has_backedge", "self"
+)
+COMPILE_SO_FAR = Function(FULLER_TRACING, "torch._dynamo.output_graph:OutputGraph.compile_subgraph", "self, tx, *")
+ENUMERATE = Patch(FULLER_TRACING, "torch._dynamo.polyfills.builtins:enumerate.__torch_dynamo_polyfill__")
+
 # Triton's. Asking one of these features imports Triton.
 
 # `triton_compiler.py`. Triton's own setting for another cache manager would hold for the whole process.

@@ -133,7 +133,12 @@ class _WithStages(_Ordinary):
         for position in self.node.calling.seeded:
             if (seed := seeds[position]) is None or seed.is_sparse or autograd.is_batched(seed):
                 return False
-        return not (torch.is_grad_enabled() or ctx.unpacked or self._is_under_other_autocast())
+        is_other = torch.is_grad_enabled() or ctx.unpacked or self._is_under_other_autocast()
+        return not (is_other or self._is_for_some(ctx))
+
+    def _is_for_some(self, ctx: Any) -> bool:
+        """Whether the pass wants only some of the gradients, as one for forces wants none of the weights'."""
+        return not self.summary.splits_a_gradient and autograd.names_inputs() and autograd.leaves_some_out(ctx)
 
     def _is_under_other_autocast(self) -> bool:
         return self.summary.autocast is not None and self.summary.autocast != autocast_now()
@@ -151,7 +156,7 @@ class _WithStages(_Ordinary):
             if is_batched:
                 raise RuntimeError(f"graphkernel cannot differentiate this graph's gradients: {_NOT_LINEAR}")
             cause = _NOT_LINEAR
-        elif is_other or ctx.unpacked or not self._takes_zeros(given):
+        elif is_other or ctx.unpacked or not self._takes_zeros(given) or self._is_for_some(ctx):
             this = self._pass(ctx, autograd.wanted(ctx, self.tensor_inputs))
             if is_batched or not (cause := self._failure(lambda: this.stage(seeds), (given, this.wanted))):
                 this.saved, ctx.unpacked = self._saved(ctx), None

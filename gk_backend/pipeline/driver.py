@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -146,6 +147,11 @@ def excuse(error: Exception, options: Options, outcome: str = "runs without gene
     cause = str(error) if isinstance(error, CompileError) else f"{type(error).__name__}: {error}"
     warn_once(cause, f"a graph {outcome}. {cause}")
     return cause
+
+
+def is_raised_on_request(error: Exception) -> bool:
+    """Whether it is a failure that `excuse` has not excused."""
+    return any(frame.f_code is excuse.__code__ for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 @contextmanager

@@ -95,7 +95,9 @@ def _contracted(
     return product if is_split else product.reshape([sizes[label] for label in axes.result]), axes.result
 
 
-@composite("(Tensor[] operands, str[] labels, str result, str order, int[] path, ScalarType dtype, Tensor? like) -> Tensor")
+@composite(
+    "(Tensor[] operands, str[] labels, str result, str order, int[] path, ScalarType dtype, Tensor? like) -> Tensor"
+)
 def ordered_einsum(
     operands: Sequence[Tensor],
     labels: Sequence[str],

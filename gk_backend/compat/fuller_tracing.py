@@ -1,0 +1,154 @@
+"""Have Dynamo trace the frames of some compiled functions more fully, and fall back step by step where that fails.
+
+The settings hold only while one of those frames is being compiled, so a call pays nothing for them.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import update_wrapper
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
+
+import torch
+from torch._dynamo import exc
+from torch._dynamo.convert_frame import CatchErrorsWrapper
+from torch._dynamo.eval_frame import OptimizeContext, innermost_fn
+from torch._dynamo.utils import ExactWeakKeyDictionary
+
+from gk_backend.compat import loops, patches
+
+#: Dynamo's own limit is 8, which sizes of 0 and 1 on a few axes use up.
+MOST_RECOMPILES = 64
+
+
+class Tracing(NamedTuple):
+    captures: bool  # sizes that depend on data
+    differentiates: bool  # `torch.autograd.grad` stays in the graph
+    resumes: bool  # after a break, at any depth of calls and in a loop over layers
+
+
+FULLEST, PLAIN = Tracing(True, True, True), Tracing(False, False, False)
+
+
+class Retreat(NamedTuple):
+    """A frame was traced again less fully."""
+
+    code: CodeType
+    reason: str
+
+
+class GradientRefused(Exception):
+    """A backend's answer to a graph whose `torch.autograd.grad` must run in eager."""
+
+
+#: The latest ones, for reports.
+retreats: deque[Retreat] = deque(maxlen=64)
+_attempt = threading.local()
+_entries = ExactWeakKeyDictionary()
+
+
+@contextmanager
+def for_new_wrappers() -> Iterator[None]:
+    """Holds for what `torch.compile` returns in the block, and for its copies."""
+
+    def make(original: Any, *args: Any, **kwargs: Any) -> Any:
+        context = original(*args, **kwargs)
+        context.__class__, context.callback.__class__ = _Context, _Callback
+        return context
+
+    with ExitStack() as undo:
+        if patches.FULLER_TRACING.is_available():
+            undo.enter_context(patches.MAKE_CONTEXT.replaced(make))
+        yield
+
+
+def make_no_other_attempt() -> None:
+    """The error that is on its way is for the caller."""
+    _attempt.is_last = True
+
+
+class _Context(OptimizeContext):
+    def __call__(self, fn: Any) -> Any:
+        is_function = callable(fn) and not isinstance(fn, (torch.nn.Module, type, staticmethod))
+        return super().__call__(_entry_to(innermost_fn(fn)) if is_function else fn)
+
+
+def _entry_to(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """A frame of our own, from which all else is inlined.
+
+    Dynamo notes on a function's code that it has given up on it, for every backend. And it counts recompiles there.
+    """
+
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        return fn(*args, **kwargs)
+
+    owner = getattr(fn, "__self__", None)
+    is_module = isinstance(owner, torch.nn.Module) and fn == owner.__call__
+    target = getattr(owner.forward if is_module else fn, "__code__", type(fn))  # type: ignore[union-attr]
+    if target not in _entries:
+        # Which sizes have changed is remembered under the name and the line.
+        name, line = getattr(target, "co_name", "entry"), len(_entries.values) + 1
+        _entries[target] = entry.__code__.replace(co_name=name, co_firstlineno=line)
+    own = update_wrapper(FunctionType(_entries[target], globals(), closure=entry.__closure__), fn, updated=())
+    return own
+
+
+class _Callback(CatchErrorsWrapper):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with patches.COMPILE_OWN_FRAME.replaced(_compile_frame):
+            return super().__call__(*args, **kwargs)
+
+
+def _compile_frame(original: Any, converter: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo holds its lock here. It has run nothing of a frame that fails."""
+    tracing, errors = FULLEST, []
+    while True:
+        _attempt.is_last = tracing == PLAIN
+        try:
+            with _settings(tracing):
+                return original(converter, frame, *args, **kwargs)
+        except Exception as error:
+            errors.append(error)
+            if _attempt.is_last or isinstance(error, (exc.RecompileLimitExceeded, exc.FailOnRecompileLimitHit)):
+                if converter._one_graph and isinstance(error, exc.Unsupported):
+                    raise errors[0] from None  # the last one may name what only plain tracing lacks
+                raise
+            tracing = _next(tracing, error, frame.f_code)
+
+
+def _next(tracing: Tracing, error: Exception, code: CodeType) -> Tracing:
+    cause = getattr(error, "inner_exception", error)
+    if isinstance(error, exc.Unsupported) and tracing.resumes:  # a break from which Dynamo cannot go on
+        return tracing._replace(resumes=False)
+    if not isinstance(error, exc.Unsupported):
+        retreats.append(Retreat(code, str(cause) if isinstance(cause, GradientRefused) else _summary(cause)))
+    return tracing._replace(differentiates=False) if isinstance(cause, GradientRefused) else PLAIN
+
+
+def _summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
+@contextmanager
+def _settings(tracing: Tracing) -> Iterator[None]:
+    with ExitStack() as undo:
+        changes = [patches.OWN_RECOMPILE_LIMIT.set_to(max(MOST_RECOMPILES, patches.OWN_RECOMPILE_LIMIT.get()))]
+        if tracing.captures:
+            changes += [setting.set_to(True) for setting in patches.CAPTURE_SIZES]
+        if tracing.differentiates:
+            changes += [patches.TRACE_GRADIENTS.set_to(True), patches.TRACE_BACKWARD.replaced(_left_to_eager)]
+        if tracing.resumes:
+            changes += [patches.NESTED_BREAKS.set_to(True), loops.resuming()]
+        for change in changes:
+            undo.enter_context(change)
+        yield
+
+
+def _left_to_eager(trace_backward: Any, *args: Any, **kwargs: Any) -> Any:
+    """A traced `Tensor.backward` would call no hook of a parameter."""
+    with patches.TRACE_GRADIENTS.set_to(False):
+        return trace_backward(*args, **kwargs)

@@ -1,0 +1,42 @@
+"""`gk_backend.compile`: `torch.compile`, with the tracing that keeps a model in few graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from gk_backend.backend import graphkernel
+from gk_backend.compat import fuller_tracing, traced_gradients
+from gk_backend.pipeline.cuts import must_be_cut
+from gk_backend.pipeline.driver import is_raised_on_request
+
+
+def compile(model: Callable[..., Any] | None = None, **kwargs: Any) -> Any:
+    """Takes the arguments of `torch.compile` but `backend`, and gives what that gives.
+
+    Sizes that depend on data and `torch.autograd.grad` stay in the graph, and a break cuts it only where it stands.
+    """
+    if "backend" in kwargs:
+        raise TypeError("gk_backend.compile takes no backend; for another one, call torch.compile")
+    if model is None:
+        return partial(compile, **kwargs)
+    with fuller_tracing.for_new_wrappers():
+        return torch.compile(model, backend=graphkernel_whole, **kwargs)
+
+
+def graphkernel_whole(
+    module: fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
+) -> Callable[..., Any]:
+    """Dynamo keeps the graphs of two backends apart."""
+    if traced_gradients.calls_in(module):
+        traced_gradients.guard_or_refuse(module, must_be_cut(module))
+    try:
+        return graphkernel(module, inputs, options, mode)
+    except Exception as error:
+        if is_raised_on_request(error):
+            fuller_tracing.make_no_other_attempt()
+        raise
