@@ -38,5 +38,5 @@ def graphkernel_whole(
         return graphkernel(module, inputs, options, mode)
     except Exception as error:
         if is_raised_on_request(error):
-            fuller_tracing.make_no_other_attempt()
+            fuller_tracing.make_final(error)
         raise

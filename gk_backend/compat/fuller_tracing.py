@@ -5,7 +5,7 @@ The settings hold only while one of those frames is being compiled, so a call pa
 
 from __future__ import annotations
 
-import threading
+import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,12 +17,14 @@ import torch
 from torch._dynamo import exc
 from torch._dynamo.convert_frame import CatchErrorsWrapper
 from torch._dynamo.eval_frame import OptimizeContext, innermost_fn
+from torch._dynamo.types import FrameAction
 from torch._dynamo.utils import ExactWeakKeyDictionary
 
 from gk_backend.compat import loops, patches
 
 #: Dynamo's own limit is 8, which sizes of 0 and 1 on a few axes use up.
 MOST_RECOMPILES = 64
+_FINAL = "_graphkernel_is_final"
 
 
 class Tracing(NamedTuple):
@@ -47,7 +49,6 @@ class GradientRefused(Exception):
 
 #: The latest ones, for reports.
 retreats: deque[Retreat] = deque(maxlen=64)
-_attempt = threading.local()
 _entries = ExactWeakKeyDictionary()
 
 
@@ -66,9 +67,9 @@ def for_new_wrappers() -> Iterator[None]:
         yield
 
 
-def make_no_other_attempt() -> None:
-    """The error that is on its way is for the caller."""
-    _attempt.is_last = True
+def make_final(error: Exception) -> None:
+    """Have a backend's error reach the caller, with no other attempt."""
+    setattr(error, _FINAL, True)
 
 
 class _Context(OptimizeContext):
@@ -88,13 +89,12 @@ def _entry_to(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     owner = getattr(fn, "__self__", None)
     is_module = isinstance(owner, torch.nn.Module) and fn == owner.__call__
-    target = getattr(owner.forward if is_module else fn, "__code__", type(fn))  # type: ignore[union-attr]
-    if target not in _entries:
-        # Which sizes have changed is remembered under the name and the line.
-        name, line = getattr(target, "co_name", "entry"), len(_entries.values) + 1
-        _entries[target] = entry.__code__.replace(co_name=name, co_firstlineno=line)
-    own = update_wrapper(FunctionType(_entries[target], globals(), closure=entry.__closure__), fn, updated=())
-    return own
+    target = type(owner) if is_module else fn
+    key = getattr(target, "__code__", target if is_module else type(fn))
+    if key not in _entries:  # which sizes have changed is remembered under the name
+        name = re.sub(r"\W+", "_", getattr(target, "__qualname__", "call"))
+        _entries[key] = entry.__code__.replace(co_name=name)
+    return update_wrapper(FunctionType(_entries[key], globals(), closure=entry.__closure__), fn, updated=())
 
 
 class _Callback(CatchErrorsWrapper):
@@ -107,17 +107,22 @@ def _compile_frame(original: Any, converter: Any, frame: Any, *args: Any, **kwar
     """Dynamo holds its lock here. It has run nothing of a frame that fails."""
     tracing, errors = FULLEST, []
     while True:
-        _attempt.is_last = tracing == PLAIN
         try:
             with _settings(tracing):
                 return original(converter, frame, *args, **kwargs)
         except Exception as error:
             errors.append(error)
-            if _attempt.is_last or isinstance(error, (exc.RecompileLimitExceeded, exc.FailOnRecompileLimitHit)):
+            if tracing == PLAIN or _is_final(error):
                 if converter._one_graph and isinstance(error, exc.Unsupported):
                     raise errors[0] from None  # the last one may name what only plain tracing lacks
                 raise
             tracing = _next(tracing, error, frame.f_code)
+
+
+def _is_final(error: Exception) -> bool:
+    action = getattr(getattr(error, "frame_exec_strategy", None), "cur_action", None)
+    is_at_the_limit = action == FrameAction.RUN_ONLY or isinstance(error, exc.FailOnRecompileLimitHit)
+    return is_at_the_limit or hasattr(getattr(error, "inner_exception", error), _FINAL)
 
 
 def _next(tracing: Tracing, error: Exception, code: CodeType) -> Tracing:

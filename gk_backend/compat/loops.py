@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from typing import Any
 
 import torch
@@ -78,7 +79,7 @@ def _is_settled(iterator: Any) -> bool:
         case "TupleIteratorVariable":
             return len(iterator.items) <= MOST_STEPS
         case "DictValuesIterator" | "DictItemsIterator":
-            return iterator._iter.__length_hint__() <= MOST_STEPS
+            return len(list(copy(iterator._iter))) <= MOST_STEPS
         case "ListIteratorVariable":
             return len(iterator.items) <= MOST_STEPS and all(map(_is_layer, iterator.items))
         case "ZipVariable":  # `iterables` in torch 2.11
