@@ -59,7 +59,8 @@ class Library(Cause):
     RUN_TIME_ARGUMENT = "{} is known only at run time", "Pass that argument as a constant."
     DATA_DEPENDENT = "its result is a size, or has one, that depends on data", _KEEP_SIZES
     UNKNOWN_SIZE = "the size of its result depends on data", _KEEP_SIZES
-    BOOLEAN_MASK = "the number of elements under a boolean mask depends on data", _KEEP_SIZES
+    POSITIONS = "it lists positions, whose number depends on data", _KEEP_SIZES
+    BOOLEAN_MASK = "a boolean mask is one of several indices", _KEEP_SIZES
     IRREGULAR_SIZE = "the size of its result is not integer arithmetic on other sizes"
     OPAQUE = "kernels do not compute on the dtype, layout or device of {}", _PLAIN_TENSORS
     SEVERAL_DEVICES = "its operands are on different devices", _ONE_DEVICE

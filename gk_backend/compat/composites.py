@@ -31,6 +31,7 @@ def eager_composites() -> Iterator[None]:
                 undo.enter_context(kernel.replaced(key, partial(rule, whole.get(), key)))
 
         undo.enter_context(patches.ONE_HOT.replaced(_COMPOSITE, _one_hot))
+        undo.enter_context(patches.MASKED_SELECT_BACKWARD.replaced(_COMPOSITE, _masked_select_backward))
         for kernel in patches.TAKING_ANY_DTYPE:
             wrap(kernel, _for_valid_dtypes, kernel)
         for by_factors, by_size, backward in patches.RESIZES:
@@ -62,6 +63,11 @@ def _one_hot(parts: Callable[..., Any], x: torch.Tensor, num_classes: int = -1) 
         classes = torch.arange(num_classes, device=x.device)
         return (classes.index_select(0, x.flatten()).view(*x.shape, 1) == classes).long()
     return parts(x, num_classes)
+
+
+def _masked_select_backward(_: Any, grad: torch.Tensor, x: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """PyTorch's own fixes every size, so that each new one would be compiled."""
+    return torch.zeros_like(x.expand(torch.broadcast_shapes(x.shape, mask.shape))).masked_scatter(mask, grad)
 
 
 def _by_factors(op: Any, key: DispatchKey, parts: Callable[..., Any], x: torch.Tensor, size: Any, *rest: Any) -> Any:

@@ -130,6 +130,7 @@ def rename_size_inputs(graph: fx.Graph) -> None:
 def merge_duplicates(module: fx.GraphModule, apart: Container[fx.Node] = ()) -> list[tuple[fx.Node, fx.Node]]:
     """Replace each pure op by an equal one before it, unless that would make results share memory.
 
+    Sizes that depend on data become one with it, so that the ops which follow can merge too.
     The nodes in `apart` merge only with each other. Gives each node that stays, with one that it replaces.
     """
     merged = []
@@ -139,19 +140,30 @@ def merge_duplicates(module: fx.GraphModule, apart: Container[fx.Node] = ()) -> 
         if operators.written_arguments(node.target):
             first.clear()
         elif _is_pure(node) and returned.isdisjoint(storages(node)):
-            call = node.target, node.args, node.kwargs, node.meta.get("custom"), node in apart
+            call = (
+                node.target,
+                fx.map_arg((node.args, node.kwargs), _size_or_node),
+                node.meta.get("custom"),
+                node in apart,
+            )
             earlier = first.setdefault(repr(call), node)
-            if earlier is not node:
+            if earlier is not node and symbols.unify(earlier.meta.get("val"), node.meta.get("val")):
                 node.replace_all_uses_with(earlier)
                 module.graph.erase_node(node)
                 merged.append((earlier, node))
     return merged
 
 
+def _size_or_node(node: fx.Node) -> Any:
+    """Equal sizes may come from different nodes."""
+    value = node.meta.get("val")
+    return ("size", symbols.expression(value)) if symbols.is_size(value) else node
+
+
 def _is_pure(node: fx.Node) -> bool:
     name = operators.operator_name(node.target) or ""
     is_known = name.startswith(operators.BUILT_IN) or node.target is operator.getitem
-    varies = "empty" in name or operators.is_random(node.target) or defines_a_size(node)
+    varies = "empty" in name or operators.is_random(node.target)
     return is_known and not varies and not node.is_impure()
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
+from torch.utils._pytree import tree_leaves
 from torch.utils._sympy import functions
 
 #: Dynamo's functions on integers, by what they compute.
@@ -63,6 +64,22 @@ def traced_value(node: fx.Node, beside: fx.Node | None = None) -> Any:
     )
     with fakes, enable_python_dispatcher(), torch.no_grad():
         return node.target(*args, **kwargs)  # type: ignore[operator]
+
+
+def unify(kept: Any, dropped: Any) -> bool:
+    """Give the results of two equal calls the same symbols for what depends on data. False if that cannot be done."""
+    pairs = zip(_numbers_in(kept), _numbers_in(dropped), strict=False)
+    differing = [(a, b) for a, b in pairs if str(a) != str(b) and (is_number(a) or is_number(b))]
+    if not all(is_size(n) and not has_hint(n) and expression(n).is_Symbol for pair in differing for n in pair):
+        return False
+    for a, b in differing:
+        if expression(a) != expression(b):
+            environment(b)._set_replacement(expression(b), expression(a), "equal calls")
+    return all(expression(a) == expression(b) for a, b in differing)
+
+
+def _numbers_in(value: Any) -> list[Any]:
+    return tree_leaves([list(leaf.shape) if torch.is_tensor(leaf) else leaf for leaf in tree_leaves(value)])
 
 
 def expression(value: Any) -> sympy.Expr:

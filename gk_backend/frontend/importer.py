@@ -26,7 +26,7 @@ from gk_backend.frontend.externs import LEFT_TO_LIBRARY, library_cause, sees_sto
 from gk_backend.frontend.registry import AlwaysOneError, Expansion, Unsupported, expander_for
 from gk_backend.frontend.shapes import SizeReader
 from gk_backend.ir import dtypes, ops
-from gk_backend.ir.extents import mask_of
+from gk_backend.ir.extents import SELECTIONS
 from gk_backend.ir.graph import CPU, LiteGraph, Node, Origin
 from gk_backend.ir.ops import Operand
 from gk_backend.ir.spec import NO_TENSOR, Declaration
@@ -36,13 +36,18 @@ aten = torch.ops.aten
 _STRIDED_VIEWS = (aten.as_strided.default, aten.diagonal.default, aten.unfold.default)
 #: Eager refuses these an empty operand, but tracing asserts nothing of a size that depends on data.
 _UNCHECKED_EXTREMES = (aten.max.default, aten.min.default, aten.max.dim, aten.min.dim)
+#: Their expanders define a length that depends on data.
+_GIVE_LENGTHS = (*SELECTIONS, "aten.repeat_interleave.Tensor", "aten.bincount.default")
 
 
-def import_graph(module: fx.GraphModule, name: str, context: Context) -> LiteGraph:
+def import_graph(module: fx.GraphModule, name: str, context: Context, hints: sizes.Hints | None = None) -> LiteGraph:
+    """`hints` are for the sizes that have none from tracing."""
     ones: set[sizes.Size] = set()
     while True:
         try:
-            return _Importer(module, name, context, ones).run()
+            importer = _Importer(module, name, context, ones)
+            importer.b.hints.update(hints or {})
+            return importer.run()
         except AlwaysOneError as found:
             if found.args[0] in ones:
                 raise CompileError(f"the size {found.args[0]} is both symbolic and broadcast") from None
@@ -98,6 +103,8 @@ class _Importer:
             size = self.reader.size(value)
             if self.b.is_defined(size):
                 return size
+        if self._always_holds(step):
+            return None
         if operators.written_arguments(step.target):
             return self._mutation(step)
         if step in self.replayed:
@@ -107,6 +114,15 @@ class _Importer:
             return self._expand(step)
         except Unsupported as refusal:
             return self._strided_view(step) or self._library_call(step, refusal.reason)
+
+    def _always_holds(self, step: fx.Node) -> bool:
+        """Tracing asserts that each new length is not negative. That would keep the kernels around it apart."""
+        test = step.args[0] if step.target is aten._assert_scalar.default else None
+        if not isinstance(test, fx.Node) or test.target is not operator.ge or test.args[1] != 0:
+            return False
+        length = fx.map_arg(test.args[0], self.values.__getitem__)
+        lengths = [extent for call in self.b.revealed.values() for extent in call.shape if call.is_barrier]
+        return isinstance(length, sympy.Expr) and self.b.canonical(length) in lengths
 
     def _item(self, step: fx.Node) -> Any:
         source = _operand(step)
@@ -132,7 +148,7 @@ class _Importer:
         tensors = [result for result in results if result is not None]
         if not all(isinstance(tensor, torch.Tensor) and not _is_opaque(tensor) for tensor in tensors):
             raise Unsupported(Library.OPAQUE, "its result")
-        if not self.b.is_defined([self.reader.size(s) for s in _unbacked(step)]):
+        if name not in _GIVE_LENGTHS and not self.b.is_defined([self.reader.size(s) for s in _unbacked(step)]):
             raise Unsupported(Library.UNKNOWN_SIZE)
         self.b.expected = [None if r is None else (self.reader.shape(r), r.dtype) for r in results]
         self.b.first_strides = lambda: self.reader.strides(_operand(step).meta["val"])
@@ -237,9 +253,6 @@ class _Importer:
         call = with_traits(call, step)
         call = replace(call, effect=True, barrier=True) if self._reveals_sizes(result) else call
         node = self.memory[step] = self.b.node(call, operands, step.name)
-        if mask := mask_of(node):
-            unhinted = sizes.symbols_in(node.shape) - self.b.hints.keys()
-            self.b.hints.update(dict.fromkeys(unhinted, self.b.hint(mask.numel)))
         if not isinstance(value, (list, tuple)):
             return _size_or_node(node)
         return [

@@ -7,15 +7,18 @@ tuple with None for each absent result. The importer casts each result to the dt
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from itertools import count
 from typing import Any, TypeVar
 
+import sympy
 import torch
 
 from gk_backend.base.causes import Library, Reason
 from gk_backend.base.options import Options
 from gk_backend.ir import ops
 from gk_backend.ir.composer import Composer
+from gk_backend.ir.extents import likely_length
 from gk_backend.ir.graph import Node
 from gk_backend.ir.permissions import forbidden
 from gk_backend.ir.spec import NO_TENSOR, Op
@@ -60,20 +63,33 @@ class Expansion(Composer):
 
     def __init__(self, name: str = "graph", options: Options | None = None) -> None:
         super().__init__(name)
-        self._options = options or Options()
+        self.options = options or Options()
+        #: The calls that have given lengths which depend on data, by what they were asked.
+        self.revealed: dict[Hashable, Node] = {}
+        self._lengths = count()
 
     def node(self, op: Op, inputs: Sequence[Node] = (), name: str | None = None) -> Node:
-        if cause := forbidden(type(op), self._options):
+        if cause := forbidden(type(op), self.options):
             raise Unsupported(cause)
         if isinstance(op, ops.Bitcast) and op.dtype != inputs[0].dtype and op.dtype.itemsize < 4:
             raise Unsupported(Library.NARROW_BITS)
-        return super().node(op, inputs, name)
+        node = super().node(op, inputs, name)
+        if isinstance(op, ops.Extern) and (length := likely_length(node)) is not None:
+            unhinted = sizes.symbols_in([node.shape, node.size]) - self.hints.keys()
+            self.hints.update(dict.fromkeys(unhinted, self.hint(length)))
+        return node
 
     def equate(self, a: Size, b: Size) -> None:
         for small, large in ((a, b), (b, a)) if a != b else ():
             if not isinstance(small, int) and self.traced(small) == 1 and self.traced(large) not in (1, None):
                 raise AlwaysOneError(small)
         super().equate(a, b)
+
+    def new_length(self) -> Size:
+        """A symbol for a length that depends on data: tracing's own, if it has given this op's result one."""
+        extents = (self.canonical(extent) for result in self.expected if result for extent in result[0])
+        traced = next((n for n in extents if isinstance(n, sympy.Symbol) and not self.is_defined(n)), None)
+        return sizes.symbol(f"c{next(self._lengths)}") if traced is None else traced
 
     def require_nonzero(self, size: Size, problem: str) -> None:
         """Raise at run time if the size is 0."""
@@ -84,6 +100,7 @@ class Expansion(Composer):
             reason=Reason(Library.PYTHON_NUMBER),
             idle=True,
             effect=True,
+            barrier=True,
         )
         self.node(assertion, (), "assertion")
 

@@ -112,9 +112,11 @@ class _Builder:
         for symbol, value in self.tape.symbols.variables.items():
             self.defined[symbol] = self._placeholder(str(symbol), {"val": value})
         # A value and its copy have one name. Their views rely on their layouts, so each layout is an input.
+        # So is each symbol of a size that depends on data: forward may have made one of two that differ here.
         inputs: dict[tuple[int, str], fx.Node] = {}
         for node in (node for node in self.at_hand if node in needed):
-            key = self.at_hand[node], str(node.meta["val"].stride()) if is_tensor(node) else ""
+            value = node.meta["val"]
+            key = self.at_hand[node], str((value.shape, value.stride()) if is_tensor(node) else value)
             if key not in inputs:
                 inputs[key] = self._placeholder(node.name, node.meta)
             self.made[node] = inputs[key]

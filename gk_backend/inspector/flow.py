@@ -12,7 +12,7 @@ from gk_backend.base.words import Word
 from gk_backend.ir import ops
 from gk_backend.ir.graph import LiteGraph, Node
 from gk_backend.pipeline.compiled import is_native_plan
-from gk_backend.program.steps import Call, Copy, Launch, Program, Reuse, Step, View, is_kept_plan
+from gk_backend.program.steps import Call, Copy, Launch, Program, Reuse, Step, View, is_kept_plan, lists_positions
 
 
 class Input(NamedTuple):
@@ -48,7 +48,7 @@ class Op:
 
 @dataclass(eq=False)
 class Block:
-    """A fused subgraph, a plan of an index, or a library call."""
+    """A fused subgraph, a plan of an index or a list of positions, or a library call."""
 
     kind: Literal["kernel", "plan", "library"]
     name: str
@@ -68,7 +68,7 @@ def call_of(step: Step, program: Program) -> tuple[str, Reason] | None:
             return "aten.copy_.default", Reason(Library.NOT_IN_PLACE)
         case Call(Node(op=ops.Plan(recipe=None))) if not is_native_plan(step, program):
             return "aten.sort.stable", Reason(Library.GROUPING)
-        case Call(Node(op=ops.Extern(idle=False) as call)):
+        case Call(Node(op=ops.Extern(idle=False, native=False) as call)):
             return call.target_name, call.reason
     return None
 
@@ -133,10 +133,11 @@ class Flow:
 
     def _call(self, step: View | Call, call: tuple[str, Reason] | None) -> None:
         value, operands = step.value, [step.base] if isinstance(step, View) else step.operands
-        if call is None and (not isinstance(value.op, ops.Plan) or is_kept_plan(value)):  # it does no work, like a view
+        is_plan = isinstance(value.op, ops.Plan) and not is_kept_plan(value)
+        if not (call or is_plan or lists_positions(step)):  # it does no work, like a view
             self.sources[value.name] = list(dict.fromkeys(s for name in operands for s in self.sources.get(name, ())))
             return
-        name, reason = call or ("plan", None)
+        name, reason = call or ("plan" if is_plan else "positions", None)
         op = Op(
             "group by row" if isinstance(value.op, ops.Plan) else short_name(name),
             readable_line(value.origin.source),

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from gk_backend.inspector.flow import call_of
 from gk_backend.ir import ops
 from gk_backend.ir.graph import Node
-from gk_backend.pipeline.compiled import is_native_plan
+from gk_backend.pipeline.compiled import native_name
 from gk_backend.program.memory import held_bytes, with_views
 from gk_backend.program.steps import Alloc, Call, Free, Launch, Program, Reuse, Step, View, names_used
 from gk_backend.symbolic import sizes
@@ -23,7 +23,7 @@ _FILLS = re.compile(r"aten\.(\w+_like|new_\w+)\.")
 
 
 def works(step: Step, program: Program) -> bool:
-    return isinstance(step, Launch) or is_native_plan(step, program) or call_of(step, program) is not None
+    return isinstance(step, Launch) or bool(native_name(step, program) or call_of(step, program))
 
 
 def traffic(program: Program) -> dict[int, int]:

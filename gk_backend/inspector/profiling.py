@@ -25,7 +25,7 @@ from gk_backend.inspector.display import Profile
 from gk_backend.inspector.flow import call_of
 from gk_backend.inspector.snapshot import preserved, trial_arguments
 from gk_backend.inspector.timings import Timing
-from gk_backend.pipeline.compiled import CompiledGraph
+from gk_backend.pipeline.compiled import CompiledGraph, native_name
 from gk_backend.program.steps import Launch, Program
 
 WARM_UP_CALLS = 2
@@ -115,7 +115,8 @@ class _Stopwatch:
             for position, nbytes in memory.traffic(program).items():
                 step, calls = program.steps[position], len(rounds[-1].get((number, position), ()))
                 call = call_of(step, program)
-                name = call[0] if call else step.unit.kernel.name if isinstance(step, Launch) else "plan"
+                own = step.unit.kernel.name if isinstance(step, Launch) else native_name(step, program)
+                name = call[0] if call else str(own)
                 name += "" if call or len(kinds) == 1 else f" ({label})"
                 seconds = statistics.median(sum(laps.get((number, position), ())) for laps in rounds)
                 rows[name, bool(call)].append((calls, seconds, calls * nbytes, calls * copy_seconds(nbytes, device)))

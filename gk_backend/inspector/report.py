@@ -16,7 +16,7 @@ from gk_backend.inspector.folding import Folding
 from gk_backend.inspector.machine_code import MachineCode
 from gk_backend.inspector.why_not import Reasons, WhyNot, counted, of_call
 from gk_backend.ir.graph import LiteGraph
-from gk_backend.pipeline.compiled import is_native_plan
+from gk_backend.pipeline.compiled import native_name
 from gk_backend.pipeline.trace import Trace, source_of
 from gk_backend.program.assemble import assemble
 from gk_backend.program.memory import free_values
@@ -74,7 +74,7 @@ class GraphReport:
         self.launches = 0
         self.library_calls = [LibraryCall(op, str(_FELL_BACK)) for op in trace.traced_ops]
         if program:
-            self.launches = len(program.launches) + sum(is_native_plan(step, program) for step in program.steps)
+            self.launches = len(program.launches) + sum(bool(native_name(step, program)) for step in program.steps)
             calls = filter(None, (call_of(step, program) for step in program.steps))
             self.library_calls = [LibraryCall(op, str(_FELL_BACK if self.failure else reason)) for op, reason in calls]
         self._trace, self._labels = trace, labels

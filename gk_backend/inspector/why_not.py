@@ -104,6 +104,8 @@ class Reasons:
         return because("boundary", f"{names} {fact}", Reason(cause), lines or first.lines[-1:] + second.lines[-1:])
 
     def _call(self, block: Block, has_failed: bool) -> WhyNot:
+        if block.name == "positions":
+            return because("boundary", "`positions` runs before the kernel", Reason(Library.POSITIONS), block.lines)
         if block.reason is None:
             return because("boundary", "A `plan` runs before the kernel", Reason(Library.GROUPING), block.lines)
         return of_call(block.name, Reason(Library.FELL_BACK) if has_failed else block.reason, block.lines)

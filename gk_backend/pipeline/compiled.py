@@ -13,11 +13,12 @@ import torch
 from gk_backend.compat.profiler import is_profiling, named_range
 from gk_backend.ir import ops
 from gk_backend.pipeline import progress
-from gk_backend.program.steps import Call, Launch, Program, Step
+from gk_backend.program.steps import Call, Launch, Program, Step, lists_positions
 from gk_backend.runtime import kernels, plans
 from gk_backend.runtime.handover import handing_over
 from gk_backend.runtime.kernels import KernelRunner
 from gk_backend.runtime.launcher import Launcher
+from gk_backend.targets.cpu import positions
 from gk_backend.targets.cpu.planner import NativePlanner
 from gk_backend.targets.registry import target_for
 from gk_backend.targets.unchanged import assert_unchanged
@@ -53,6 +54,8 @@ class CompiledGraph:
         with progress.showing(f"building {len(self.runners)} kernels"), ThreadPoolExecutor(1) as beside:
             for dtypes in self._native_plan_dtypes():
                 beside.submit(NativePlanner.prebuild, *dtypes)
+            for dtype in self._listed_dtypes():
+                beside.submit(positions.prebuild, dtype)
             kernels.build([(r, r.target.variant(r.unit.kernel, r.unit.kernel.hints)) for r in self.runners])
         self._run = launcher.load(self._callables())
         return self._run
@@ -72,13 +75,21 @@ class CompiledGraph:
         step = self.program.steps[number]
         if isinstance(step, Launch):
             return named_range(f"graphkernel::{step.unit.kernel.name}")
-        return named_range("graphkernel::plan") if is_native_plan(step, self.program) else nullcontext()
+        name = native_name(step, self.program)
+        return named_range(f"graphkernel::{name}") if name else nullcontext()
 
     def _callables(self) -> dict[str, Callable[..., Any]]:
         verifies = self.program.options.verify
         callables = {r.unit.kernel.name: partial(verified, r) if verifies else r.for_sizes for r in self.runners}
-        kept_plan = partial(plans.kept_plan, assert_unchanged)
-        return {**callables, "plan": plans.keeping(handing_over(self._planner())), "kept_plan": kept_plan}
+        return callables | {
+            "plan": plans.keeping(handing_over(self._planner())),
+            "kept_plan": partial(plans.kept_plan, assert_unchanged),
+            "positions": partial(positions.positions, self.program.options.strict),
+        }
+
+    def _listed_dtypes(self) -> set[torch.dtype]:
+        values, calls = self.program.values(), (step for step in self.program.steps if isinstance(step, Call))
+        return {values[call.operands[0]].dtype for call in calls if lists_positions(call)}
 
     def _native_plan_dtypes(self) -> set[tuple[Any, torch.dtype]]:
         """Of the index and of the plan."""
@@ -98,6 +109,11 @@ class CompiledGraph:
             return (native if index.is_cpu else plans.plan_by_sorting)(index, *settings)
 
         return plan
+
+
+def native_name(step: Step, program: Program) -> str | None:
+    """What to call a step that runs the CPU target's own code, and is no kernel."""
+    return "plan" if is_native_plan(step, program) else "positions" if lists_positions(step) else None
 
 
 def is_native_plan(step: Step, program: Program) -> bool:

@@ -52,7 +52,7 @@ def compile_fx(
     `decided` is what was decided before the graph was traced.
     """
     inputs, replay = inputs or Inputs(), None
-    imported = cache(lambda options: import_graph(module, kind, Context(options)))
+    imported = cache(lambda options: inputs.noted(import_graph(module, kind, Context(options), inputs.hints)))
     try:
         if is_too_large(module):
             raise CompileError(f"It has more than {MOST_OPS} ops. Compile its repeated blocks instead of the whole.")

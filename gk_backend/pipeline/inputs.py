@@ -11,7 +11,9 @@ from torch import fx
 from gk_backend.base.context import Declared
 from gk_backend.compat import cuda_graphs
 from gk_backend.frontend.importer import view_chain
+from gk_backend.ir.graph import LiteGraph
 from gk_backend.runtime import plans
+from gk_backend.symbolic import sizes
 
 _PLAIN = torch.Tensor, torch.nn.Parameter
 
@@ -30,7 +32,14 @@ class Inputs:
         #: Dynamo marks them as static, but its marks do not reach a piece of its graph.
         self._parameters = {n for n, x in enumerate(given) if isinstance(x, torch.nn.Parameter)}
         self._saved: dict[str, Input] = {}
+        self.hints: sizes.Hints = {}  # of the sizes that forward hands on
         self.replayed_on: int | None = None  # the GPU that replays forward
+
+    def noted(self, graph: LiteGraph) -> LiteGraph:
+        """Backward takes over forward's guesses at the sizes that depend on data."""
+        if graph.name == "forward":
+            self.hints = {s: graph.hint(s) for s in sizes.symbols_in([[n.shape, n.op] for n in graph.outputs])}
+        return graph
 
     def of(self, module: fx.GraphModule, kind: str) -> tuple[tuple[int, ...], Declared]:
         """The positions of a graph's static inputs, and its declared indices."""

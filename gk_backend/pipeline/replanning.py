@@ -7,7 +7,7 @@ The exception is the type that a plan counts edges in, so no program serves both
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ import sympy
 
 from gk_backend.compat.aot import Boxed
 from gk_backend.ir import ops
-from gk_backend.ir.extents import readings, upper_bounds
+from gk_backend.ir.extents import likely_sizes, readings, upper_bounds
 from gk_backend.ir.graph import LiteGraph
 from gk_backend.passes import segments
 from gk_backend.passes.scatter_form import ScatterForm
@@ -48,13 +48,13 @@ def by_sizes(graph: LiteGraph, first: Boxed, compile_for: Callable[[LiteGraph], 
 
 class BySizes:
     def __init__(self, graph: LiteGraph, first: Boxed, compile_for: Callable[[LiteGraph], Boxed | None]) -> None:
-        self.graph, self.compile_for, self.bounds = graph, compile_for, upper_bounds(graph)
+        self.graph, self.compile_for, self.likely = graph, compile_for, likely_sizes(graph)
         self.readings, nodes = _readings(graph), graph.ordered_nodes()
         scatters = (ScatterForm.of(node) for node in nodes if isinstance(node.op, ops.Scatter))
-        self.edges = ShapeFunction.of("edges", self._foreseen([scatter.edges for scatter in scatters]))
+        self.edges = ShapeFunction.of("edges", self._foreseen([each.edges for each in scatters], upper_bounds(graph)))
         counts = [each.numel for node in nodes for each in (node, *node.inputs)]
         tables = {table.numel for table, _ in graph.writes if isinstance(table.numel, int)}
-        self.counts = ShapeFunction.of("counts", [*_undominated(self._foreseen(counts)), *tables])
+        self.counts = ShapeFunction.of("counts", [*_undominated(self._foreseen(counts, self.likely)), *tables])
         self.symbols = sorted({*self.counts.arguments, *self.edges.arguments}, key=str)
         self.planned = [_Planned(*self._measured([graph.hint(symbol) for symbol in self.symbols]), first)]
 
@@ -69,9 +69,9 @@ class BySizes:
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if not key.startswith("_")}
 
-    def _foreseen(self, found: Sequence[Size]) -> list[Size]:
-        """The changing sizes among some, or their bounds, as far as the inputs give them."""
-        bounded = (sizes.substitute(size, self.bounds) for size in dict.fromkeys(found))
+    def _foreseen(self, found: Sequence[Size], stand_ins: Mapping[sympy.Expr, Size]) -> list[Size]:
+        """The changing sizes among some, or what stands in for them, as far as the inputs give them."""
+        bounded = (sizes.substitute(size, stand_ins) for size in dict.fromkeys(found))
         return [size for size in bounded if not isinstance(size, int) and sizes.symbols(size) <= self.readings.keys()]
 
     @cached_property
@@ -112,9 +112,7 @@ class BySizes:
         if len(legal) >= MOST_PROGRAMS:
             return nearest
         known = dict(zip(self.symbols, values, strict=True))
-        hints = {
-            s: sizes.evaluate(bound, known) for s, bound in self.bounds.items() if sizes.symbols(bound) <= {*known}
-        }
+        hints = {s: sizes.evaluate(size, known) for s, size in self.likely.items() if sizes.symbols(size) <= {*known}}
         run = self.compile_for(replace(self.graph, hints=self.graph.hints | hints)) or nearest
         planned = _Planned(measures, many_edges, run)
         self._tests.append((self._test_of(planned), run))

@@ -141,7 +141,12 @@ class Program:
 
 def is_library_call(value: Node) -> bool:
     """One that does work, unlike a view or an allocation."""
-    return isinstance(value.op, ops.Extern) and not value.op.idle
+    return isinstance(value.op, ops.Extern) and not (value.op.idle or value.op.native)
+
+
+def lists_positions(step: Step) -> bool:
+    """With the CPU target's own code."""
+    return isinstance(step, Call) and isinstance(step.value.op, ops.Extern) and step.value.op.native
 
 
 def is_kept_plan(value: Node) -> bool:

@@ -97,7 +97,7 @@ class Launcher:
                 self._lines.append(f"{value.name} = {self._call(value, list(map(self._reference, operands)))}")
                 if value.is_barrier:
                     self._observe([value], check=True)
-                if not isinstance(value.op, ops.Plan):
+                if not self._is_ours(step):
                     self._conform(value)
             case ir.Launch(unit, buffers, values):
                 self._lines.append(f"{unit.kernel.name}({', '.join(map(self._text, values))})({', '.join(buffers)})")
@@ -112,6 +112,11 @@ class Launcher:
                 )
             case ir.Free(names):
                 self._lines.append(f"del {', '.join(names)}")
+
+    def _is_ours(self, call: ir.Call) -> bool:
+        """Whether it gives a plan or a list of positions, which always have the layout that was declared."""
+        source = self.values[call.operands[0]] if isinstance(call.value.op, ops.TupleGetItem) else call.value
+        return isinstance(source.op, ops.Plan) or ir.lists_positions(call)
 
     def _view(self, value: Node, base: Node, offset: Size) -> None:
         text = base.name
@@ -134,7 +139,11 @@ class Launcher:
             return f"kept_plan({recipe}, [{', '.join(operands)}], {self._text(op.sizes)}, {settings})"
         assert isinstance(op, ops.Extern)
         function = onednn.PRODUCTS[op.target] if op.onednn else operators.resolve(op.target)
-        name = self._constant(function, op.target if isinstance(op.target, str) else "function")
+        name = (
+            "positions"
+            if op.native
+            else self._constant(function, op.target if isinstance(op.target, str) else "function")
+        )
         arguments = [self._text(arg, operands) for arg in op.args]
         arguments += [f"**{self._text(op.kwargs, operands)}"] if op.kwargs else []
         return f"{name}({', '.join(arguments)})"

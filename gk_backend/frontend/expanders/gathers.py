@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from gk_backend.base.causes import Library
+from gk_backend.frontend.expanders.positions import selected
 from gk_backend.frontend.expanders.views import converted
 from gk_backend.frontend.registry import Expansion, Unsupported, expander, require_valid
 from gk_backend.ir import dtypes
@@ -17,6 +18,7 @@ from gk_backend.ir.graph import Node
 from gk_backend.ir.ops import Policy
 from gk_backend.ir.primitives import Combiner
 from gk_backend.ir.spec import replaced
+from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Shape
 
 MASKS = (torch.bool, torch.uint8)
@@ -32,16 +34,21 @@ class Selection:
     shape: Shape
     policy: Policy
     label: str
+    #: For the positions under a mask, which are in range and distinct: the tensor's shape, with the mask's axes as one.
+    merged: Shape | None = None
+
+    def _table(self, x: Node) -> Node:
+        return self.b.reshape(x, self.merged or x.shape or (1,))
 
     def read(self, x: Node) -> Node:
-        return self.b.take(at_least_1d(self.b, x), self.indices, self.axes, self.shape, self.policy, self.label)
+        where = self.indices, self.axes, self.shape, self.policy, self.label
+        return self.b.take(self._table(x), *where, computed=bool(self.merged))
 
     def write(self, combiner: Combiner, base: Node, values: Node, mask: Node | None = None) -> Node:
         b = self.b
         values = b.broadcast_to(values, self.shape)
-        result = b.scatter(
-            combiner, at_least_1d(b, base), values, self.indices, self.axes, self.policy, self.label, mask
-        )
+        where, by_mask = (self.indices, self.axes, self.policy, self.label), bool(self.merged)
+        result = b.scatter(combiner, self._table(base), values, *where, mask, unique=by_mask, computed=by_mask)
         return b.reshape(result, base.shape)
 
     def count(self, base_shape: Shape) -> Node:
@@ -79,13 +86,25 @@ def elements(b: Expansion, x: Node, dim: int, index: Node, label: str) -> Select
     )
 
 
+def masked(b: Expansion, x: Node, first: int, mask: Node, label: str) -> Selection:
+    """The elements under a mask that covers some axes from `first` on. Those become one axis."""
+    before, covered, after = x.shape[:first], x.shape[first : first + mask.rank], x.shape[first + mask.rank :]
+    require_valid(mask.rank and list(map(b.canonical, covered)) == list(map(b.canonical, mask.shape)))
+    found, rank = selected(b, mask), len(before) + 1 + len(after)
+    axes, shape = replaced(range(rank), first, None), (*before, found.numel, *after)
+    merged = (*before, sizes.product(covered), *after)
+    return Selection(b, [b.along(found, first, rank)], axes, shape, Policy.REJECT, label, merged)
+
+
 def subscripts(
     b: Expansion, x: Node, indices: Sequence[Node | None], label: str, policy: Policy = Policy.WRAP
 ) -> Selection:
     """`x[indices]`. The indices' joint shape replaces their axes if those are adjacent, and else comes first."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     if any(index.dtype in MASKS for index in given.values()):
-        raise Unsupported(Library.BOOLEAN_MASK)
+        if len(given) > 1:
+            raise Unsupported(Library.BOOLEAN_MASK)
+        return masked(b, x, *given.popitem(), label)
     if not given:
         raise Unsupported("it has no index tensor")
     require_valid(all(index.dtype in dtypes.INDICES for index in given.values()))

@@ -6,7 +6,16 @@ from collections.abc import Sequence
 
 import torch
 
-from gk_backend.frontend.expanders.gathers import MASKS, Selection, at_least_1d, clamped, elements, slices, subscripts
+from gk_backend.frontend.expanders.gathers import (
+    MASKS,
+    Selection,
+    at_least_1d,
+    clamped,
+    elements,
+    masked,
+    slices,
+    subscripts,
+)
 from gk_backend.frontend.expanders.promotion import checked
 from gk_backend.frontend.expanders.views import converted
 from gk_backend.frontend.registry import Expansion, Unsupported, expander, require_valid
@@ -16,6 +25,7 @@ from gk_backend.ir.folding import fill_value
 from gk_backend.ir.graph import Node
 from gk_backend.ir.ops import Policy
 from gk_backend.ir.primitives import Combiner
+from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Shape, Size
 
 #: The combiner behind each name that PyTorch has for a reduction.
@@ -140,7 +150,32 @@ def index_put(
         if accumulate:
             values = b.bit_or(x, values) if x.dtype == torch.bool else b.add(x, values)
         return b.select(mask, values, x)
+    if first.dtype in MASKS and not others:
+        return _put_under_mask(b, x, axis, first, values, accumulate)
     return subscripts(b, x, indices, "index_put").write(Combiner.SUM if accumulate else Combiner.REPLACE, x, values)
+
+
+def _put_under_mask(b: Expansion, x: Node, axis: int, mask: Node, values: Node, accumulate: bool) -> Node:
+    """Tracing checks no size of the values, and only the call shows how many the mask takes."""
+    rank = x.rank - mask.rank + 1
+    require_valid(values.rank <= rank)
+    values = b.reshape(values, (1,) * (rank - values.rank) + values.shape)
+    given, others = values.shape[axis], (*x.shape[:axis], None, *x.shape[axis + mask.rank :])
+    pairs = zip(values.shape, others, strict=True)
+    require_valid(all(n is None or b.canonical(ours) in (1, b.canonical(n)) for ours, n in pairs))
+    where = masked(b, x, axis, mask, "index_put")
+    if b.canonical(given) not in (1, count := b.canonical(where.shape[axis])):
+        gap = sizes.minimum(_distance(given, count), _distance(given, 1))
+        b.require_nonzero(sizes.maximum(0, sizes.sub(1, gap)), "shape mismatch between the values and the mask")
+        step = sizes.minimum(1, _distance(given, 1))
+        values = slices(b, values, axis, b.mul(b.iota(count), step), "index_put").read(values)
+    if accumulate:
+        values = b.bit_or(where.read(x), values) if x.dtype == torch.bool else b.add(where.read(x), values)
+    return where.write(Combiner.REPLACE, x, values)
+
+
+def _distance(a: Size, b: Size) -> Size:
+    return sizes.maximum(sizes.sub(a, b), sizes.sub(b, a))
 
 
 @expander("put.default")

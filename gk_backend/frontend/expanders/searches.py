@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from gk_backend.base.causes import Library
-from gk_backend.frontend.expanders.gathers import subscripts
+from gk_backend.frontend.expanders.gathers import masked, slices, subscripts
 from gk_backend.frontend.expanders.promotion import common_dtype, operand, results, term
 from gk_backend.frontend.expanders.scans import running
 from gk_backend.frontend.expanders.terms import Term, where
@@ -68,9 +68,12 @@ def _ranks(b: Expansion, mask: Node) -> tuple[Term, Term]:
 @expander("masked_scatter")
 def masked_scatter(b: Expansion, x: Node, mask: Node, source: Node) -> Node:
     require_valid(mask.dtype == torch.bool)
-    if not b.proves_le(1, source.numel):
-        raise Unsupported("the source may be empty")
     shape, supply = b.result_shape(), b.reshape(source, [source.numel])
+    if not b.proves_le(1, source.numel):  # then it has no element to read where the mask is false
+        base = b.broadcast_to(x, shape)
+        places = masked(b, base, 0, b.broadcast_to(mask, shape), "masked_scatter")
+        values = slices(b, supply, 0, b.iota(places.shape[0]), "masked_scatter").read(supply)
+        return places.write(Combiner.REPLACE, base, values)
     chosen, rank = _ranks(b, b.broadcast_to(mask, shape))
     values = subscripts(b, supply, [where(chosen, rank, 0).node], "masked_scatter", Policy.REJECT).read(supply)
     return b.select(mask, b.reshape(values, shape), x)

@@ -44,6 +44,7 @@ class Extern(Declared, Call):
     aliases: bool = False  # a result may share memory with an operand
     overwrites: int | None = None  # the operand whose buffer becomes its first result
     onednn: bool = False  # a matrix product that goes to oneDNN instead of BLAS
+    native: bool = False  # it lists positions, which the CPU target does with its own code
 
     @property
     def target_name(self) -> str:

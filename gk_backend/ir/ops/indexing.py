@@ -37,7 +37,7 @@ class Indexing(Op):
     axes: tuple[int | None, ...]
     policy: Policy
     label: str  # the op to name in an error
-    computed: bool = field(default=False, kw_only=True)  # from sizes alone, so its indices are always in range
+    computed: bool = field(default=False, kw_only=True)  # from sizes or a mask, so its indices are always in range
 
     def _check_indices(self, equate: Equate, indices: Sequence[Type], shape: Shape) -> None:
         require(self.axes.count(None) == len(indices), "it needs one index for each indexed axis")
