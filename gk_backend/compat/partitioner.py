@@ -41,6 +41,7 @@ __all__ = [
 ]
 
 _UNBOUNDED = 1 << 40
+_FILLS = torch.ops.aten.new_zeros.default, torch.ops.aten.new_ones.default
 
 
 def has_policy(node: fx.Node) -> bool:
@@ -142,7 +143,7 @@ def merge_duplicates(module: fx.GraphModule, apart: Container[fx.Node] = ()) -> 
         elif _is_pure(node) and returned.isdisjoint(storages(node)):
             call = (
                 node.target,
-                fx.map_arg((node.args, node.kwargs), _size_or_node),
+                _what_decides(node),
                 node.meta.get("custom"),
                 node in apart,
             )
@@ -154,10 +155,16 @@ def merge_duplicates(module: fx.GraphModule, apart: Container[fx.Node] = ()) -> 
     return merged
 
 
-def _size_or_node(node: fx.Node) -> Any:
-    """Equal sizes may come from different nodes."""
-    value = node.meta.get("val")
-    return ("size", symbols.expression(value)) if symbols.is_size(value) else node
+def _what_decides(node: fx.Node) -> Any:
+    """A call's arguments, except that equal sizes may come from different nodes, and a fill from different tensors."""
+
+    def reduced(operand: fx.Node) -> Any:
+        value = operand.meta.get("val")
+        if node.target in _FILLS and isinstance(value, torch.Tensor):
+            return value.dtype, value.device, value.layout
+        return ("size", symbols.expression(value)) if symbols.is_size(value) else operand
+
+    return fx.map_arg((node.args, node.kwargs), reduced)
 
 
 def _is_pure(node: fx.Node) -> bool:

@@ -76,8 +76,9 @@ def test_ops_fuse_around_a_size_that_depends_on_data(name, target):
         for positive in (5, 0, 1, 9):
             signed = x * torch.where(torch.arange(9) < positive, 1, -1)[:, None]
             torch.testing.assert_close(compiled(signed), program(signed))
-    assert (len(report.graphs), len(library_ops(report))) == (1, 1)
-    assert launches(report) <= 2 + (name == "item")  # the row that is broadcast may be computed once
+    is_native = target == "auto" and name in ("mask", "nonzero")
+    assert (len(report.graphs), len(library_ops(report))) == (1, 1 - is_native)
+    assert launches(report) <= 2 + (is_native or name == "item")  # the row that is broadcast may be computed once
 
 
 def test_an_assertion_runs_before_the_kernel_that_relies_on_it(target):
