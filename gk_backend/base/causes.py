@@ -61,6 +61,7 @@ class Library(Cause):
     UNKNOWN_SIZE = "the size of its result depends on data", _KEEP_SIZES
     POSITIONS = "it lists positions, whose number depends on data", _KEEP_SIZES
     BOOLEAN_MASK = "a boolean mask is one of several indices", _KEEP_SIZES
+    PADDING = "a sparse gradient leaves out the ids that are padding, whose number depends on data"
     IRREGULAR_SIZE = "the size of its result is not integer arithmetic on other sizes"
     OPAQUE = "kernels do not compute on the dtype, layout or device of {}", _PLAIN_TENSORS
     SEVERAL_DEVICES = "its operands are on different devices", _ONE_DEVICE

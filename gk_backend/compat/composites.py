@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from gk_backend.compat import miniature, patches
 from gk_backend.compat.patch_kinds import Kernel
+from gk_backend.compat.sparse_gradients import embedding_sparse_backward
 
 aten = torch.ops.aten
 _COMPOSITE = DispatchKey.CompositeImplicitAutograd
@@ -32,6 +33,7 @@ def eager_composites() -> Iterator[None]:
 
         undo.enter_context(patches.ONE_HOT.replaced(_COMPOSITE, _one_hot))
         undo.enter_context(patches.MASKED_SELECT_BACKWARD.replaced(_COMPOSITE, _masked_select_backward))
+        undo.enter_context(patches.SPARSE_ROWS.replaced(_COMPOSITE, embedding_sparse_backward))
         for kernel in patches.TAKING_ANY_DTYPE:
             wrap(kernel, _for_valid_dtypes, kernel)
         for by_factors, by_size, backward in patches.RESIZES:

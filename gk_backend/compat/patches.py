@@ -28,6 +28,9 @@ WRAP_COMPILED = Function(
 BACKWARD_AUTOCAST = Setting(TRACING, f"{_AOT_CONFIG}:backward_pass_autocast")
 ONE_HOT = Kernel(TRACING, "torch.ops:aten.one_hot.default", "self, num_classes")
 MASKED_SELECT_BACKWARD = Kernel(TRACING, "torch.ops:aten.masked_select_backward.default", "grad, input, mask")
+SPARSE_ROWS = Kernel(
+    TRACING, "torch.ops:aten.embedding_sparse_backward.default", "grad, indices, num_weights, padding_idx, scale*"
+)
 TAKING_ANY_DTYPE = [
     Kernel(TRACING, f"torch.ops:aten.{name}.default", "self, *")
     for name in ("hardshrink", "softshrink", "multi_margin_loss", "multilabel_margin_loss_forward")

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 
 from gk_backend.compat import decomp
+from gk_backend.compat.sparse_gradients import sparse_rows
+from gk_backend.frontend.expanders.bags import MAX, MEAN
 from gk_backend.ir import dtypes
 
 aten = torch.ops.aten
@@ -31,7 +33,36 @@ def _log_softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> Any:
         return shifted - log_total if half_to_float else (shifted - log_total).to(x.dtype)
 
 
+def _sparse_bag_backward(
+    grad: torch.Tensor,
+    indices: torch.Tensor,
+    offsets: torch.Tensor,
+    offset2bag: torch.Tensor,
+    bag_size: torch.Tensor,
+    maximum_indices: torch.Tensor,
+    num_weights: int,
+    scale_grad_by_freq: bool,
+    mode: int,
+    sparse: bool,
+    per_sample_weights: torch.Tensor | None,
+    padding_idx: int = -1,
+) -> Any:
+    """The values are plain tensor ops. Each id's bag is found anew, so forward need not save it."""
+    if not sparse or scale_grad_by_freq or mode == MAX:
+        return NotImplemented
+    count = indices.shape[0]
+    marks = offsets.new_zeros(count + 1).index_add(0, offsets, torch.ones_like(offsets))
+    bag_of = (marks.cumsum(0)[:count] - 1).clamp(max=grad.shape[0] - 1)
+    values = grad.index_select(0, bag_of)
+    if mode == MEAN:
+        values = values * bag_size.index_select(0, bag_of).to(grad.dtype).reciprocal()[:, None]
+    if per_sample_weights is not None:
+        values = values * per_sample_weights[:, None]
+    return sparse_rows(values, indices, num_weights, padding_idx)
+
+
 def decompositions(disabled: Callable[[str], bool]) -> dict[Any, Callable[..., Any]]:
     """AOTAutograd's table, without the ops that the user has turned off."""
-    table = {aten._log_softmax.default: _log_softmax}
+    table: dict[Any, Callable[..., Any]]
+    table = {aten._log_softmax.default: _log_softmax, aten._embedding_bag_backward.default: _sparse_bag_backward}
     return {op: rule for op, rule in table.items() if not disabled(str(op))}

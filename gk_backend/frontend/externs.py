@@ -20,14 +20,16 @@ _CAUSES = (
     (r"aten\.\w*attention", Library.ATTENTION),
     (r"aten\.(sort|topk|searchsorted|kthvalue|_?unique\w*)\.", Library.SORT),
     (r"aten\.(nonzero|masked_select|_local_scalar_dense)\.", Library.DATA_DEPENDENT),
+    (r"graphkernel\.unpadded", Library.PADDING),
     (r"aten\.(rand\w*|bernoulli|normal|uniform)", Library.RANDOM),
     (r"higher_order\.flex_attention", Library.FLEX_ATTENTION),
     (r"higher_order\.", Library.SUBGRAPH),
     (r"(?!aten\.|prims\.)", Library.FOREIGN),
 )
-_IDLE = r"aten\.(sym_|(new_)?empty|_assert_scalar|_assert_tensor)"
+_IDLE = r"aten\.(sym_|(new_)?empty|_assert_scalar|_assert_tensor|_sparse_coo_tensor_with_dims_and_tensors)"
 _SEES_STORAGE = (
     r"aten\.(as_strided|view(_copy)?\.dtype|view_as_complex|sym_storage_offset|set_?\.|_sparse_\w*tensor)"
+    r"|graphkernel\.unpadded"
     r"|(?!aten\.|prims\.|graphkernel\.)"
 )
 

@@ -19,6 +19,7 @@ MOST_DEPTH, MOST_OPS = 48, 160
 #: A kernel evaluates a node at no more than this many different coordinates, or diamonds grow exponentially.
 MOST_READINGS = 4
 LOAD_COST = 4
+FEW_OPS = 8
 
 
 def in_memory(node: Node) -> bool:
@@ -134,7 +135,9 @@ def _to_store(
 ) -> Decision | None:
     kernels = {kernel for kernel, _ in readings}
     along_one_plan = len(kernels) == 1 and isinstance(next(iter(kernels)), tuple)
-    if len(readings) > MOST_READINGS * len(kernels) * (1 + along_one_plan) or len(readings) > 8 * MOST_READINGS:
+    is_counting = not expression.loads and len(expression.nodes) <= FEW_OPS  # any number of kernels may repeat it
+    is_widespread = len(readings) > 8 * MOST_READINGS and not is_counting
+    if len(readings) > MOST_READINGS * len(kernels) * (1 + along_one_plan) or is_widespread:
         return Decision(Rule.INLINE, (node.name,), Verdict.STORED, Motive.MANY_READINGS, str(len(readings)))
     count = graph.hint(node.numel)
     repeats = sum(readings.values()) - count

@@ -105,7 +105,8 @@ def _seeds(graph: fx.Graph, ends: list[torch.Tensor], step: Step, order: int, ta
     """They are made inside the trace, because their sizes may depend on data."""
     seeds, tape.seeds = [], []
     for position, end in enumerate(ends):
-        seeds.append(torch.empty_like(end, requires_grad=bool(step.tracked and step.tracked[position])))
+        like = torch.empty(end.shape, dtype=end.dtype, device=end.device) if end.is_sparse else end  # seeds are dense
+        seeds.append(torch.empty_like(like, requires_grad=bool(step.tracked and step.tracked[position])))
         tape.seeds.append(graph.find_nodes(op="call_function", target=torch.ops.aten.empty_like.default)[-1])
         add_names(tape.seeds[-1], f"seed {position} of step {order}")
     return seeds

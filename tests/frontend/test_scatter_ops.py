@@ -229,12 +229,6 @@ def test_either_half_of_a_bag_may_be_a_library_call(disabled):
     assert library_ops(report) - {"aten.sort.stable"} == {f"aten.{disabled}.default"}
 
 
-def test_a_sparse_gradient_is_a_library_call():
-    args = whole(5, 3), torch.randint(5, (6,)), torch.tensor([0, 4])
-    report = check(lambda t, i, o: F.embedding_bag(i, t, o, sparse=True), *args, grad=True)
-    assert "aten._embedding_bag_backward.default" in library_ops(report)
-
-
 def test_bad_bags_raise(target):
     compiled = compile_strictly(lambda t, i, o: F.embedding_bag(i, t, o, mode="sum"), target=target)
     bad_ids = [(ids, [0, 1, 2]) for ids in ([0, -1, 2], [0, 1, 4])]

@@ -44,11 +44,10 @@ class Segments:
     def count(self) -> Size:
         return sizes.sub(self.offsets.shape[-1], 1)
 
-    def starts(self) -> Node:
-        return self.b.narrow(self.offsets, self.axis, 0, self.count)
-
     def lengths(self) -> Node:
-        return self.b.sub(self.b.narrow(self.offsets, self.axis, 1, self.count), self.starts())
+        return self.b.sub(
+            self.b.narrow(self.offsets, self.axis, 1, self.count), self.b.narrow(self.offsets, self.axis, 0, self.count)
+        )
 
     def ids(self) -> Node:
         return _segment_ids(self.b, self.offsets, self.rows)
@@ -201,14 +200,31 @@ def _rows(b: Expansion, table: Node, index: Node, policy: Policy = Policy.REJECT
     return subscripts(b, table, [index], "embedding_bag", policy).read(table)
 
 
-def _bags(b: Expansion, offsets: Node, rows: Size, include_last_offset: bool, stretch_last: bool) -> Segments:
+@dataclass(frozen=True)
+class _Bags:
+    b: Expansion
+    starts: Node
+    stops: Node
+
+    def reduce(self, combiner: Combiner, values: Node) -> Node:
+        limits = self.b.concat([_column(self.b, self.starts), _column(self.b, self.stops)], 1)
+        return self.b.segment(combiner, values, limits, "embedding_bag")
+
+
+def _bags(b: Expansion, offsets: Node, rows: Size, include_last_offset: bool, stretch_last: bool) -> _Bags:
+    """The last bag is told apart by a select. A concat would give it a copy of the kernel's code."""
     offsets, count = b.cast(offsets, torch.int64), b.result_shape()[0]
-    starts, is_first = b.narrow(offsets, 0, 0, count), b.equal(b.iota(count), 0)
-    earlier = b.take(offsets, [b.sub(b.iota(count), 1)], [None], [count], Policy.SKIP, "embedding_bag")
-    misplaced = b.select(is_first, starts, b.minimum(b.sub(starts, earlier), 0))
+    starts, following = b.narrow(offsets, 0, 0, count), b.add(b.iota(count), 1)
+    if include_last_offset:
+        stops = b.narrow(offsets, 0, 1, count)
+    else:
+        stops = b.take(offsets, [following], [None], [count], Policy.SKIP, "embedding_bag")
+    if stretch_last or not include_last_offset:
+        stops = b.select(b.equal(following, count), b.maximum(stops, rows), stops)
+    misplaced = b.select(b.equal(following, 1), starts, 0)
+    misplaced = b.select(b.less(stops, starts), b.sub(stops, starts), misplaced)
     starts = b.add(starts, _checked_zero(b, misplaced, "embedding_bag (first offset, or a fall in the offsets)"))
-    end = b.narrow(offsets, 0, count, 1) if include_last_offset else b.constant(rows, torch.int64, [1])
-    return Segments(b, b.concat([starts, b.maximum(end, rows) if stretch_last else end], 0), rows, "embedding_bag")
+    return _Bags(b, starts, stops)
 
 
 @expander("_embedding_bag.default", "_embedding_bag_forward_only.default")
@@ -231,12 +247,15 @@ def embedding_bag(
     by_index = b.result_shape(1) != (0,)
     bags = _bags(b, offsets, indices.shape[0], include_last_offset, stretch_last=by_index and include_last_offset)
     counted = _not_padding(b, indices, padding_idx)
-    bag_size = bags.tally(counted) if padding_idx >= 0 else bags.lengths()
+    bag_size = b.sub(bags.stops, bags.starts)
+    if padding_idx >= 0:
+        bag_size = bags.reduce(Combiner.SUM, b.cast(counted, torch.int32))
+    bag_of = _segment_ids(b, bags.starts, indices.shape[0]) if by_index else b.constant(0, torch.int64, [0])
     rows = b.widen(_rows(b, weight, indices))
     if per_sample_weights is not None:
         rows = b.mul(rows, _column(b, b.cast(per_sample_weights, rows.dtype)))
     if mode == MAX:
-        pooled, winners = _first_maximum(b, bags, weight, indices, counted)
+        pooled, winners = _first_maximum(b, bags, bag_of, weight, indices, counted)
     else:
         pooled = bags.reduce(Combiner.SUM, b.select(_column(b, counted), rows, 0))
         if mode == MEAN:
@@ -244,7 +263,6 @@ def embedding_bag(
         elif b.device.type == "cpu":
             bag_size = b.constant(0, torch.int64, bag_size.shape)  # eager leaves what a sum's backward never reads at 0
         winners = _resized(b, bag_size, b.result_shape(3)[0])
-    bag_of = _segment_ids(b, bags.starts(), bags.rows) if by_index else b.constant(0, torch.int64, [0])
     return pooled, bag_of, _resized(b, bag_size, b.result_shape(2)[0]), winners
 
 
@@ -255,18 +273,21 @@ def _resized(b: Expansion, per_bag: Node, length: Size) -> Node:
     return b.concat([per_bag, b.constant(0, per_bag.dtype, [sizes.sub(b.canonical(length), per_bag.shape[0])])], 0)
 
 
-def _first_maximum(b: Expansion, bags: Segments, weight: Node, indices: Node, counted: Node) -> tuple[Node, Node]:
+def _first_maximum(
+    b: Expansion, bags: _Bags, bag_of: Node, weight: Node, indices: Node, counted: Node
+) -> tuple[Node, Node]:
     """A row displaces the bag's leader only by being greater: ties go to the first, and so does a NaN there."""
-    rows, position = b.widen(_rows(b, weight, indices)), b.iota(bags.rows)
+    (count,) = indices.shape
+    rows, position = b.widen(_rows(b, weight, indices)), b.iota(count)
     competes = b.bit_and(_column(b, counted), b.equal(rows, rows))
     top = bags.reduce(Combiner.MAX, b.select(competes, rows, -INFINITY))
-    at_top = b.bit_and(competes, b.equal(rows, bags.spread(top)))
-    winner = bags.reduce(Combiner.MIN, b.select(at_top, _column(b, position), bags.rows))
+    at_top = b.bit_and(competes, b.equal(rows, _rows(b, top, bag_of, Policy.SKIP)))
+    winner = bags.reduce(Combiner.MIN, b.select(at_top, _column(b, position), count))
 
-    first = bags.reduce(Combiner.MIN, b.select(counted, position, bags.rows))
+    first = bags.reduce(Combiner.MIN, b.select(counted, position, count))
     leader = b.widen(_rows(b, weight, _rows(b, indices, first, Policy.SKIP), Policy.SKIP))
     stays = b.map(primitives.IS_NAN, leader)
-    pooled = b.select(_column(b, b.less(first, bags.rows)), b.select(stays, leader, top), 0)
+    pooled = b.select(_column(b, b.less(first, count)), b.select(stays, leader, top), 0)
     return pooled, _rows(b, indices, b.select(stays, _column(b, first), winner), Policy.SKIP)
 
 
