@@ -213,6 +213,8 @@ class Motive(Cause):
     # Kernels
     FEW_ROWS = "its rows are too few or not contiguous"
     STRIPS = "a long reduction is cut into strips that run in parallel, and the second combines them"
+    MANY_PARTS = "it has too many parts for one kernel"
+    PARTS_ARE_SEGMENTS = "its parts are sums over segments, which would be stored and then copied"
     MANY_READINGS = "it is read in {} different ways"
     COSTLY_TO_REPEAT = "recomputing it would cost more than storing it"
     FASTER = "one kernel is estimated faster"

@@ -25,6 +25,7 @@ class Rule(Word):
     STRATEGY = "segment_atomic_add"
     INTEGER_EXTREMES = "integer_extremes"
     SPLIT_REDUCTIONS = "split_reductions"
+    JOIN = "join_in_place"
     INLINE = "inline"
     MERGE = "merge"
     TILE = "tile"

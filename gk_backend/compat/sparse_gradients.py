@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 
 def sparse_rows(values: Tensor, ids: Tensor, count: int, padding_idx: int) -> Tensor:
-    """The gradient of a table of `count` rows, given a row of values for each id. Without padding it only wraps them."""
+    """The gradient of a table of `count` rows, from a row of values for each id. Without padding it only wraps them."""
     # The derivative of PyTorch's constructor cannot be traced either.
     if padding_idx != -1 or (values.requires_grad and torch.is_grad_enabled()):
         return _UNPADDED(values, ids, count, padding_idx)

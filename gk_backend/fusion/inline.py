@@ -24,7 +24,8 @@ FEW_OPS = 8
 
 def in_memory(node: Node) -> bool:
     """Whether a value gets into memory without a nest of loops."""
-    return isinstance(node.op, (ops.Call, ops.Contract, ops.AsStrided, ops.Parameter, ops.Tensor, ops.Tuple))
+    kinds = ops.Call, ops.Contract, ops.AsStrided, ops.Joined, ops.Parameter, ops.Tensor, ops.Tuple
+    return isinstance(node.op, kinds)
 
 
 def _works(node: Node) -> bool:

@@ -12,7 +12,7 @@ from gk_backend.base.words import Word
 from gk_backend.ir import ops
 from gk_backend.ir.graph import LiteGraph, Node
 from gk_backend.pipeline.compiled import is_native_plan
-from gk_backend.program.steps import Call, Copy, Launch, Program, Reuse, Step, View, is_kept_plan, lists_positions
+from gk_backend.program.steps import Call, Copy, Launch, Piece, Program, Reuse, Step, View, is_kept_plan, lists_positions
 
 
 class Input(NamedTuple):
@@ -101,11 +101,14 @@ class Flow:
         }
         self._launches = {key: launch for launch in final.launches for key in _keys(launch)}
         self._reuses = {step.value.name: step for step in final.steps if isinstance(step, Reuse)}
+        self._wholes: dict[str, str] = {}  # of the pieces
         self._nodes = {node.name: node for node in graph.ops}
         copies = [step for step in final.steps if isinstance(step, Copy)]
         for step in partitioned.steps:
             if isinstance(step, Launch):
                 self._launch(step)
+            elif isinstance(step, Piece):
+                self._wholes[step.value.name] = step.base
             elif isinstance(step, (View, Call)):
                 self._call(step, call_of(step, final))
             elif isinstance(step, Copy) and step in copies and (call := call_of(step, final)):
@@ -164,6 +167,8 @@ class Flow:
             (op,) = self.sources[name] = list(reads[node])
             assert isinstance(op, Op)
             self.writers.setdefault(name, op)
+            if name in self._wholes:
+                self.sources.setdefault(self._wholes[name], []).append(op)
             reuse = self._reuses.get(name)
             in_strips = isinstance(node.op, ops.Strips) or (isinstance(node.op, ops.Contract) and node.op.across)
             op.marks.update([Mark.ATOMIC] * (name in atomic) + [Mark.IN_STRIPS] * in_strips)

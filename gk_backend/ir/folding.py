@@ -43,7 +43,7 @@ def fold(b: Emits, node: Node) -> Node | None:
     op = node.op
     if isinstance(op, ops.Scalar) and type(op.value) is int and node.dtype not in dtypes.INTEGERS:
         return b.constant(op.value, node.dtype)  # a size that has become a number
-    if isinstance(op, (ops.Leaf, ops.Call, ops.AsStrided, ops.Store)) or node.opaque:
+    if isinstance(op, (ops.Leaf, ops.Call, ops.AsStrided, ops.Store, ops.Joined)) or node.opaque:
         return None
     source = node.inputs[0]
     if isinstance(op, ops.Scatter):

@@ -39,6 +39,8 @@ def settle_stores(graph: LiteGraph, context: Context) -> LiteGraph:
     for node in nodes:
         if isinstance(node.op, ops.Extern) and node.op.overwrites is not None:
             buffers.add(node.inputs[node.op.overwrites])
+        elif isinstance(node.op, ops.Joined):
+            buffers.update(node.inputs)
     homes: dict[Node, Node] = {}
     for node in nodes:
         if isinstance(node.op, ops.Store) and node not in buffers:
@@ -61,9 +63,10 @@ def settle_stores(graph: LiteGraph, context: Context) -> LiteGraph:
             return placed[node]
         if not node.op.private:
             return _in_place(b, inputs[0], node)
-        # The buffer of a scatter or a scan belongs to no other result until one claims it.
+        # The buffer of a scatter, a scan or a join belongs to no other result until one claims it.
         source = inputs[0].inputs[0] if isinstance(inputs[0].op, ops.Reshape) and node not in written else inputs[0]
-        is_free = isinstance(source.op, (ops.Scatter, ops.Scan)) and source not in claimed
+        owners = (ops.Scatter, ops.Scan) if node in written else (ops.Scatter, ops.Scan, ops.Joined)
+        is_free = isinstance(source.op, owners) and source not in claimed
         view = _in_place(b, inputs[0], node) if is_free else None
         claimed.update([source] if view else [])
         return view

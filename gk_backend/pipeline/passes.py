@@ -12,6 +12,7 @@ from gk_backend.ir.verifier import verify
 from gk_backend.passes.checks import check_indices
 from gk_backend.passes.compact_updates import compact_updates
 from gk_backend.passes.integer_extremes import integer_extremes
+from gk_backend.passes.join_in_place import join_in_place
 from gk_backend.passes.place_products import place_products
 from gk_backend.passes.segment_atomic_add import segment_atomic_add
 from gk_backend.passes.split_reductions import split_reductions
@@ -34,6 +35,7 @@ GRAPH_PASSES = (
     segment_atomic_add,
     integer_extremes,
     split_reductions,
+    join_in_place,
     store_results,
     settle_stores,
 )

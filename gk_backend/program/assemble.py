@@ -10,8 +10,9 @@ from gk_backend.fusion.partition import Fused
 from gk_backend.ir import ops
 from gk_backend.ir.graph import LiteGraph, Node
 from gk_backend.ir.writes import buffer_of
-from gk_backend.program.steps import Alloc, Call, Copy, Launch, Program, Step, View
+from gk_backend.program.steps import Alloc, Call, Copy, Launch, Piece, Program, Step, View
 from gk_backend.program.units import Units
+from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Shape
 
 
@@ -29,6 +30,20 @@ def assemble(graph: LiteGraph, order: list[Fused | Node], context: Context) -> P
             constants.append(define(node))
         return values[buffer_of(node)].name
 
+    wholes = {part: node for node in graph.ordered_nodes() if isinstance(node.op, ops.Joined) for part in node.inputs}
+
+    def allocate(node: Node, strides: Shape) -> list[Step]:
+        if node not in wholes:
+            return [Alloc(define(node, strides))]
+        if (whole := wholes[node]) in values:
+            return []
+        made: list[Step] = [Alloc(define(whole))]
+        axis, start = whole.op_as(ops.Joined).axis, 0
+        for part in whole.inputs:
+            made.append(Piece(define(part), name(whole), sizes.mul(start, strides[axis])))
+            start = sizes.add(start, part.shape[axis])
+        return made
+
     inputs = [define(node) for node in graph.inputs]
     units = Units(context)
     steps: list[Step] = []
@@ -40,12 +55,12 @@ def assemble(graph: LiteGraph, order: list[Fused | Node], context: Context) -> P
                 for node, strides in zip(item.outputs, item.layouts, strict=True)
                 if not isinstance(node.op, ops.Scatter)
             ]
-            steps += [Alloc(define(node, strides)) for node, strides in fresh]
+            steps += [step for node, strides in fresh for step in allocate(node, strides)]
             buffers = (*map(name, item.inputs), *(name(node) for node, _ in fresh))
             steps.append(Launch(units.of(item), buffers, item.sizes, tuple(node.name for node in item.outputs)))
         elif isinstance(item.op, ops.AsStrided):
             steps.append(View(define(item), name(item.inputs[0]), item.op.offset))
-        else:
+        elif not isinstance(item.op, ops.Joined):
             (last if item.is_final else steps).append(Call(define(item), tuple(map(name, item.inputs))))
     writes = {name(parameter): name(value) for parameter, value in graph.writes}
     steps += [*(Copy(*pair) for pair in writes.items()), *last]

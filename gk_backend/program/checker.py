@@ -7,14 +7,15 @@ It runs before `set_infer_shape`, which renames sizes.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import reduce
 
 from gk_backend.base.errors import CompileError
 from gk_backend.ir import ops
 from gk_backend.ir.graph import Node
 from gk_backend.kernel.scalar_ops import Access, Load, Reduction
 from gk_backend.kernel.values import Nest, Store, Value, reachable
-from gk_backend.program.steps import Alloc, Call, Copy, Free, Launch, Program, Reuse, Step, View
+from gk_backend.program.steps import Alloc, Call, Copy, Free, Launch, Piece, Program, Reuse, Step, View
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Size
 
@@ -28,6 +29,8 @@ class _Storage:
     name: str
     holds: str | None  # the value that was last written there
     writable: bool
+    pieces: list[_Tensor] = field(default_factory=list)
+    whole: _Tensor | None = None  # of a piece
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,8 @@ class _Replay:
         match step:
             case Alloc(node):
                 self.tensors[node.name] = _Tensor(node, _Storage(node.name, None, True), node.name)
+            case Piece(node, base, offset):
+                self.piece(node, self.find(base), offset)
             case View(node, base, offset):
                 whole = self.find(base)
                 start = sizes.add(whole.offset, offset)
@@ -121,6 +126,20 @@ class _Replay:
     def write(self, tensor: _Tensor, value: str) -> None:
         _demand(tensor.storage.writable, f"{value} overwrites {tensor.storage.name}, which is not the program's own")
         tensor.storage.holds = value
+        if (whole := tensor.storage.whole) and all(piece.storage.holds for piece in whole.storage.pieces):
+            _demand(
+                _covered(whole) == whole.node.shape[whole.node.op_as(ops.Joined).axis],
+                f"the pieces of {whole.node.name} do not fill it",
+            )
+            self.write(whole, whole.means)
+
+    def piece(self, node: Node, whole: _Tensor, offset: Size) -> None:
+        """It counts as a storage of its own, once it is known to start where the piece before it ends."""
+        axis, strides = whole.node.op_as(ops.Joined).axis, whole.node.strides or ()
+        fits = node.strides == strides and offset == sizes.mul(_covered(whole), strides[axis])
+        _demand(fits, f"{node.name} is not the next piece of {whole.node.name}")
+        self.tensors[node.name] = _Tensor(node, _Storage(node.name, None, True, whole=whole), node.name)
+        whole.storage.pieces.append(self.tensors[node.name])
 
     def reuse(self, node: Node, old: _Tensor, as_is: bool) -> None:
         fits = (node.device, node.dtype.itemsize, _extent(node)) == (
@@ -192,6 +211,12 @@ class _Replay:
                         if step.unit.machine.is_gpu:
                             _check_inner_reductions(nest, store, slot, tensors[slot].node.name)
                 self.write(target, target.means)
+
+
+def _covered(whole: _Tensor) -> Size:
+    """How far its pieces reach along the joined axis."""
+    axis = whole.node.op_as(ops.Joined).axis
+    return reduce(sizes.add, (piece.node.shape[axis] for piece in whole.storage.pieces), 0)
 
 
 def _extent(node: Node) -> Size | None:

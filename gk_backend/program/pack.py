@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 
 from gk_backend.base.causes import Motive
@@ -12,7 +12,21 @@ from gk_backend.base.decisions import Decision, Rule, Verdict
 from gk_backend.ir.writes import errors_are_caught
 from gk_backend.kernel.dag import Dag, Rewriter
 from gk_backend.kernel.values import Buffer, Kernel, Nest
-from gk_backend.program.steps import Alloc, Launch, Part, Program, Reuse, Step, Unit, View
+from gk_backend.program.gather_alike import are_alike, gather_alike
+from gk_backend.program.steps import (
+    Alloc,
+    Call,
+    Launch,
+    Part,
+    Piece,
+    Program,
+    Reuse,
+    Step,
+    Unit,
+    View,
+    is_idle_call,
+    names_used,
+)
 from gk_backend.program.units import is_fill
 from gk_backend.symbolic import sizes
 
@@ -28,11 +42,29 @@ def pack(program: Program, context: Context) -> Program:
         if isinstance(step, (View, Reuse)):
             storage[step.value.name] = storage.get(step.base, step.base)
     updates = {value for value in program.writes.values() if value in storage}  # of inputs, in place
+    pieces = {step.value.name for step in program.steps if isinstance(step, Piece)}
+    lasting = {storage.get(name, name) for name in _returned(program)}
     steps: list[Step | list[Launch]] = []
     bundle: list[Launch] = []  # the last launch, while only allocations and views have followed it
 
-    def touches(launch: Launch, names: Sequence[str]) -> bool:
-        return not {storage.get(name, name) for name in names}.isdisjoint(storage.get(n, n) for n in launch.buffers)
+    def overlap(ours: Sequence[str], theirs: Sequence[str]) -> bool:
+        def meet(a: Iterable[str], b: Iterable[str]) -> bool:
+            return not {storage.get(name, name) for name in a}.isdisjoint(storage.get(name, name) for name in b)
+
+        first, second = set(ours), set(theirs)
+        return bool(first & second) or meet(first - pieces, second) or meet(first, second - pieces)
+
+    def writes_input(launch: Launch) -> bool:
+        return any(storage.get(name) in program.writes for name in launch.writes)
+
+    def is_small(launch: Launch, free: Container[str] = ()) -> bool:
+        machine = launch.unit.machine
+        new = [values[name] for name in launch.writes if not (name in storage or name in launch.reads or name in free)]
+        nbytes = sum(sizes.hint(value.numel, program.hints) * value.dtype.itemsize for value in new)
+        return Work(traffic=nbytes).seconds(machine) <= Work(launches=SMALL_LAUNCHES).seconds(machine)
+
+    def may_move(launch: Launch) -> bool:
+        return is_small(launch, lasting) and not writes_input(launch) and not launch.unit.kernel.tiles
 
     def joins(launch: Launch) -> bool:
         kernel, machine = launch.unit.kernel, launch.unit.machine
@@ -42,19 +74,19 @@ def pack(program: Program, context: Context) -> Program:
             return False
         if sum(len(other.buffers) for other in (*bundle, launch)) > MOST_BUFFERS:
             return False
-        if any(touches(other, launch.writes) or touches(launch, other.writes) for other in bundle):
+        if any(overlap(launch.writes, other.buffers) or overlap(other.writes, launch.buffers) for other in bundle):
             return False
-        writes_input = any(storage.get(name) in program.writes for name in launch.writes)
-        if writes_input and errors_are_caught(kernel.device) and any(other.unit.kernel.may_fail for other in bundle):
+        may_raise = errors_are_caught(kernel.device) and any(other.unit.kernel.may_fail for other in bundle)
+        if may_raise and writes_input(launch):
             return False  # an error is raised only once the whole launch has run
-        new = [values[name] for name in launch.writes if name not in storage and name not in launch.reads]
-        nbytes = sum(sizes.hint(value.numel, program.hints) * value.dtype.itemsize for value in new)
-        small = Work(traffic=nbytes).seconds(machine) <= Work(launches=SMALL_LAUNCHES).seconds(machine)
+        if is_fill(launch.unit.parts[0].graph) or updates.issuperset(launch.writes):
+            return True
+        if are_alike(launch, bundle[-1]) and may_move(launch):
+            return True
         # A CPU saves little on a launch, and would build a kernel again for each of its neighbours.
-        alike = machine.is_gpu or kernel.sources[-1:] == bundle[-1].unit.kernel.sources[-1:]
-        return is_fill(launch.unit.parts[0].graph) or (small and alike) or updates.issuperset(launch.writes)
+        return is_small(launch) and (machine.is_gpu or kernel.sources[-1:] == bundle[-1].unit.kernel.sources[-1:])
 
-    for step in program.steps:
+    for step in gather_alike(program.steps, may_move, overlap):
         if isinstance(step, Launch) and joins(step):
             steps.append(steps.pop(next(i for i in reversed(range(len(steps))) if steps[i] is bundle)))
             bundle.append(step)
@@ -67,6 +99,19 @@ def pack(program: Program, context: Context) -> Program:
             steps.append(step)
     units: dict[tuple[Unit, ...], Unit] = {}
     return replace(program, steps=[_as_one(step, units) if isinstance(step, list) else step for step in steps])
+
+
+def _returned(program: Program) -> set[str]:
+    """The outputs, and what they are views or wrappers of."""
+    names = set(program.outputs)
+    for step in reversed(program.steps):
+        if (
+            isinstance(step, (View, Call))
+            and step.value.name in names
+            and (isinstance(step, View) or is_idle_call(step))
+        ):
+            names.update(names_used(step))
+    return names
 
 
 def _as_one(launches: list[Launch], units: dict[tuple[Unit, ...], Unit]) -> Launch:

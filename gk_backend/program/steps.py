@@ -61,6 +61,11 @@ class View:
 
 
 @dataclass(frozen=True)
+class Piece(View):
+    """A view that one launch fills. The pieces of a base do not overlap, and together they give it its value."""
+
+
+@dataclass(frozen=True)
 class Call:
     """A library call, a plan, or an item of the tuple that one returned; `value.op` says which."""
 
@@ -147,6 +152,12 @@ def is_library_call(value: Node) -> bool:
 def lists_positions(step: Step) -> bool:
     """With the CPU target's own code."""
     return isinstance(step, Call) and isinstance(step.value.op, ops.Extern) and step.value.op.native
+
+
+def is_idle_call(step: Step) -> bool:
+    """One that only wraps or views its operands, so that its place among other steps does not matter."""
+    op = step.value.op if isinstance(step, Call) else None
+    return isinstance(op, ops.Extern) and op.idle and not (op.effect or op.barrier)
 
 
 def is_kept_plan(value: Node) -> bool:

@@ -131,6 +131,8 @@ class _Planner:
         return isinstance(step, Launch) and step.unit.kernel.may_fail
 
     def candidates(self, launch: Launch, output: str) -> list[str]:
+        if output not in self.ours:  # a piece has its place already
+            return []
         if output in self.destinations:
             return [self.copied.get(output) or self.destinations[output]]
         wanted = self.values[output]

@@ -13,13 +13,12 @@ from gk_backend.frontend.registry import Expansion, Unsupported, expander, requi
 from gk_backend.ir import primitives
 from gk_backend.ir.composer import Value, axis_of
 from gk_backend.ir.graph import Node
-from gk_backend.ir.ops import Policy
+from gk_backend.ir.ops import Concat, Policy
 from gk_backend.ir.primitives import Combiner
 from gk_backend.ir.spec import replaced
+from gk_backend.ir.views import coordinates_of, through_views
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Size
-
-MOST_PARTS = 16
 
 
 @expander("cat.default")
@@ -29,8 +28,9 @@ def cat(b: Expansion, tensors: Sequence[Node], dim: int = 0) -> Node:
         return b.constant(0, dtype, shape)
     # A tensor of shape (0,) may be joined with one of any rank.
     parts = [part for part in tensors if part.rank == len(shape) and part.shape[dim] != 0]
-    if len(parts) > MOST_PARTS:
-        raise Unsupported(f"it joins more than {MOST_PARTS} tensors")
+    stored = sum(through_views(part, coordinates_of(part.shape))[0].strides is not None for part in parts)
+    if stored > max(Concat.MOST_INLINED, len(parts) // 2):  # one call copies them faster than a kernel for each
+        raise Unsupported(f"it joins more than {Concat.MOST_INLINED} tensors that are in memory already")
     return b.concat([b.cast(part, dtype) for part in parts], dim) if parts else b.constant(0, dtype, shape)
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from gk_backend.ir.ops.views import Concat
 from gk_backend.ir.spec import Declared, Equate, Op, Type, require
 from gk_backend.symbolic.sizes import Shape, Size
 
@@ -26,6 +27,24 @@ class Store(Op):
 
     def reference(self, device: torch.device, x: Tensor) -> Tensor:
         return torch.empty_strided(x.shape, self.strides, dtype=x.dtype, device=device).copy_(x)
+
+
+@dataclass(frozen=True)
+class Joined(Op):
+    """A concat that takes no work. Its operands are stores that nothing else reads, and they lie in its buffer."""
+
+    name = "joined"
+    axis: int
+
+    def infer(self, equate: Equate, *parts: Type) -> Type:
+        strides = parts[0].strides
+        require(strides is not None and all(part.strides == strides for part in parts), "the strides differ")
+        whole = Concat(self.axis).infer(equate, *parts)
+        return Type(whole.shape, whole.dtype, strides)
+
+    def reference(self, device: torch.device, *parts: Tensor) -> Tensor:
+        whole = torch.cat(parts, self.axis)
+        return whole.new_empty_strided(whole.shape, parts[0].stride()).copy_(whole)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -96,6 +97,7 @@ class Slice(View):
 @dataclass(frozen=True)
 class Concat(Op):
     name = "concat"
+    MOST_INLINED: ClassVar[int] = 16  # parts, since a kernel that reads it has code for each
     axis: int
 
     def infer(self, equate: Equate, first: Type, *others: Type) -> Type:
