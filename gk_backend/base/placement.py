@@ -23,6 +23,8 @@ PLAIN_MULTIPLY_ADD = 3
 PER_MATRIX = 4000
 #: The weights that a tile's products read over and over must stay in the cache.
 MOST_WEIGHT_BYTES = 1 << 17
+#: The elements of a matrix up to which a CPU takes a batch of them in tiles.
+SMALL_MATRIX = 4096
 #: A CPU's microkernel computes whole vectors of this many columns.
 COLUMN_STEP = 8
 #: `tl.dot` takes matrices of at least this many rows and columns. With more than the most, a tile fills the registers.
@@ -68,6 +70,10 @@ def dot_lanes(extent: int) -> int:
     return max(FEWEST_DOT_LANES, lanes(extent))
 
 
+def whole_vectors(columns: int) -> int:
+    return -(-columns // COLUMN_STEP) * COLUMN_STEP
+
+
 def tile_rows(machine: Machine) -> int:
     """On a CPU, a multiple of the rows and the lanes of every microkernel."""
     return 64 if machine.is_gpu else 96
@@ -93,6 +99,14 @@ def fits_tiles(shape: Shape, dtype: torch.dtype, machine: Machine) -> bool:
     return is_tall and width * shape.columns * max(4, dtype.itemsize) <= MOST_WEIGHT_BYTES
 
 
+def is_batch_for_tiles(shape: Shape, machine: Machine) -> bool:
+    """Many small matrices, which a CPU's microkernel takes one by one."""
+    batch, rows, depth, columns = shape
+    is_long = batch >= max(LONG_AXIS, 2 * machine.workers * tile_rows(machine))
+    is_small = max(rows * depth, depth * columns, rows * columns) <= SMALL_MATRIX
+    return not machine.is_gpu and is_long and is_small and max(rows, columns) >= COLUMN_STEP
+
+
 def is_tiny(shape: Shape) -> bool:
     """Whether each element is used so few times that registers gain little."""
     is_vector = min(shape.rows, shape.depth, shape.columns) == 1 or shape.depth <= MOST_UNROLLED
@@ -110,7 +124,7 @@ def estimates(shape: Shape, dtype: torch.dtype, machine: Machine, fusable: int) 
         return found
     if is_tiny(shape):
         found[Verdict.ARITHMETIC] = Work(1, traffic, shape.multiply_adds * PLAIN_MULTIPLY_ADD).seconds(machine)
-    elif fits_tiles(shape, dtype, machine):
+    elif fits_tiles(shape, dtype, machine) or is_batch_for_tiles(shape, machine):
         found[Verdict.IN_TILES] = Work(1, traffic, _operations_in_tiles(shape, dtype, machine)).seconds(machine)
     return found
 
@@ -120,7 +134,7 @@ def _operations_in_tiles(shape: Shape, dtype: torch.dtype, machine: Machine) -> 
         width, rows = sorted((shape.rows, shape.depth))
         padded = Shape(1, rows, dot_lanes(width), dot_lanes(shape.columns))
     else:
-        padded = shape._replace(columns=-(-shape.columns // COLUMN_STEP) * COLUMN_STEP)
+        padded = shape._replace(columns=whole_vectors(shape.columns))
     return padded.multiply_adds * multiply_add_cost(dtype, machine)
 
 

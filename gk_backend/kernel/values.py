@@ -145,9 +145,14 @@ class Product(sizes.Record):
     right_steps: sizes.Shape
     across: bool
     after: int  # how many nests run before it
+    #: If each row has matrices of its own: the rows of the left one. Steps then begin with that to the next matrix.
+    height: Size | None = None
+    left_steps: sizes.Shape = ()
 
     def text(self, buffers: Sequence[Buffer]) -> str:
         left, right, result = (buffers[slot].name for slot in (self.left, self.right, self.result))
+        if self.height is not None:
+            return f"{result}[row] = {left}[row] @ {right}[row]"
         return f"{result} += {left}.T @ {right}" if self.across else f"{result} = {left} @ {right}"
 
 

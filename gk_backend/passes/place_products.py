@@ -3,6 +3,7 @@
     y = bmm(rotations, points)   ->   y = fma(r[..., 2], p[2], fma(...))          tiny matrices are plain arithmetic
     y = mm(messages, weights)    ->   y = contract(store(messages), weights)      many rows go through tiles
     y = mm(messages.T, seeds)    ->   y = reduce_sum(contract(store(messages), store(seeds), across), 0)
+    y = bmm(bags, bags.mT)       ->   y = contract(store(bags), store(bags), transposed)   so do many small matrices
 
 The stores cost nothing once `fusion/tiles.py` has put them in one kernel with their product.
 """
@@ -25,6 +26,7 @@ from gk_backend.symbolic import sizes
 
 Users = Mapping[Node, Sequence[Node]]
 
+_MATRIX_TRANSPOSE = ops.Transpose((0, 2, 1))
 _CAUSES = {
     Verdict.LIBRARY: Drawback.LIBRARY_IS_FASTER,
     Verdict.ARITHMETIC: Motive.TINY_MATRICES,
@@ -68,6 +70,8 @@ def _place(graph: LiteGraph, node: Node, form: ProductForm, users: Users, contex
     estimates = placement.estimates(shape, node.dtype, machine, count)
     if machine.is_gpu and sizes.symbols_in([form.columns, form.rows if shape.is_across else form.depth]):
         estimates.pop(Verdict.IN_TILES, None)  # nothing says that wider rows would fit in registers
+    if shape.batch > 1 and sizes.symbols_in([form.rows, form.depth, form.columns]):
+        estimates.pop(Verdict.IN_TILES, None)  # nor that a tile of larger matrices would fit in the cache
     place = placement.best_place(estimates)
     if len(estimates) > 1:
         assert isinstance(place, Verdict)
@@ -90,7 +94,9 @@ def _is_computed(node: Node) -> bool:
 
 def _computed(b: Composer, node: Node, form: ProductForm, inputs: list[Node], in_tiles: bool, machine: Machine) -> Node:
     *addends, left, right = (value_of(b, operand) for operand in inputs)
-    if in_tiles:
+    if in_tiles and left.rank == 3 and b.hint(form.batch) > 1:
+        total = _batch_in_tiles(b, left, right, machine)
+    elif in_tiles:
         left, right = b.reshape(left, (form.rows, form.depth)), b.reshape(right, (form.depth, form.columns))
         total = _in_tiles(b, left, right, inputs[-1], machine)
     else:
@@ -119,9 +125,26 @@ def _in_tiles(b: Composer, left: Node, right: Node, stored_right: Node, machine:
     left = b.transpose(left, (1, 0)) if across else left
     if not machine.is_gpu:
         left, right = b.widen(left), b.widen(right)
-    rows = left.shape[0]
-    cut = ops.Cut.of(rows, placement.strip_count(b.hint(rows), machine), placement.tile_rows(machine))
+    cut = _cut(b, left.shape[0], machine)
     # A CPU packs the weights, whatever their strides. A GPU's threads would meet in the banks of shared memory.
     as_it_is = not (across or machine.is_gpu) and (stored_right.shape, stored_right.dtype) == (right.shape, right.dtype)
     total = b.node(ops.Contract(cut, across), [b.store(left), stored_right if as_it_is else b.store(right)])
     return b.reduce_sum(total, [0]) if across else total
+
+
+def _cut(b: Composer, rows: sizes.Size, machine: Machine) -> ops.Cut:
+    return ops.Cut.of(rows, placement.strip_count(b.hint(rows), machine), placement.tile_rows(machine))
+
+
+def _batch_in_tiles(b: Composer, left: Node, right: Node, machine: Machine) -> Node:
+    """Vectors run along the columns. If the rows fill them better, it computes `(right.mT @ left.mT).mT`."""
+    height, width = b.hint(left.shape[1]), b.hint(right.shape[2])
+    turns = width * placement.whole_vectors(height) < height * placement.whole_vectors(width)
+    operands, flags = [], []
+    for x in (right, left) if turns else (left, right):
+        is_transposed = x.op == _MATRIX_TRANSPOSE
+        wide = b.widen(x.inputs[0] if is_transposed else x)
+        operands.append(wide if isinstance(wide.op, (ops.Parameter, ops.AsStrided)) else b.store(wide))
+        flags.append(is_transposed != turns)
+    total = b.node(ops.BatchContract(_cut(b, left.shape[0], machine), transposed=(flags[0], flags[1])), operands)
+    return b.node(_MATRIX_TRANSPOSE, [total]) if turns else total

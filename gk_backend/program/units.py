@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from functools import partial
 
 from gk_backend.base.context import Context
@@ -71,7 +71,8 @@ def _lowered_stages(
     slots = arguments | {node: slot for slot, node in enumerate(passed_on, len(arguments))}
     layouts = {node: node.strides for node in arguments}
     for node in passed_on:
-        layouts[node] = sizes.dense_strides(node.shape, None if machine.is_gpu else channels_last(node.shape))
+        as_it_is = machine.is_gpu or isinstance(node.op, ops.Contract)
+        layouts[node] = sizes.dense_strides(node.shape, None if as_it_is else channels_last(node.shape))
 
     def locate(node: Node, at: Coordinates) -> Access:
         strides = layouts[node]
@@ -84,7 +85,7 @@ def _lowered_stages(
     for stage in fused.stages:
         if isinstance(stage, Node):
             cut = stage.op_as(ops.Contract).cut
-            products.append(_product(stage, slots, after=len(nests)))
+            products.append(_product(stage, slots, layouts, after=len(nests)))
         else:
             destinations = {node: partial(locate, buffer_of(node)) for node in stage.coordinates}
             nests.append(Lowering(leaves, locate).nest(stage, destinations))
@@ -102,10 +103,14 @@ def _results(stage: Frame | Node) -> list[Node]:
     return [stage] if isinstance(stage, Node) else list(stage.coordinates)
 
 
-def _product(node: Node, slots: dict[Node, int], after: int) -> Product:
+def _product(node: Node, slots: dict[Node, int], layouts: Mapping[Node, sizes.Shape | None], after: int) -> Product:
     left, right = node.inputs
     assert right.strides is not None
     operands = slots[left], slots[right], slots[node]
+    if isinstance(node.op, ops.BatchContract):
+        left_steps, right_steps = node.op.as_read(layouts[left] or (), layouts[right] or ())
+        (_, height, depth), (*_, width) = node.op.as_read(left.shape, right.shape)
+        return Product(*operands, depth, width, right_steps, False, after, height, left_steps)
     return Product(*operands, left.shape[1], right.shape[1], right.strides, node.op_as(ops.Contract).across, after)
 
 

@@ -136,7 +136,10 @@ def _multiplied(op: ops.Contract, apply: Apply, operands: list[Range], value: Te
     left, right = operands
     largest = [_size(x).double().nan_to_num(0, 0) for x in operands]
     size = apply(*largest)
-    slack = min(op.cut.strip if op.across else len(right.value), LONGEST_CHAIN) * torch.finfo(value.dtype).eps * size
+    depth = op.cut.strip if op.across else len(right.value)
+    if isinstance(op, ops.BatchContract):
+        depth = right.value.shape[1 + op.transposed[1]]
+    slack = min(depth, LONGEST_CHAIN) * torch.finfo(value.dtype).eps * size
     if left.value.dtype == torch.float32 and allows_tf32():
         slack += TF32_ERROR * size
     spreads = [(x.high.double() - x.low).nan_to_num(0, torch.inf) for x in operands]

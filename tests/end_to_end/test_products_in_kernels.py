@@ -288,3 +288,32 @@ def test_a_product_with_a_result_dtype_is_a_library_call():
         x, weight = torch.empty(NODES, 16, dtype=torch.bfloat16), torch.empty(16, 24, dtype=torch.bfloat16)
         args = x, torch.empty(EDGES, dtype=torch.int64), weight, torch.empty(24, requires_grad=True)
     assert "aten.mm.dtype" in library_ops(explain_strictly(fn, *args))
+
+
+BATCHES = {
+    "a matrix and its transpose": (lambda x, y: (x + 1) @ (x + 1).mT, (13, 16), (1, 1), torch.float32),
+    "rows that fill vectors": (lambda x, y: (x * 2).mT @ y.relu(), (20, 32), (20, 5), torch.float64),
+    "inputs with gaps": (lambda x, y: x[:, ::2, 1:] @ y[:, :, ::3], (30, 13), (12, 51), torch.float32),
+    "one after another": (lambda x, y: torch.baddbmm(x, x @ y, y.mT), (11, 18), (18, 18), torch.bfloat16),
+}
+
+
+@pytest.mark.parametrize("case", BATCHES)
+def test_batches_of_small_matrices(case):
+    product, left, right, dtype = BATCHES[case]
+    args = [whole(601, *shape, dtype=dtype, largest=1) for shape in (left, right)]
+    settings = {"grad": True, "exact": True, "options": {"verify": True}}
+    report = check(lambda x, y: product(x, y).relu() + y[:, :1, :1], *args, **settings)
+    assert not report.graphs[0].library_calls and any(products_in_tiles(report))
+
+
+def test_one_program_serves_a_batch_of_any_length():
+    def fn(x):
+        return ((x * 2) @ x.mT).relu()
+
+    compiled = compile_strictly(fn, dynamic=None)
+    with gk_backend.record() as report:
+        for count in 700, 2, 96, 1000:
+            torch._dynamo.mark_dynamic(x := whole(count, 14, 24), 0)
+            assert torch.equal(compiled(x), fn(x))
+    assert products_in_tiles(report) == [1]

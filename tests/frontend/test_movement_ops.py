@@ -117,8 +117,8 @@ def test_a_join_keeps_its_length_when_only_some_parts_are_known_to_be_empty(targ
     check_moved(fn, whole(5, 4), whole(5, 0), target=target, dynamic=True)
 
 
-def test_a_long_cat_is_a_library_call():
-    report = check(lambda x: torch.cat([x + n for n in range(17)]), whole(3), exact=True)
+def test_a_long_cat_of_inputs_is_a_library_call():
+    report = check(lambda xs: torch.cat([*xs, xs[0] + 1]), [whole(3) for _ in range(17)], exact=True)
     assert library_ops(report) == {"aten.cat.default"}
 
 

@@ -165,6 +165,16 @@ def a_written_input_keeps_its_strides(x):
     x.mul_(2)
 
 
+@cases.of("join_in_place", floats(9, 4), torch.tensor([0, 2, 9]), floats(2, 1))
+def a_part_is_a_sum_over_segments(x, offsets, y):
+    return torch.cat([torch.segment_reduce(x, "sum", offsets=offsets), y], 1)
+
+
+@cases.of("join_in_place", floats(6, 4), changes=False)
+def a_few_elementwise_parts_are_one_kernel(x):
+    return torch.cat([x.exp(), x], 1)
+
+
 @cases.of("store_results", floats(6, 4), changes=False)
 def no_input_is_written(x):
     return x * 2

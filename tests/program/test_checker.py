@@ -15,7 +15,7 @@ from gk_backend.ir.primitives import Combiner
 from gk_backend.pipeline import passes
 from gk_backend.program.checker import UnsafeProgram, check
 from gk_backend.program.pack import _as_one
-from gk_backend.program.steps import Alloc, Call, Copy, Free, Launch, Reuse
+from gk_backend.program.steps import Alloc, Call, Copy, Free, Launch, Piece, Reuse
 from gk_backend.symbolic import sizes
 
 F32, N = torch.float32, sizes.symbol("n")
@@ -192,3 +192,12 @@ def test_the_pipeline_runs_the_checker(monkeypatch):
     monkeypatch.setattr(passes, "PROGRAM_PASSES", (tensor_inplace,))
     with pytest.raises(UnsafeProgram):
         planned(lambda b, x, h: [b.add(h, x)])
+
+
+def test_pieces_lie_end_to_end_and_are_all_written():
+    program = planned(lambda b, x, h: [b.concat([b.add(h, n) for n in range(17)], 1)])
+    last = [step for step in program.steps if isinstance(step, Piece)][-1]
+    moved = [replace(step, offset=0) if step is last else step for step in program.steps]
+    rejected(replace(program, steps=moved), "is not the next piece")
+    unwritten = [step for step in program.steps if not (isinstance(step, Launch) and last.value.name in step.writes)]
+    rejected(replace(program, steps=unwritten), "read before it is written")

@@ -47,6 +47,11 @@ def small_neighbours_from_two_lines(x, y):
     return first, second
 
 
+@cases.of("pack", [floats(8), floats(5)])
+def one_line_repeats_two_kernels(xs):
+    return [x.cumsum(0).exp() for x in xs]
+
+
 @cases.of("pack", floats(8))
 def a_fill_rides_in_an_earlier_launch(x):
     y = x.exp()

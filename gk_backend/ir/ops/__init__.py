@@ -5,7 +5,7 @@ from gk_backend.ir.ops.elementwise import Bitcast, Cast, Select
 from gk_backend.ir.ops.indexing import Chunks, Indexing, Policy, Scatter, Take
 from gk_backend.ir.ops.leaves import Constant, Iota, Leaf, Parameter, Scalar, Tensor, Tuple
 from gk_backend.ir.ops.memory import AsStrided, Joined, Store
-from gk_backend.ir.ops.products import Contract, Cut
+from gk_backend.ir.ops.products import BatchContract, Contract, Cut
 from gk_backend.ir.ops.reductions import Reduce, Reduction, Scan, Segment, Strips
 from gk_backend.ir.ops.views import BroadcastTo, Concat, Reshape, Slice, Transpose, View
 from gk_backend.ir.spec import Elementwise
@@ -16,8 +16,8 @@ INLINED = (Elementwise, View, Concat, Take)
 COMBINING = (Reduction, Scan, Scatter)
 
 __all__ = [
-    "COMBINING", "INLINED", "AsStrided", "Bitcast", "BroadcastTo", "Call", "Cast", "Chunks", "Concat", "Constant",
-    "Contract", "Cut", "Elementwise", "Extern", "Indexing", "Iota", "Joined", "Leaf", "Operand", "Parameter", "Plan",
-    "Policy", "Reduce", "Reduction", "Reshape", "Scalar", "Scan", "Scatter", "Segment", "Select", "Slice", "Store",
-    "Strips", "Take", "Tensor", "Transpose", "Tuple", "TupleGetItem", "View",
+    "COMBINING", "INLINED", "AsStrided", "BatchContract", "Bitcast", "BroadcastTo", "Call", "Cast", "Chunks", "Concat",
+    "Constant", "Contract", "Cut", "Elementwise", "Extern", "Indexing", "Iota", "Joined", "Leaf", "Operand",
+    "Parameter", "Plan", "Policy", "Reduce", "Reduction", "Reshape", "Scalar", "Scan", "Scatter", "Segment",
+    "Select", "Slice", "Store", "Strips", "Take", "Tensor", "Transpose", "Tuple", "TupleGetItem", "View",
 ]  # fmt: skip

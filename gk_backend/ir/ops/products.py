@@ -10,7 +10,7 @@ from torch import Tensor
 from gk_backend.ir import dtypes
 from gk_backend.ir.spec import Equate, Op, Type, require
 from gk_backend.symbolic import sizes
-from gk_backend.symbolic.sizes import Record, Size
+from gk_backend.symbolic.sizes import Record, Shape, Size
 
 
 @dataclass(frozen=True)
@@ -56,3 +56,26 @@ class Contract(Op):
             return left @ right
         strips = (slice(number * self.cut.strip, (number + 1) * self.cut.strip) for number in range(self.cut.strips))
         return torch.stack([left[rows].T @ right[rows] for rows in strips])
+
+
+@dataclass(frozen=True)
+class BatchContract(Contract):
+    """Each row has matrices of its own. Only a CPU has this op, and its operands may have any strides."""
+
+    transposed: tuple[bool, bool] = (False, False)  # whether each operand's matrices are to be read so
+
+    def infer(self, equate: Equate, left: Type, right: Type) -> Type:
+        require(left.rank == right.rank == 3, "an operand is not a batch of matrices")
+        require(left.dtype == right.dtype == dtypes.wide(left.dtype), "the operands are not of one wide dtype")
+        require(left.strides is not None and right.strides is not None, "an operand is not in memory")
+        (batch, height, depth), (other_batch, other_depth, width) = self.as_read(left.shape, right.shape)
+        for ours, theirs in (batch, self.cut.rows), (other_batch, self.cut.rows), (depth, other_depth):
+            equate(ours, theirs)
+        return Type((batch, height, width), left.dtype, sizes.dense_strides((batch, height, width)))
+
+    def as_read(self, *operands: Shape) -> list[Shape]:
+        """Takes the shapes of both operands, or their strides."""
+        return [(x[0], x[2], x[1]) if flag else x for x, flag in zip(operands, self.transposed, strict=True)]
+
+    def reference(self, device: torch.device, left: Tensor, right: Tensor) -> Tensor:
+        return torch.bmm(*(x.mT if flag else x for x, flag in zip((left, right), self.transposed, strict=True)))

@@ -20,4 +20,24 @@ static void product_across(
         for (i64 i = 0; i < m * n; ++i) total[i] += run[i];
 }
 
+template <class T> struct Matrices {
+    const T* first;
+    i64 step, row_step, column_step;
+};
+
+// c[i] = a[i] @ b[i] for `count` small matrices. One of b whose rows are not contiguous goes through `spare`.
+template <class T>
+static void product_for_each(
+    T* c, Matrices<T> a, Matrices<T> b, T* spare, i64 count, i64 m, i64 k, i64 n, Ahead* ahead
+) {
+    constexpr int N = detail::register_bytes / sizeof(T);
+    const bool copies = b.column_step != 1;
+    for (; count > 0; --count, c += m * n, a.first += a.step, b.first += b.step) {
+        if (copies && b.row_step == 1) load_transposed<N>(spare, n, b.first, b.column_step, n, k);
+        else if (copies) pack(spare, b.first, b.row_step, b.column_step, k, n);
+        const T* right = copies ? spare : b.first;
+        product(c, n, a.first, a.row_step, a.column_step, right, copies ? n : b.row_step, m, k, n, false, ahead);
+    }
+}
+
 }  // namespace gk

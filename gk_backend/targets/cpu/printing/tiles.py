@@ -31,7 +31,7 @@ class TilePrinter:
             code.line(f"char* own = scratch + thread * {size(code.scratch_bytes)};")
             for line in pointers:
                 code.line(line)
-            for product in (each for each in tiles.products if not each.across):
+            for product in (each for each in tiles.products if not each.across and each.height is None):
                 steps, shape = (
                     ", ".join(map(size, product.right_steps)),
                     f"{size(product.depth)}, {size(product.width)}",
@@ -97,12 +97,22 @@ class TilePrinter:
     def _product(self, product: Product) -> str:
         depth, width = self.code.size(product.depth), self.code.size(product.width)
         left, aside = _rows(self.kernel, product.left, depth), self._aside(product)
+        if product.height is not None:
+            return self._product_for_each_row(product)
         if product.across:
             operands = f"{self._total(product)}, {aside}, {left}, {_rows(self.kernel, product.right, width)}"
             return f"product_across({operands}, {COUNT}, {depth}, {width}, step, steps, &ahead);"
         result = _rows(self.kernel, product.result, width)
         operands = f"{result}, {width}, {left}, {depth}, 1, {aside}, {width}"
         return f"product({operands}, {COUNT}, {depth}, {width}, false, &ahead);"
+
+    def _product_for_each_row(self, product: Product) -> str:
+        size, operands = self.code.size, []
+        for slot, steps in (product.left, product.left_steps), (product.right, product.right_steps):
+            operands.append(f"{{{_rows(self.kernel, slot, size(steps[0]))}, {', '.join(map(size, steps))}}}")
+        result = _rows(self.kernel, product.result, size(sizes.mul(product.height, product.width)))
+        shape = ", ".join(map(size, (COUNT, product.height, product.depth, product.width)))
+        return f"product_for_each({result}, {', '.join(operands)}, {self._aside(product)}, {shape}, &ahead);"
 
     def _total(self, product: Product) -> str:
         step = self.code.size(sizes.mul(product.depth, product.width))

@@ -30,7 +30,10 @@ def choose_streams(kernel: Kernel) -> tuple[Stream, ...]:
 def _streams(kernel: Kernel, stage: Product | int) -> Iterator[Stream]:
     assert kernel.tiles
     if isinstance(stage, Product):
-        for slot, width in (stage.left, stage.depth), (stage.right if stage.across else stage.result, stage.width):
+        rows = [(stage.left, stage.depth), (stage.right if stage.across else stage.result, stage.width)]
+        if stage.height is not None:
+            rows = [(stage.left, stage.left_steps[0]), (stage.right, stage.right_steps[0])]
+        for slot, width in rows:
             length = sizes.mul(kernel.tiles.tile, width)
             yield Stream(slot, sizes.mul(TILE, length), length)
         return
