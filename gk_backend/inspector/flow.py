@@ -12,7 +12,18 @@ from gk_backend.base.words import Word
 from gk_backend.ir import ops
 from gk_backend.ir.graph import LiteGraph, Node
 from gk_backend.pipeline.compiled import is_native_plan
-from gk_backend.program.steps import Call, Copy, Launch, Piece, Program, Reuse, Step, View, is_kept_plan, lists_positions
+from gk_backend.program.steps import (
+    Call,
+    Copy,
+    Launch,
+    Piece,
+    Program,
+    Reuse,
+    Step,
+    View,
+    is_kept_plan,
+    lists_positions,
+)
 
 
 class Input(NamedTuple):

@@ -51,7 +51,7 @@ def test_each_table_has_a_number_of_ids_of_its_own():
 def test_bags_of_every_kind_in_one_cat(target, dynamic):
     def fn(tables, ids, starts):
         kinds = zip(tables, ids, starts, ("sum", "mean", "max"), strict=True)
-        parts = [F.embedding_bag(i, table, at, mode=mode, padding_idx=1) for table, i, at in kinds]
+        parts = [F.embedding_bag(i, table, at, mode=mode, padding_idx=1) for table, i, at, mode in kinds]
         return torch.cat([*parts, parts[0]], 1), parts[1]
 
     report = check(fn, *lookups(3), target=target, dynamic=dynamic, grad=True, options={"verify": True})
