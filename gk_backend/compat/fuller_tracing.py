@@ -20,7 +20,8 @@ from torch._dynamo.eval_frame import OptimizeContext, innermost_fn
 from torch._dynamo.types import FrameAction
 from torch._dynamo.utils import ExactWeakKeyDictionary
 
-from gk_backend.compat import loops, patches
+from gk_backend.compat import changing_sizes, loops, patches, traced_gradients
+from gk_backend.compat.traced_gradients import GradientRefused
 
 #: Dynamo's own limit is 8, which sizes of 0 and 1 on a few axes use up.
 MOST_RECOMPILES = 64
@@ -41,10 +42,6 @@ class Retreat(NamedTuple):
 
     code: CodeType
     reason: str
-
-
-class GradientRefused(Exception):
-    """A backend's answer to a graph whose `torch.autograd.grad` must run in eager."""
 
 
 #: The latest ones, for reports.
@@ -143,17 +140,11 @@ def _settings(tracing: Tracing) -> Iterator[None]:
     with ExitStack() as undo:
         changes = [patches.OWN_RECOMPILE_LIMIT.set_to(max(MOST_RECOMPILES, patches.OWN_RECOMPILE_LIMIT.get()))]
         if tracing.captures:
-            changes += [setting.set_to(True) for setting in patches.CAPTURE_SIZES]
+            changes += [*(setting.set_to(True) for setting in patches.CAPTURE_SIZES), changing_sizes.expecting()]
         if tracing.differentiates:
-            changes += [patches.TRACE_GRADIENTS.set_to(True), patches.TRACE_BACKWARD.replaced(_left_to_eager)]
+            changes += [traced_gradients.tracing()]
         if tracing.resumes:
             changes += [patches.NESTED_BREAKS.set_to(True), loops.resuming()]
         for change in changes:
             undo.enter_context(change)
         yield
-
-
-def _left_to_eager(trace_backward: Any, *args: Any, **kwargs: Any) -> Any:
-    """A traced `Tensor.backward` would call no hook of a parameter."""
-    with patches.TRACE_GRADIENTS.set_to(False):
-        return trace_backward(*args, **kwargs)

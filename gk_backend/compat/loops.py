@@ -56,8 +56,9 @@ def _loops(tx: Any) -> set[Any]:
 def _is_over_layers(tx: Any) -> bool:
     if len(_loops(tx)) != 1 or len(places := _iterators(tx)) != 1:
         return False
-    log = tx.speculation_log
-    passes = sum(entry.inst is tx.current_instruction for entry in log.entries[: log.index]) - 1
+    log, here = tx.speculation_log, (tx.f_code.co_filename, tx.lineno, tx.instruction_pointer - 1)
+    calls = ((entry.filename, entry.lineno, entry.instruction_pointer) for entry in log.entries[: log.index])
+    passes = sum(call == here for call in calls) - 1
     is_named = any(map(_is_iterator, tx.symbolic_locals.values()))
     return passes >= FEWEST_PASSES and not is_named and _is_settled(tx.stack[places[0]])
 

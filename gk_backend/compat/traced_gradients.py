@@ -2,15 +2,65 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import fx
 from torch._dynamo.guards import install_guard
+from torch._dynamo.output_graph import GraphCompileReason
 
-from gk_backend.compat import traced
-from gk_backend.compat.fuller_tracing import GradientRefused
+from gk_backend.compat import patches, traced
+
+#: A trace of this many nodes takes too long to be repeated twice, as Dynamo does if it meets a freed graph's results.
+LONG_TRACE = 400
+_CALLS = "CALL", "CALL_KW", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_METHOD"
+_FREES_THE_GRAPH = "`torch.autograd.grad` frees the graph of a large model, whose results may outlive it"
+
+
+class GradientRefused(Exception):
+    """A backend's answer to a graph whose `torch.autograd.grad` must run in eager."""
+
+
+@contextmanager
+def tracing() -> Iterator[None]:
+    with (
+        patches.TRACE_GRADIENTS.set_to(True),
+        patches.TRACE_BACKWARD.replaced(_left_to_eager),
+        patches.CHECKPOINT.replaced(_checkpoint),
+    ):
+        yield
+
+
+def _left_to_eager(trace_backward: Any, *args: Any, **kwargs: Any) -> Any:
+    """A traced `Tensor.backward` would call no hook of a parameter."""
+    with patches.TRACE_GRADIENTS.set_to(False):
+        return trace_backward(*args, **kwargs)
+
+
+def _checkpoint(speculate: Any, tx: Any) -> Any:
+    """Dynamo breaks the graph before a call that has failed in an earlier attempt. This one need not be tried."""
+    entry = speculate(tx)
+    may_break = len(tx.output.graph.nodes) > LONG_TRACE and tx.current_instruction.opname in _CALLS
+    if may_break and _frees_the_graph(tx) and tx.should_compile_partial_graph() and not tx.maybe_has_backedge():
+        entry._failed, entry.error_on_graph_break = True, False
+        entry.reason = entry.reason or GraphCompileReason(_FREES_THE_GRAPH, [tx.frame_summary()])
+    return entry
+
+
+def _frees_the_graph(tx: Any) -> bool:
+    """Whether the next call is of `torch.autograd.grad`, and surely does not ask to keep the graph."""
+    call = tx.current_instruction
+    has_names_on_top = call.opname.endswith("_KW")
+    given = tx.stack[: len(tx.stack) - has_names_on_top]
+    callee, arguments = given[: len(given) - call.arg][-2:], given[len(given) - call.arg :]
+    if not any(vars(each.realize()).get("value") is torch.autograd.grad for each in callee):
+        return False
+    names = tx.stack[-1] if has_names_on_top else tx.kw_names
+    named = dict(zip(reversed(names.as_python_constant() if names else ()), reversed(arguments), strict=False))
+    flags = [*arguments[3 : len(arguments) - len(named)], *map(named.get, ("retain_graph", "create_graph"))]
+    return all(flag is None or (flag.is_python_constant() and not flag.as_python_constant()) for flag in flags)
 
 
 def calls_in(module: fx.GraphModule) -> list[fx.Node]:
