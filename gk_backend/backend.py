@@ -164,7 +164,7 @@ class Backend:
         if kind != "backward":
             leave_refused_to_library(graph.graph)
         decided = () if kind == "backward" else self._decided
-        return self._compile(graph, kind, self._options, self._inputs, decided=decided)
+        return self._compile(graph, kind, self._options, self._inputs, decided=decided, has_parts=kind == "backward")
 
     def summarise(self, forward: fx.GraphModule, calling: Calling) -> Any:
         return summarise(self._module, forward, calling)

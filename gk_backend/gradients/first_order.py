@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Container, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -22,6 +23,7 @@ from gk_backend.gradients.stages import Compiler, Stages
 from gk_backend.gradients.summary import Summary
 from gk_backend.gradients.tape import Source
 from gk_backend.pipeline.driver import excuse
+from gk_backend.pipeline.pruning import Part, asking_for
 from gk_backend.runtime.handover import Handover
 
 _NOT_LINEAR = "a custom backward or a hook is not linear in its gradient, and is in a checkpoint or beside a transform"
@@ -102,6 +104,7 @@ class _WithStages(_Ordinary):
         super().__init__(node, "")
         self.summary, self.stages, self.read_variables = summary, stages, summary.signature.reader()
         self.checks = self_checks()
+        self.prunes = summary.can_be_pruned and not stages.source.options.replays
         self.failures: dict[Any, str] = {}
         self.newest = threading.local()  # hands `linked` the node that forward made
 
@@ -152,11 +155,15 @@ class _WithStages(_Ordinary):
             return (None,) * len(self.node.calling.requires_grad)
         is_batched, cause = any(map(autograd.is_batched, seeds)), ""
         is_other = torch.is_grad_enabled() or is_batched or self._is_under_other_autocast()
+        is_partial = not self._takes_zeros(given) or self._is_for_some(ctx)
+        part: AbstractContextManager[None] = nullcontext()
         if torch.is_grad_enabled() and self.summary.splits_a_gradient:
             if is_batched:
                 raise RuntimeError(f"graphkernel cannot differentiate this graph's gradients: {_NOT_LINEAR}")
             cause = _NOT_LINEAR
-        elif is_other or ctx.unpacked or not self._takes_zeros(given) or self._is_for_some(ctx):
+        elif is_partial and self.prunes and not (is_other or ctx.unpacked):
+            part = asking_for(Part(given, autograd.wanted(ctx, self.tensor_inputs)), self.stages.compiler.cache_key)
+        elif is_partial or is_other or ctx.unpacked:
             this = self._pass(ctx, autograd.wanted(ctx, self.tensor_inputs))
             if is_batched or not (cause := self._failure(lambda: this.stage(seeds), (given, this.wanted))):
                 this.saved, ctx.unpacked = self._saved(ctx), None
@@ -164,7 +171,8 @@ class _WithStages(_Ordinary):
                 return tuple(this.gradients(seeds)[: len(self.node.calling.requires_grad)])
         for position in (position for position in seeded if seeds[position] is None):
             seeds[position] = autograd.zeros_for(ctx, position)
-        found = list(self.ordinary(ctx, seeds, cause))
+        with part:
+            found = list(self.ordinary(ctx, seeds, cause))
         for position in reach.unreached(given):
             found[position] = None
         return tuple(found)

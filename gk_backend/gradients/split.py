@@ -32,6 +32,7 @@ class Findings(NamedTuple):
     reach: Reach
     read_results: tuple[int, ...]  # the outputs that the formulas of backward read
     writes_in_backward: bool
+    is_too_large: bool
 
 
 def partition(
@@ -53,8 +54,8 @@ def partition(
     read = {whole_of(operand) for node in joint.backward if tensors(node) for operand in node.all_input_nodes}
     results = enumerate(outputs_of(graph)[:count])
     read_results = tuple(at for at, node in results if isinstance(node, fx.Node) and whole_of(node) in read)
-    findings = Findings(reach, read_results, bool(joint.backward_writes))
-    if not (too_large := is_too_large(module)):
+    findings = Findings(reach, read_results, bool(joint.backward_writes), too_large := is_too_large(module))
+    if not too_large:
         for staying, replaced in partitioner.merge_duplicates(module, apart=joint.backward):
             add_names(staying, *names_of(replaced))
             readable.note_merge(staying, replaced)

@@ -10,6 +10,7 @@ from gk_backend.compat import partitioner
 from gk_backend.compat.ambient import Ambient, Autocast, traced_backward_autocast
 from gk_backend.compat.aot_node import Calling, input_items
 from gk_backend.compat.custom_functions import has_custom_function, is_one_function
+from gk_backend.compat.operators import calls_foreign_code
 from gk_backend.frontend.linearity import has_nonlinear_backward
 from gk_backend.gradients.joint import outputs_of
 from gk_backend.gradients.links import Link, find_links, repeated_results
@@ -33,6 +34,8 @@ class Summary:
     autocast: Autocast | None
     #: Whether other passes would hand parts of a gradient to code that needs the whole.
     splits_a_gradient: bool
+    #: Whether backward has only PyTorch's own formulas, so that any part of it can be left out.
+    can_be_pruned: bool
 
 
 def summarise(module: fx.GraphModule, forward: fx.GraphModule, calling: Calling) -> Summary | str:
@@ -63,4 +66,5 @@ def summarise(module: fx.GraphModule, forward: fx.GraphModule, calling: Calling)
         ambient=Ambient.now(),
         autocast=autocast,
         splits_a_gradient=has_nonlinear_backward(module) and not is_one_function(module),
+        can_be_pruned=autocast is None and not (calling.tokens or findings.is_too_large or calls_foreign_code(module)),
     )

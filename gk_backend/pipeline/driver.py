@@ -26,6 +26,7 @@ from gk_backend.pipeline.compiled import CompiledGraph
 from gk_backend.pipeline.declared import ByDeclaredIndices
 from gk_backend.pipeline.inputs import Inputs
 from gk_backend.pipeline.passes import run_passes
+from gk_backend.pipeline.pruning import ByParts
 from gk_backend.pipeline.replanning import by_sizes
 from gk_backend.pipeline.replay import AfterReplay, Replay
 from gk_backend.pipeline.tuning import Finish, tuned
@@ -46,10 +47,11 @@ def compile_fx(
     build: bool = True,
     finish: Finish | None = None,
     decided: Sequence[Decision] = (),
+    has_parts: bool = False,
 ) -> Boxed:
     """Without `strict`, an ATen graph that cannot even be turned into library calls runs as it is.
 
-    `decided` is what was decided before the graph was traced.
+    `decided` is what was decided before the graph was traced. A backward graph that `has_parts` can be pruned.
     """
     inputs, replay = inputs or Inputs(), None
     imported = cache(lambda options: inputs.noted(import_graph(module, kind, Context(options), inputs.hints)))
@@ -61,11 +63,11 @@ def compile_fx(
         compiled = compile_program(lambda context: imported(context.options), kind, context, build)
         replay = Replay(kind, static) if options.replays and _will_replay(compiled.program, kind, inputs) else None
         finish = replay or finish or _as_it_is
-        if build and not compiled.is_fallback:
-            programs = _Programs(imported(options), kind, context, finish)
-            run = by_sizes(programs.graph, programs.starting_with(compiled), programs.for_other_sizes)
-        else:
-            run = finish(compiled)
+        used = compiled.program.options
+        programs = _Programs(imported(used), kind, replace(context, options=used), finish)
+        run = programs.for_all_sizes(compiled) if build and not compiled.is_fallback else finish(compiled)
+        if has_parts:
+            run = ByParts(programs.graph, run, programs.for_a_part)
     except Exception as error:
         failure, run, replay = excuse(error, options), AsTraced(module), None
         trace.Trace(kind, keeps_text=False, failure=failure, traced_ops=run.ops).publish(None)
@@ -103,19 +105,26 @@ class _Programs:
         declared = tuple(each for each in self.context.declared if each[0] in positions)
         return ByDeclaredIndices(positions, (declared, run), self.for_other_indices) if positions else run
 
+    def for_all_sizes(self, compiled: CompiledGraph) -> Boxed:
+        return by_sizes(self.graph, self.starting_with(compiled), self.for_other_sizes)
+
+    def for_a_part(self, graph: LiteGraph) -> Boxed | None:
+        others = replace(self, graph=graph, context=replace(self.context, decisions=[]))
+        return others._again(others.for_all_sizes, "runs without generated kernels")
+
     def for_other_sizes(self, graph: LiteGraph) -> Boxed | None:
         others = replace(self, graph=graph, context=replace(self.context, decisions=[]))
-        return others._again(others.starting_with, "sizes")
+        return others._again(others.starting_with, "keeps the program that was planned for other sizes")
 
     def for_other_indices(self, declared: Declared) -> Boxed | None:
         others = replace(self, context=replace(self.context, declared=declared, decisions=[]))
-        return others._again(others._finished, "indices")
+        return others._again(others._finished, "keeps the program that was planned for other indices")
 
-    def _again(self, finish: Finish, changed: str) -> Boxed | None:
+    def _again(self, finish: Finish, otherwise: str) -> Boxed | None:
         try:
             return finish(_compile(self.graph, self.kind, self.context, build=True))
         except Exception as error:
-            excuse(error, self.context.options, f"keeps the program that was planned for other {changed}")
+            excuse(error, self.context.options, otherwise)
         return None
 
     def _finished(self, compiled: CompiledGraph) -> Boxed:
