@@ -25,6 +25,8 @@ PER_MATRIX = 4000
 MOST_WEIGHT_BYTES = 1 << 17
 #: The elements of a matrix up to which a CPU takes a batch of them in tiles.
 SMALL_MATRIX = 4096
+#: The rows of a tile that has such matrices, so that it stays in the second-level cache.
+SHORT_TILE = 24
 #: A CPU's microkernel computes whole vectors of this many columns.
 COLUMN_STEP = 8
 #: `tl.dot` takes matrices of at least this many rows and columns. With more than the most, a tile fills the registers.

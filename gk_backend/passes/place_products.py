@@ -10,7 +10,7 @@ The stores cost nothing once `fusion/tiles.py` has put them in one kernel with t
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from gk_backend.base import placement
@@ -25,6 +25,8 @@ from gk_backend.passes.product_form import ProductForm, value_of
 from gk_backend.symbolic import sizes
 
 Users = Mapping[Node, Sequence[Node]]
+#: All products on the same rows cut them alike, so that they can share a kernel.
+Cutter = Callable[[sizes.Size, Machine], ops.Cut]
 
 _MATRIX_TRANSPOSE = ops.Transpose((0, 2, 1))
 _CAUSES = {
@@ -41,11 +43,16 @@ def place_products(graph: LiteGraph, context: Context) -> LiteGraph:
     users = graph.users()
     places = {node: _place(graph, node, form, users, context) for node, form in forms.items()}
     taken = {node for node, place in places.items() if place is not Verdict.LIBRARY}
+    batches = {forms[node].batch for node in taken if places[node] is Verdict.IN_TILES and _is_batch(graph, node)}
+
+    def cut(rows: sizes.Size, machine: Machine) -> ops.Cut:
+        tile = placement.SHORT_TILE if rows in batches else placement.tile_rows(machine)
+        return ops.Cut.of(rows, placement.strip_count(graph.hint(rows), machine), tile)
 
     def rule(b: Composer, node: Node, inputs: list[Node]) -> Node | None:
         if node in taken:
             in_tiles = places[node] is Verdict.IN_TILES
-            total = _computed(b, node, forms[node], inputs, in_tiles, context.machine(node.device))
+            total = _computed(b, node, forms[node], inputs, cut if in_tiles else None, context.machine(node.device))
             return b.store(total, node.strides, private=True)
         if _reads_memory(node) or taken.isdisjoint(node.inputs):
             return None
@@ -92,13 +99,15 @@ def _is_computed(node: Node) -> bool:
     return isinstance(node.op, ops.Store) or ProductForm.of(node) is not None
 
 
-def _computed(b: Composer, node: Node, form: ProductForm, inputs: list[Node], in_tiles: bool, machine: Machine) -> Node:
+def _computed(
+    b: Composer, node: Node, form: ProductForm, inputs: list[Node], cut: Cutter | None, machine: Machine
+) -> Node:
     *addends, left, right = (value_of(b, operand) for operand in inputs)
-    if in_tiles and left.rank == 3 and b.hint(form.batch) > 1:
-        total = _batch_in_tiles(b, left, right, machine)
-    elif in_tiles:
+    if cut and _is_batch(b, node):
+        total = _batch_in_tiles(b, left, right, cut(form.batch, machine))
+    elif cut:
         left, right = b.reshape(left, (form.rows, form.depth)), b.reshape(right, (form.depth, form.columns))
-        total = _in_tiles(b, left, right, inputs[-1], machine)
+        total = _in_tiles(b, left, right, inputs[-1], cut, machine)
     else:
         left = b.reshape(b.widen(left), (form.batch, form.rows, form.depth, 1))
         total = _as_arithmetic(b, left, b.reshape(b.widen(right), (form.batch, 1, form.depth, form.columns)))
@@ -120,23 +129,24 @@ def _as_arithmetic(b: Composer, left: Node, right: Node) -> Node:
     return total
 
 
-def _in_tiles(b: Composer, left: Node, right: Node, stored_right: Node, machine: Machine) -> Node:
+def _in_tiles(b: Composer, left: Node, right: Node, stored_right: Node, cut: Cutter, machine: Machine) -> Node:
     across = b.hint(left.shape[1]) > b.hint(left.shape[0])
     left = b.transpose(left, (1, 0)) if across else left
     if not machine.is_gpu:
         left, right = b.widen(left), b.widen(right)
-    cut = _cut(b, left.shape[0], machine)
     # A CPU packs the weights, whatever their strides. A GPU's threads would meet in the banks of shared memory.
     as_it_is = not (across or machine.is_gpu) and (stored_right.shape, stored_right.dtype) == (right.shape, right.dtype)
-    total = b.node(ops.Contract(cut, across), [b.store(left), stored_right if as_it_is else b.store(right)])
+    total = b.node(
+        ops.Contract(cut(left.shape[0], machine), across), [b.store(left), stored_right if as_it_is else b.store(right)]
+    )
     return b.reduce_sum(total, [0]) if across else total
 
 
-def _cut(b: Composer, rows: sizes.Size, machine: Machine) -> ops.Cut:
-    return ops.Cut.of(rows, placement.strip_count(b.hint(rows), machine), placement.tile_rows(machine))
+def _is_batch(graph: LiteGraph | Composer, product: Node) -> bool:
+    return product.rank == 3 and graph.hint(product.shape[0]) > 1
 
 
-def _batch_in_tiles(b: Composer, left: Node, right: Node, machine: Machine) -> Node:
+def _batch_in_tiles(b: Composer, left: Node, right: Node, cut: ops.Cut) -> Node:
     """Vectors run along the columns. If the rows fill them better, it computes `(right.mT @ left.mT).mT`."""
     height, width = b.hint(left.shape[1]), b.hint(right.shape[2])
     turns = width * placement.whole_vectors(height) < height * placement.whole_vectors(width)
@@ -146,5 +156,5 @@ def _batch_in_tiles(b: Composer, left: Node, right: Node, machine: Machine) -> N
         wide = b.widen(x.inputs[0] if is_transposed else x)
         operands.append(wide if isinstance(wide.op, (ops.Parameter, ops.AsStrided)) else b.store(wide))
         flags.append(is_transposed != turns)
-    total = b.node(ops.BatchContract(_cut(b, left.shape[0], machine), transposed=(flags[0], flags[1])), operands)
+    total = b.node(ops.BatchContract(cut, transposed=(flags[0], flags[1])), operands)
     return b.node(_MATRIX_TRANSPOSE, [total]) if turns else total

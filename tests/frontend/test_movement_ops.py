@@ -222,3 +222,14 @@ def test_cropping_more_than_a_mask_selected_raises():
     assert_same(compiled(x, torch.arange(5) < 4), fn(x, torch.arange(5) < 4))
     with pytest.raises(RuntimeError, match="non-negative|assertion"):
         compiled(x, torch.arange(5) < 2)
+
+
+@both_kinds_of_size
+def test_several_indices_on_the_last_axes_of_many_rows(dynamic):
+    def fn(x, i, j):
+        return x[:, i, j] * 2, x[:, :, j][:, i[:, None], i] * 2
+
+    x, i, j = whole(70, 4, 5), torch.tensor([0, -1, 3, 3]), torch.tensor([-5, 4, 4, 4]).int()
+    check_moved(fn, x, i, j, grad=True, dynamic=dynamic)
+    with pytest.raises(IndexError, match="index: index 5 is out of range for size 5"):
+        compile_strictly(lambda x, i, j: x[:, i, j], dynamic=dynamic)(x, i, j.abs())

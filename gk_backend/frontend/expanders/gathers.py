@@ -22,6 +22,7 @@ from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Shape
 
 MASKS = (torch.bool, torch.uint8)
+MANY_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,9 @@ class Selection:
     shape: Shape
     policy: Policy
     label: str
-    #: For the positions under a mask, which are in range and distinct: the tensor's shape, with the mask's axes as one.
+    #: For positions that are known to be in range: the tensor's shape, with the axes that they count through as one.
     merged: Shape | None = None
+    distinct: bool = False
 
     def _table(self, x: Node) -> Node:
         return self.b.reshape(x, self.merged or x.shape or (1,))
@@ -47,9 +49,22 @@ class Selection:
     def write(self, combiner: Combiner, base: Node, values: Node, mask: Node | None = None) -> Node:
         b = self.b
         values = b.broadcast_to(values, self.shape)
-        where, by_mask = (self.indices, self.axes, self.policy, self.label), bool(self.merged)
-        result = b.scatter(combiner, self._table(base), values, *where, mask, unique=by_mask, computed=by_mask)
+        where, in_range = (self.indices, self.axes, self.policy, self.label), bool(self.merged)
+        result = b.scatter(combiner, self._table(base), values, *where, mask, unique=self.distinct, computed=in_range)
         return b.reshape(result, base.shape)
+
+    def with_one_index(self, table: Shape) -> Selection:
+        """In `x[:, i, j]`, a CPU would wrap and check both indices anew for every row. This does it once."""
+        b, first = self.b, self.axes.index(None)
+        if b.device.type != "cpu" or len(self.indices) < 2 or any(axis is not None for axis in self.axes[first:]):
+            return self
+        if b.hint(sizes.product(table[:first])) < MANY_ROWS:
+            return self
+        numbers = b.reshape(b.iota(sizes.product(table[first:])), table[first:])
+        shape = b.joint_shape(*(index.shape for index in self.indices))
+        index = b.store(b.take(numbers, self.indices, self.axes[first:], shape, self.policy, self.label))
+        merged = (*table[:first], numbers.numel)
+        return Selection(b, [index], self.axes[: first + 1], self.shape, Policy.REJECT, self.label, merged)
 
     def count(self, base_shape: Shape) -> Node:
         """How often each element is selected, with size 1 along the axes that make no difference."""
@@ -93,7 +108,7 @@ def masked(b: Expansion, x: Node, first: int, mask: Node, label: str) -> Selecti
     found, rank = selected(b, mask), len(before) + 1 + len(after)
     axes, shape = replaced(range(rank), first, None), (*before, found.numel, *after)
     merged = (*before, sizes.product(covered), *after)
-    return Selection(b, [b.along(found, first, rank)], axes, shape, Policy.REJECT, label, merged)
+    return Selection(b, [b.along(found, first, rank)], axes, shape, Policy.REJECT, label, merged, distinct=True)
 
 
 def subscripts(
@@ -120,7 +135,9 @@ def subscripts(
 
 @expander("index.Tensor", "index.Tensor_hacked_twin", "_unsafe_index")
 def index(b: Expansion, x: Node, indices: Sequence[Node | None]) -> Node:
-    return subscripts(b, x, indices, "index").read(x)
+    where = subscripts(b, x, indices, "index")
+    is_dense = x.strides is not None and sizes.same_layout(x.shape, x.strides, sizes.dense_strides(x.shape))
+    return (where.with_one_index(x.shape) if is_dense else where).read(x)
 
 
 def clamped(b: Expansion, x: Node, indices: Sequence[Node | None]) -> list[Node | None]:

@@ -152,7 +152,9 @@ def index_put(
         return b.select(mask, values, x)
     if first.dtype in MASKS and not others:
         return _put_under_mask(b, x, axis, first, values, accumulate)
-    return subscripts(b, x, indices, "index_put").write(Combiner.SUM if accumulate else Combiner.REPLACE, x, values)
+    where = subscripts(b, x, indices, "index_put")
+    where = where if fill_value(x) is None else where.with_one_index(x.shape)
+    return where.write(Combiner.SUM if accumulate else Combiner.REPLACE, x, values)
 
 
 def _put_under_mask(b: Expansion, x: Node, axis: int, mask: Node, values: Node, accumulate: bool) -> Node:
