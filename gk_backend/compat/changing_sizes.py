@@ -9,20 +9,21 @@ import torch
 
 from gk_backend.compat import patches
 
-#: People choose short sizes of any kind, and long ones that are multiples of these.
-LONGEST_CHOSEN, ROUND = 256, (16, 50)
+#: People choose short sizes of any kind, and long ones that are powers of two or multiples of these.
+LONGEST_CHOSEN, ROUND, ROUND_WIDTH = 256, 50, 16
 
 
 def expecting() -> AbstractContextManager[None]:
     def record(original: Any, tx: Any, name: str, tensor: torch.Tensor) -> Any:
         seen, longest = original(tx, name, tensor), max(tensor.shape, default=0)
-        if isinstance(seen.size, tuple) and looks_counted(longest):
+        if isinstance(seen.size, tuple) and _looks_counted(longest, tensor.is_floating_point()):
             seen.size = tuple(patches.CHANGING_SIZE.get() if size == longest else size for size in seen.size)
         return seen
 
     return patches.RECORD_SIZES.replaced(record)
 
 
-def looks_counted(size: int) -> bool:
+def _looks_counted(size: int, may_be_a_width: bool) -> bool:
     """As a number of edges or of ids does."""
-    return size > LONGEST_CHOSEN and all(size % step for step in ROUND)
+    is_round = size % ROUND == 0 or size.bit_count() == 1 or (may_be_a_width and size % ROUND_WIDTH == 0)
+    return size > LONGEST_CHOSEN and not is_round

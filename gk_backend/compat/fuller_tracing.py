@@ -20,7 +20,7 @@ from torch._dynamo.eval_frame import OptimizeContext, innermost_fn
 from torch._dynamo.types import FrameAction
 from torch._dynamo.utils import ExactWeakKeyDictionary
 
-from gk_backend.compat import changing_sizes, loops, patches, traced_gradients
+from gk_backend.compat import branches, changing_sizes, loops, patches, traced_gradients
 from gk_backend.compat.traced_gradients import GradientRefused
 
 #: Dynamo's own limit is 8, which sizes of 0 and 1 on a few axes use up.
@@ -140,7 +140,8 @@ def _settings(tracing: Tracing) -> Iterator[None]:
     with ExitStack() as undo:
         changes = [patches.OWN_RECOMPILE_LIMIT.set_to(max(MOST_RECOMPILES, patches.OWN_RECOMPILE_LIMIT.get()))]
         if tracing.captures:
-            changes += [*(setting.set_to(True) for setting in patches.CAPTURE_SIZES), changing_sizes.expecting()]
+            changes += [setting.set_to(True) for setting in patches.CAPTURE_SIZES]
+            changes += [changing_sizes.expecting(), branches.following()]
         if tracing.differentiates:
             changes += [traced_gradients.tracing()]
         if tracing.resumes:

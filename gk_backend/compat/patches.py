@@ -120,7 +120,7 @@ STRATEGY = Patch(TRIAL_RUNS, "torch._dynamo.types:FrameExecStrategy")
 USUAL_ACTION = Patch(TRIAL_RUNS, "torch._dynamo.types:FrameAction.DEFAULT")
 FAILING_GUARD = Patch(TRIAL_RUNS, "torch._dynamo.guards:DeletedGuardManagerWrapper", "reason")
 
-# `fuller_tracing.py`, with `loops.py`, `traced_gradients.py` and `changing_sizes.py`
+# `fuller_tracing.py`, with `branches.py`, `loops.py`, `traced_gradients.py` and `changing_sizes.py`
 FULLER_TRACING = Feature("`gk_backend.compile` traces as `torch.compile` does")
 MAKE_CONTEXT = Function(FULLER_TRACING, "torch._dynamo.eval_frame:_optimize_catch_errors", "*")
 COMPILE_OWN_FRAME = Function(
@@ -138,6 +138,7 @@ TRACE_BACKWARD = Function(
 CHECKPOINT = Function(FULLER_TRACING, "torch._dynamo.symbolic_convert:InstructionTranslatorBase.speculate", "self")
 RECORD_SIZES = Function(FULLER_TRACING, "torch._dynamo.variables.builder:record_automatic_dynamic", "tx, name, e")
 CHANGING_SIZE = Patch(FULLER_TRACING, "torch._dynamo.pgo:auto_dynamic")
+EVALUATE_SIZE = Function(FULLER_TRACING, "torch.fx.experimental.sym_node:SymNode.evaluate", "self*")
 NESTED_BREAKS = Setting(FULLER_TRACING, "torch._dynamo.config:nested_graph_breaks")
 IS_IN_A_LOOP = Function(
     FULLER_TRACING, "torch._dynamo.symbolic_convert:InstructionTranslatorBase.maybe_has_backedge", "self"

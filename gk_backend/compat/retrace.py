@@ -131,13 +131,18 @@ def number_node(graph: fx.Graph, number: Any, node_of: Callable[[sympy.Symbol], 
     expression = symbols.constant_or_expression(number) if symbols.is_number(number) else number
     if isinstance(expression, (int, float)):
         return expression
+    node = expression_node(graph, expression, node_of)
+    if not expression.is_Symbol:
+        node.meta["val"] = number
+    return node
+
+
+def expression_node(graph: fx.Graph, expression: sympy.Expr, node_of: Callable[[sympy.Symbol], fx.Node]) -> fx.Node:
     if expression.is_Symbol:
         return node_of(expression)
     used = sorted(expression.free_symbols, key=str)
     text = f"lambda {', '.join(map(str, used))}: {PythonPrinter().doprint(expression)}"
-    node = graph.call_function(_evaluate, (text, *map(node_of, used)))
-    node.meta["val"] = number
-    return node
+    return graph.call_function(_evaluate, (text, *map(node_of, used)))
 
 
 @contextmanager

@@ -18,6 +18,10 @@ def value(node: Any) -> Any:
     return node.meta.get(_VALUE) if isinstance(node, fx.Node) else node
 
 
+def has_value(node: fx.Node) -> bool:
+    return _VALUE in node.meta
+
+
 def placeholder_for(graph: fx.Graph, name: str, node: fx.Node) -> fx.Node:
     made = graph.placeholder(name)
     made.meta[_VALUE] = value(node)
