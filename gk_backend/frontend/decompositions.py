@@ -50,9 +50,11 @@ def _sparse_bag_backward(
     """The values are plain tensor ops. Each id's bag is found anew, so forward need not save it."""
     if not sparse or scale_grad_by_freq or mode == MAX:
         return NotImplemented
-    count = indices.shape[0]
-    marks = offsets.new_zeros(count + 1).index_add(0, offsets, torch.ones_like(offsets))
-    bag_of = (marks.cumsum(0)[:count] - 1).clamp(max=grad.shape[0] - 1)
+    count, bags = indices.shape[0], grad.shape[0]
+    dtype = torch.int32 if isinstance(bags, int) and bags < 1 << 31 else torch.int64
+    numbers = torch.arange(offsets.shape[0], device=offsets.device)
+    steps = ((numbers > 0) & (numbers < bags)).to(dtype)  # each bag but the first adds one, where it starts
+    bag_of = steps.new_zeros(count + 1).index_add(0, offsets, steps).cumsum(0, dtype=dtype)[:count]
     values = grad.index_select(0, bag_of)
     if mode == MEAN:
         values = values * bag_size.index_select(0, bag_of).to(grad.dtype).reciprocal()[:, None]

@@ -64,4 +64,6 @@ template <class Body> GK_INLINE void parallel(i64 count, i64 grain, i64 work, i6
 // A segment this long would keep one thread busy while the others wait. The test depends on sizes alone.
 GK_INLINE bool is_hub(i64 members, i64 edges) { return members > most(4096, edges / 64); }
 
+GK_INLINE void raise_flag(bool* flag) { __atomic_store_n(flag, true, __ATOMIC_RELAXED); }
+
 }  // namespace gk

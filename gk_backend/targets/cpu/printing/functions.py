@@ -53,6 +53,8 @@ def _print_nests(schedule: Schedule, functions: _Functions, entry: Code) -> tupl
     kernel = schedule.kernel
     thread_scratch: Size = 0
     hub_scratch: Size = 0
+    if any(nest.hubs for nest in schedule.nests):
+        entry.line("bool has_hubs[1] = {};")
     for number, nest in enumerate(schedule.nests):
         name, tasks = f"{kernel.name}_nest{number}", entry.size(sizes.product(nest.task_digits()))
         call, scratch = functions.define(name, nest, for_hubs=False)
@@ -64,7 +66,7 @@ def _print_nests(schedule: Schedule, functions: _Functions, entry: Code) -> tupl
         if nest.hubs:
             call, scratch = functions.define(f"{name}_hubs", nest, for_hubs=True)
             hub_scratch = sizes.add(hub_scratch, sizes.mul(scratch, nest.hubs.pieces + 1))
-            entry.line(f"{call}scratch, failure, 0, {tasks}, {entry.size(scratch)});")
+            entry.line(f"if (*has_hubs) {call}scratch, failure, 0, {tasks}, {entry.size(scratch)});")
     return thread_scratch, hub_scratch
 
 
@@ -75,6 +77,7 @@ class _Functions:
         self.kernel = kernel
         self.types = {b.name: f"{'' if b.written else 'const '}{STORAGE[b.dtype]}*" for b in kernel.buffers}
         self.types |= dict.fromkeys([*(symbol.name for symbol in kernel.sizes), "threads"], "i64")
+        self.types["has_hubs"] = "bool*"
         self.checks: list[Check] = []
         self.texts: list[str] = []
         self._names: dict[str, str] = {}  # by their anonymous text

@@ -31,8 +31,8 @@ from gk_backend.targets.cpu.schedule import (
 class NestPrinter:
     """Prints the body of a function that runs the tasks from `begin` to `end`.
 
-    A nest with hubs is printed twice. The first function leaves them out. The second, `for_hubs`, runs on one thread,
-    takes only them, and shares each loop over their members among all threads.
+    A nest with hubs is printed twice. The first function leaves them out. If it meets any, the second,
+    `for_hubs`, runs on one thread, takes only them, and shares each loop over their members among all threads.
     """
 
     def __init__(
@@ -202,7 +202,10 @@ class NestPrinter:
         """Skip the tasks that belong to the other function."""
         spans = [(*self._limits(axis), self.code.size(axis.extent)) for axis in hubs.axes]
         is_hub = " || ".join(f"is_hub({stop} - {start}, {edges})" for start, stop, edges in spans)
-        self.code.line(f"if ({f'!({is_hub})' if self.for_hubs else is_hub}) continue;")
+        if self.for_hubs:
+            self.code.line(f"if (!({is_hub})) continue;")
+        else:
+            self.code.line(f"if ({is_hub}) {{ raise_flag({self.code.parameter('has_hubs')}); continue; }}")
 
     def _loop_in_pieces(self, loop: Loop, hubs: Hubs) -> None:
         """Scratch memory comes in slices of `pitch` bytes: one for the nest, then one for each piece."""
