@@ -40,6 +40,9 @@ class EdgeWork:
                 if node not in exact and placement.is_worth_repeating(shape, value.dtype, machine):
                     self.cheap_products.add(node)
 
+    def is_a_factor(self, node: fx.Node) -> bool:
+        return self.is_in_tiles(node) and any(packet(user) in PRODUCTS and node is user.args[-2] for user in node.users)
+
     def is_in_tiles(self, node: fx.Node) -> bool:
         """Whether a value lies along edges that go through products, so that a product can take it unstored."""
         return is_tensor(node) and maker(node) is node and _rows(node) in self._tiled_rows

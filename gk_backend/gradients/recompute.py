@@ -79,6 +79,8 @@ def _is_worth_repeating(
         return sum(map(occupied_bytes, added)) < occupied_bytes(node) and not partitioner.defines_a_size(node)
     if (len(kept) == len(operands) and not on_edges.is_in_tiles(node)) or not (is_view(node) or _is_elementwise(node)):
         return False
+    if packet(node) is aten.add and any(on_edges.is_a_factor(operand) for operand in operands):
+        return False  # a skip connection: backward would redo all the layers before it, and hold their results
     free = [each for each in kept if (each.op == "placeholder" and each in may_read) or _is_read(each, joint.backward)]
     return all(elements(operand) < elements(node) for operand in kept if operand not in free)
 

@@ -31,7 +31,7 @@ def _built(index: torch.dtype, result: torch.dtype) -> Callable[..., int] | Comp
     (library,) = find_toolchain().build([_SOURCE.format(STORAGE[index], STORAGE[result])])
     if isinstance(library, CompileError):
         return library
-    return ctypes.CFUNCTYPE(*[ctypes.c_int64] * 9)(("plan_index", library))
+    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 8)(("plan_index", library))
 
 
 class NativePlanner:

@@ -14,9 +14,9 @@ from gk_backend.kernel.axes import specialised
 from gk_backend.kernel.scalar_ops import Check
 from gk_backend.kernel.tiles import on_one_tile
 from gk_backend.kernel.values import Kernel
-from gk_backend.runtime.target import Fit, Run, Source, Variant
-from gk_backend.symbolic import sizes as symbolic
+from gk_backend.runtime.target import Fit, Source, Variant
 from gk_backend.symbolic.shape_function import function_of
+from gk_backend.symbolic.sizes import code
 from gk_backend.targets.cpu.printing.functions import Entry, print_kernel
 from gk_backend.targets.cpu.schedule import Schedule
 from gk_backend.targets.cpu.scheduling.nests import schedule_kernel
@@ -57,30 +57,31 @@ class CpuTarget:
     def build(self, sources: Sequence[Source]) -> list[Variant | CompileError]:
         libraries = self.toolchain.build([source.text for source in sources])
         return [
-            library if isinstance(library, CompileError) else partial(_prepare, library, source.launch)
+            library if isinstance(library, CompileError) else _variant(library, source.launch)
             for source, library in zip(sources, libraries, strict=True)
         ]
 
 
-def _prepare(library: ctypes.CDLL, entry: Entry, sizes: tuple[int, ...]) -> Run:
-    kernel = entry.kernel
-    count = len(kernel.arguments) + len(sizes) + 3
-    function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * (count - 1), ctypes.c_void_p)((kernel.name, library))
-    known = dict(zip(entry.sizes, sizes, strict=True))
-    each, shared = symbolic.evaluate(entry.thread_scratch, known), symbolic.evaluate(entry.hub_scratch, known)
+def _variant(library: ctypes.CDLL, entry: Entry) -> Variant:
+    """All that does not depend on the sizes is done here, since a program may have new ones at every call."""
+    count = len(entry.kernel.arguments) + len(entry.sizes) + 3
+    # ctypes converts a number to a pointer in half the time that an int64 takes.
+    function = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * count)((entry.kernel.name, library))
+    scratch_bytes = function_of(entry.sizes, f"{code(entry.thread_scratch)}, {code(entry.hub_scratch)}")
     address, get_threads = torch.Tensor.data_ptr, torch.get_num_threads
 
-    def run(*tensors: torch.Tensor) -> None:
-        function(*map(address, tensors), *sizes, get_threads(), 0, None)
+    def run(sizes: tuple[int, ...], *tensors: torch.Tensor) -> None:
+        function(*map(address, tensors), *sizes, get_threads(), None, None)
 
-    def run_with_care(*tensors: torch.Tensor) -> None:
-        threads, failure = get_threads(), _Failure()
+    def run_with_care(sizes: tuple[int, ...], *tensors: torch.Tensor) -> None:
+        threads, failure, (each, shared) = get_threads(), _Failure(), scratch_bytes(*sizes)
         scratch = empty_cpu((max(threads * each, shared),), (1,), torch.uint8) if each or shared else None
-        function(*map(address, tensors), *sizes, threads, 0 if scratch is None else address(scratch), failure)
+        function(*map(address, tensors), *sizes, threads, None if scratch is None else address(scratch), failure)
         if failure[0]:
             raise _error(entry.checks, *failure)
 
-    return run_with_care if each or shared or entry.checks else run
+    needs_care = entry.thread_scratch != 0 or entry.hub_scratch != 0 or entry.checks
+    return partial(partial, run_with_care if needs_care else run)
 
 
 def _error(checks: Sequence[Check], number: int, index: int, size: int) -> Exception:
