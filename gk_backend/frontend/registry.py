@@ -19,7 +19,7 @@ from gk_backend.base.options import Options
 from gk_backend.ir import ops
 from gk_backend.ir.composer import Composer
 from gk_backend.ir.extents import likely_length
-from gk_backend.ir.graph import Node
+from gk_backend.ir.graph import CPU, Node
 from gk_backend.ir.permissions import forbidden
 from gk_backend.ir.spec import NO_TENSOR, Op
 from gk_backend.symbolic import sizes
@@ -67,6 +67,11 @@ class Expansion(Composer):
         #: The calls that have given lengths which depend on data, by what they were asked.
         self.revealed: dict[Hashable, Node] = {}
         self._lengths = count()
+
+    @property
+    def runs_native_code(self) -> bool:
+        """Whether the op being expanded goes to the CPU target."""
+        return self.device == CPU and self.options.target == "auto"
 
     def node(self, op: Op, inputs: Sequence[Node] = (), name: str | None = None) -> Node:
         if cause := forbidden(type(op), self.options):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import torch
+
 from gk_backend.base.causes import Library
 from gk_backend.frontend.expanders.arithmetic import clamped
 from gk_backend.frontend.expanders.promotion import checked, formula
@@ -131,6 +133,10 @@ def silu_backward(grad: Term, x: Term) -> Term:
     return grad * gate * (1 + x * (1 - gate))
 
 
+#: A minimax fit in the form of Abramowitz and Stegun's 26.2.17. The chance that it gives is within 2.1e-8.
+_TAIL_SCALE, _TAIL_SERIES = 25 / 64, (0.5, -0.52129394, 0.0958925, 0.119200036, 0.011935881, -0.053965542)
+
+
 def _gelu_gate(x: Term, approximate: str) -> Term:
     """The normal distribution function, stretched to run from -1 to 1."""
     if approximate == "tanh":
@@ -138,13 +144,34 @@ def _gelu_gate(x: Term, approximate: str) -> Term:
     return (x * math.sqrt(0.5)).erf()
 
 
+def _goes_by_tail(x: Term, approximate: str) -> bool:
+    """On a CPU, erf is one long chain of steps that holds an exponential of its own."""
+    return approximate == "none" and x.dtype == torch.float32 and x.b.runs_native_code
+
+
+def _normal_tail(x: Term) -> tuple[Term, Term]:
+    """exp(-x * x / 2), and the factor that makes it the chance of a normal variable being above |x|."""
+    t = 1 / x.abs().map(primitives.FMA, _TAIL_SCALE, 1)
+    series = x.like(_TAIL_SERIES[-1])
+    for weight in reversed(_TAIL_SERIES[:-1]):
+        series = series.map(primitives.FMA, 1 - t, weight)
+    return (-0.5 * (x * x)).exp(), t * series
+
+
 @formula("gelu")
 def gelu(x: Term, *, approximate: str = "none") -> Term:
+    if _goes_by_tail(x, approximate):
+        bell, factor = _normal_tail(x)
+        return x * where(x > 0, 1 - bell * factor, bell * factor)
     return 0.5 * x * (1 + _gelu_gate(x, approximate))
 
 
 @formula("gelu_backward")
 def gelu_backward(grad: Term, x: Term, *, approximate: str = "none") -> Term:
+    if _goes_by_tail(x, approximate):
+        bell, factor = _normal_tail(x)
+        below_zero = bell * x.abs().map(primitives.FMA, -1 / math.sqrt(2 * math.pi), factor)
+        return grad * where(x > 0, 1 - below_zero, below_zero)
     gate = _gelu_gate(x, approximate)
     if approximate == "tanh":
         density = (1 - gate * gate) * (0.5 * _GELU_SLOPE + (1.5 * _GELU_SLOPE * _GELU_CUBIC) * (x * x))

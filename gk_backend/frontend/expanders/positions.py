@@ -13,7 +13,7 @@ import torch
 from gk_backend.base.causes import Library, Reason
 from gk_backend.frontend.registry import Expansion, Unsupported, expander, require_valid
 from gk_backend.ir import dtypes, ops, primitives
-from gk_backend.ir.graph import CPU, Node
+from gk_backend.ir.graph import Node
 from gk_backend.ir.ops import Operand, Policy
 from gk_backend.ir.permissions import forbidden
 from gk_backend.ir.primitives import Combiner
@@ -28,7 +28,6 @@ def _revealing(b: Expansion, target: str, x: Node, result: Declaration, **kwargs
         raise Unsupported(cause)
     key = target, x, *kwargs.values()
     if key not in b.revealed:
-        is_native = result.dtype is not None and b.device == CPU and b.options.target == "auto"
         call = ops.Extern(
             result,
             target=target,
@@ -37,7 +36,7 @@ def _revealing(b: Expansion, target: str, x: Node, result: Declaration, **kwargs
             reason=Reason(Library.POSITIONS if result.dtype else Library.DATA_DEPENDENT),
             effect=True,
             barrier=all(value is None for value in kwargs.values()),
-            native=is_native,
+            native=result.dtype is not None and b.runs_native_code,
         )
         b.revealed[key] = b.node(call, [b.store(x)], "positions" if result.dtype else "length")
     return b.revealed[key]
