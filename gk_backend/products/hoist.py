@@ -17,6 +17,7 @@ from torch import fx
 from gk_backend.base.causes import Hazard, Motive
 from gk_backend.base.decisions import Rule, Verdict
 from gk_backend.compat import traced
+from gk_backend.compat.size_guards import surely
 from gk_backend.ir import dtypes
 from gk_backend.products import formulas, spellings
 from gk_backend.products.costs import guard_degree
@@ -28,6 +29,8 @@ from gk_backend.products.spellings import Gather, Product
 aten = torch.ops.aten
 #: A part with fewer columns is cheaper to multiply than its result is to gather, or to store by itself.
 NARROW = 8
+#: A table's product of so few multiply-adds stays hoisted at any size: undoing it could never repay a compilation.
+TRIFLING = 1 << 20
 
 
 class Part(NamedTuple):
@@ -146,7 +149,9 @@ class Hoist:
             return at in self._best(degree * self.rewriter.rows(self.gathers[at].table))[0]
 
         for at, gather in self.gathers.items():
-            guard_degree(row_count(gather.node), row_count(gather.table), at in self.chosen, partial(is_moved, at))
+            rows = row_count(gather.table)
+            if not (at in self.chosen and surely(rows * traced.value(self.product.weight).numel() <= TRIFLING)):
+                guard_degree(row_count(gather.node), rows, at in self.chosen, partial(is_moved, at))
 
     # The change
 

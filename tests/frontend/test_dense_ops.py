@@ -302,3 +302,13 @@ def test_a_statistic_that_both_a_row_and_the_whole_need(target):
     check_generated(
         lambda x, y: F.cross_entropy(x, y, reduction="sum"), torch.randn(2, 3), torch.tensor([0, 2]), target=target
     )
+
+
+def test_gelu_and_its_slope_are_as_accurate_as_eagers():
+    def program(x):
+        return F.gelu(x), torch.ops.aten.gelu_backward(torch.ones_like(x), x)
+
+    x = torch.cat([torch.linspace(-15, 15, 30_000), torch.logspace(-30, 30, 999), -torch.logspace(-30, 30, 999)])
+    (value, slope), (true_value, true_slope) = compile_strictly(program)(x), program(x.double())
+    assert ((value - true_value) / x).abs().max() < 2.5e-7
+    assert (slope - true_slope).abs().max() < 2.5e-7

@@ -164,6 +164,16 @@ def test_equal_selections_are_made_and_planned_once(grad):
     assert saved_tensors(deep) - saved_tensors(shallow) == 2 * grad  # each layer's result
 
 
+def test_backward_is_planned_for_the_sizes_that_forward_guessed():
+    def pooled(x, edges, groups):
+        x = layers(x, edges, 1)
+        return x.new_zeros(groups.max().item() + 1, 16).index_add(0, groups, x).square()
+
+    report = check(pooled, torch.randn(30, 16), torch.randint(30, (2, 90)), torch.arange(30) // 4, grad=True)
+    for graph in report.graphs:
+        assert {hint for symbol, hint in graph.program.hints.items() if symbol.name.startswith("u")} == {90, 30}
+
+
 def test_second_derivatives_through_equal_selections():
     def second(fn):
         (first,) = torch.autograd.grad(fn(x, edges, 2).square().sum(), x, create_graph=True)

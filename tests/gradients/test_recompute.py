@@ -149,3 +149,14 @@ def test_recomputed_messages_still_win_their_max(target):
         ]
 
     check(fn, torch.randn(9, 19) / 3, ids(9, 40), ids(8, 40), target=target, grad=True)
+
+
+def test_backward_does_not_redo_a_chain_of_skip_connections():
+    def layers(table, rows, weights):
+        x = table[rows]
+        for weight in weights:
+            x = x + torch.nn.functional.gelu(x @ weight)
+        return x
+
+    split = Split(layers, features(), ids(), [features(WIDTH) for _ in range(3)])
+    assert aten.gelu not in split.backward_ops

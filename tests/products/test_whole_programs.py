@@ -41,6 +41,17 @@ def test_a_graph_that_starts_with_few_edges_is_rewritten_for_many():
     assert _rules_of_a_call(compiled, *_arguments(100, 4000)) == [SPLIT, HOIST, SINK]
 
 
+def test_a_small_table_stays_hoisted_for_few_rows():
+    def embedded(table, i, w):
+        return table[i] @ w
+
+    compiled, table, w = compile_strictly(embedded, dynamic=None), floats(20, WIDTH), floats(WIDTH, WIDTH)
+    many = ids(4000, 20)
+    torch._dynamo.maybe_mark_dynamic(many, 0)
+    assert _rules_of_a_call(compiled, table, many, w, fn=embedded) == [HOIST]
+    assert _rules_of_a_call(compiled, table, ids(3, 20), w, fn=embedded) is None
+
+
 def test_a_declared_range_keeps_its_one_graph():
     compiled, args = compile_strictly(layer, dynamic=None), _arguments()
     for index in args[1:3]:

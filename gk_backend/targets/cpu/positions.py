@@ -22,7 +22,7 @@ extern "C" void fill(const {0}* counts, i64 length, i64 shares, const i64* start
     list_positions(counts, length, shares, starts, out);
 }}
 """
-#: A thread's share has at least this many entries.
+#: A thread's share has at least this many bytes.
 FEWEST_SHARED = 1 << 15
 
 
@@ -46,7 +46,7 @@ def positions(strict: bool, counts: torch.Tensor, output_size: int | None = None
         warn_once("build", f"the code that lists positions failed to build, and runs as ordinary ops: {native}")
         return _by_library(counts, output_size)
     (count, fill), length, address = native, counts.numel(), counts.data_ptr()
-    shares = max(1, min(torch.get_num_threads(), length // FEWEST_SHARED))
+    shares = max(1, min(torch.get_num_threads(), counts.nbytes // FEWEST_SHARED))
     starts = (ctypes.c_int64 * (shares + 1))()
     total = count(address, length, shares, starts)
     if total < 0 or output_size not in (None, total):

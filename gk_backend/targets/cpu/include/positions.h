@@ -1,5 +1,6 @@
 // Lists each position of a vector as often as its entry says. A mask is a vector of bytes that say 0 or 1.
 #pragma once
+#include "memory.h"
 #include "parallel.h"
 
 namespace gk {
@@ -22,14 +23,16 @@ static i64 total_of(const u8* mask, i64 begin, i64 end) {
     return total;
 }
 
-// Short runs are written eight at a time, which spares a branch that no processor could predict.
+// Eight are written at a time, and the excess is written over. That spares branches which no processor could predict.
 template <class C, class O> static void list(const C* counts, i64 begin, i64 end, O* next, O* stop) {
     for (i64 i = begin; i < end; ++i) {
-        i64 count = least(most(counts[i], 0), stop - next), written = stop - next < 8 ? 0 : 8;
-        if (written)
-            for (i64 k = 0; k < 8; ++k) next[k] = i;
-        for (i64 k = written; k < count; ++k) next[k] = i;
-        next += count;
+        O *at = next, *last = next += least(most(counts[i], 0), stop - next);
+        if (stop - last < 8) {
+            while (at < last) *at++ = i;
+        } else {
+            do store<4>(at, splat<4>(O(i))), store<4>(at + 4, splat<4>(O(i)));
+            while ((at += 8) < last);
+        }
     }
 }
 
@@ -53,7 +56,9 @@ template <class Work> static void each_share(i64 length, i64 shares, const Work&
 
 // Returns what `total_of` does. `starts` gets the place of each share's first position, and the end of the last.
 template <class C> static i64 count_positions(const C* counts, i64 length, i64 shares, i64* starts) {
-    each_share(length, shares, [&](i64 share, i64 begin, i64 end) { starts[share + 1] = total_of(counts, begin, end); });
+    each_share(length, shares, [&](i64 share, i64 begin, i64 end) {
+        starts[share + 1] = total_of(counts, begin, end);
+    });
     starts[0] = 0;
     for (i64 share = 0; share < shares; ++share) {
         if (starts[share + 1] < 0) return -1;
@@ -62,7 +67,8 @@ template <class C> static i64 count_positions(const C* counts, i64 length, i64 s
     return starts[shares];
 }
 
-template <class C, class O> static void list_positions(const C* counts, i64 length, i64 shares, const i64* starts, O* out) {
+template <class C, class O>
+static void list_positions(const C* counts, i64 length, i64 shares, const i64* starts, O* out) {
     each_share(length, shares, [&](i64 share, i64 begin, i64 end) {
         list(counts, begin, end, out + starts[share], out + starts[share + 1]);
     });
