@@ -29,7 +29,7 @@ from gk_backend.gradients.summary import summarise
 from gk_backend.pipeline import progress
 from gk_backend.pipeline.cache_key import cache_key
 from gk_backend.pipeline.cuts import must_be_cut, uses_streams
-from gk_backend.pipeline.driver import compile_fx, excuse
+from gk_backend.pipeline.driver import compile_fx, deferred_backward, excuse
 from gk_backend.pipeline.inputs import Inputs
 from gk_backend.pipeline.pieces import as_dynamo_gave_it, compiled_in_pieces
 from gk_backend.pipeline.trace import publish_uncompiled
@@ -140,6 +140,7 @@ class Backend:
     ) -> None:
         self._module, self._options, self._inputs = module, options, Inputs(inputs, options.target)
         self._devices = {value.device for value in inputs if isinstance(value, torch.Tensor)}
+        self._builds, self._finish = build, finish
         self._compile = partial(compile_fx, build=build, finish=finish)
         self.decompositions: Mapping[Any, Any] = decompositions(options.disables)
         self._decided: Sequence[Decision] = ()
@@ -161,10 +162,12 @@ class Backend:
     def compile_graph(self, graph: fx.GraphModule, kind: str) -> aot.Boxed:
         if kind == "inference" and seed_dropouts(graph.graph, self._options, ancestors(outputs_of(graph.graph))):
             graph.recompile()
-        if kind != "backward":
-            leave_refused_to_library(graph.graph)
-        decided = () if kind == "backward" else self._decided
-        return self._compile(graph, kind, self._options, self._inputs, decided=decided, has_parts=kind == "backward")
+        if kind == "backward":
+            is_early = self._builds and aot.compiles_backward_early()
+            deferred = deferred_backward(graph, self._options, self._inputs, self._finish) if is_early else None
+            return deferred or self._compile(graph, kind, self._options, self._inputs, has_parts=True)
+        leave_refused_to_library(graph.graph)
+        return self._compile(graph, kind, self._options, self._inputs, decided=self._decided)
 
     def summarise(self, forward: fx.GraphModule, calling: Calling) -> Any:
         return summarise(self._module, forward, calling)

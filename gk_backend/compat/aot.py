@@ -86,6 +86,11 @@ def trace(
     return _for_plain_tensors(run, module, inputs, written)
 
 
+def compiles_backward_early() -> bool:
+    """With forward, and not at the first backward pass."""
+    return patches.EARLY_BACKWARD.is_available() and patches.COMPILE_BACKWARD_NOW.get()
+
+
 def _can_be_cached(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
     # The key has only the name of a library's op, not its formulas. A Triton kernel is a number of this process.
     if operators.calls_foreign_code(module):

@@ -63,16 +63,30 @@ def compile_fx(
         compiled = compile_program(lambda context: imported(context.options), kind, context, build)
         replay = Replay(kind, static) if options.replays and _will_replay(compiled.program, kind, inputs) else None
         finish = replay or finish or _as_it_is
-        used = compiled.program.options
+        used, inputs.has_fallen_back = compiled.program.options, compiled.is_fallback
         programs = _Programs(imported(used), kind, replace(context, options=used), finish)
         run = programs.for_all_sizes(compiled) if build and not compiled.is_fallback else finish(compiled)
         if has_parts:
-            run = ByParts(programs.graph, run, programs.for_a_part)
+            run = ByParts(programs.graph, programs.for_a_part, run)
     except Exception as error:
-        failure, run, replay = excuse(error, options), AsTraced(module), None
+        failure, run, replay, inputs.has_fallen_back = excuse(error, options), AsTraced(module), None, True
         trace.Trace(kind, keeps_text=False, failure=failure, traced_ops=run.ops).publish(None)
     is_left_out = kind == "backward" and replay is None
     return AfterReplay(run, inputs.replayed_on) if is_left_out and inputs.replayed_on is not None else run
+
+
+def deferred_backward(module: fx.GraphModule, options: Options, inputs: Inputs, finish: Finish | None) -> Boxed | None:
+    """For a graph that is handed over early, only to be cached. None if it had better be compiled now."""
+    if options.replays or inputs.has_fallen_back or is_too_large(module):
+        return None
+    context = Context(options, declared=inputs.of(module, "backward")[1])
+    try:
+        graph = import_graph(module, "backward", Context(options), inputs.hints)
+    except Exception:  # `compile_fx` meets it again, and falls back
+        return None
+    for device in {node.device for node in graph.ops}:
+        context.machine(device)  # as it is now, since the key in the cache is of now
+    return ByParts(graph, _Programs(graph, "backward", context, finish or _as_it_is).for_a_part)
 
 
 def _will_replay(program: Program, kind: str, inputs: Inputs) -> bool:

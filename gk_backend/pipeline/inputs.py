@@ -33,6 +33,7 @@ class Inputs:
         self._parameters = {n for n, x in enumerate(given) if isinstance(x, torch.nn.Parameter)}
         self._saved: dict[str, Input] = {}
         self.hints: sizes.Hints = {}  # of the sizes that forward hands on
+        self.has_fallen_back = False
         self.replayed_on: int | None = None  # the GPU that replays forward
 
     def noted(self, graph: LiteGraph) -> LiteGraph:

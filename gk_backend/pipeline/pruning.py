@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import pickle
 import threading
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -15,6 +16,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from gk_backend.compat.aot import Boxed
+from gk_backend.compat.retrace import without_modes
 from gk_backend.ir import ops, primitives
 from gk_backend.ir.composer import Composer
 from gk_backend.ir.graph import LiteGraph, Node
@@ -27,15 +29,13 @@ class Part(NamedTuple):
     wanted: tuple[int, ...]  # among the gradients
 
 
-#: Covers the program and the settings as they are now. None if nothing may be cached.
-CacheKey = Callable[[], str | None]
 _asked = threading.local()
 
 
 @contextmanager
-def asking_for(part: Part, cache_key: CacheKey) -> Iterator[None]:
+def asking_for(part: Part) -> Iterator[None]:
     """Holds for the next backward graph that this thread calls, since AOTAutograd stands between."""
-    _asked.part = part, cache_key
+    _asked.part = part
     try:
         yield
     finally:
@@ -43,29 +43,34 @@ def asking_for(part: Part, cache_key: CacheKey) -> Iterator[None]:
 
 
 class ByParts:
-    def __init__(self, graph: LiteGraph, whole: Boxed, compile_for: Callable[[LiteGraph], Boxed | None]) -> None:
+    """Plans each part when it is first asked for. Without `whole`, that waits too: a pass for forces never runs it."""
+
+    def __init__(
+        self, graph: LiteGraph, compile_for: Callable[[LiteGraph], Boxed | None], whole: Boxed | None = None
+    ) -> None:
         """`compile_for` gives None if it fails."""
-        self.graph, self.whole, self.compile_for = graph, whole, compile_for
-        self.parts: dict[Part, Boxed] = {}
+        self.graph, self.compile_for = graph, compile_for
+        self.parts: dict[Part | None, Boxed] = {None: whole} if whole else {}
+        #: It goes into the cache before it has a program. A later process finds them under this name.
+        self.name = None if whole else uuid.uuid4().hex
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
-        if (asked := vars(_asked).pop("part", None)) is None:
-            return self.whole(inputs)
-        part, cache_key = asked
+        part = vars(_asked).pop("part", None)
         if part not in self.parts:
-            self.parts[part] = self._from_cache(part, cache_key())
+            self.parts[part] = self._from_cache(part)
         return self.parts[part](inputs)
 
-    def _from_cache(self, part: Part, program: str | None) -> Boxed:
-        key = program and cache.digest(program, repr((part, self.graph.hints)), self.graph.dump())
+    def _from_cache(self, part: Part | None) -> Boxed:
+        key = self.name and cache.digest(self.name, repr(part))
         if key and (content := cache.read(key)):
             return pickle.loads(content)
-        if (run := self.compile_for(graph := pruned(self.graph, part))) is None:
-            return partial(interpret, graph)
-        if key:
-            with suppress(TypeError, AttributeError, pickle.PicklingError):  # a fallback, or a graph with a subgraph
+        graph = self.graph if part is None else pruned(self.graph, part)
+        with without_modes():
+            run = self.compile_for(graph)
+        if key and run:
+            with suppress(TypeError, AttributeError, pickle.PicklingError):  # such as a graph with a subgraph
                 cache.write(key, pickle.dumps(run))
-        return run
+        return run or partial(interpret, graph)
 
 
 def pruned(graph: LiteGraph, part: Part) -> LiteGraph:
