@@ -18,7 +18,8 @@ sparse operands; `gk_backend.explain` gives the reason for each call.
 An op that PyTorch traces as simpler ones, such as `cross_entropy` or `rms_norm`, is not listed. Where only some
 overloads are expanded, they follow the name.
 
-`native_dropout` becomes `graphkernel.dropout_mask` and a product.
+`native_dropout` becomes `graphkernel.dropout_mask` and a product. The values of a bag's sparse gradient come from
+`graphkernel.spread_over_bags`.
 
 `python tests/op_table.py` writes this page from `gk_backend/frontend/expanders/`. `make opinfo` compares every
 operator in PyTorch's OpInfo database with eager.

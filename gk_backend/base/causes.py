@@ -97,7 +97,7 @@ class Hazard(Cause):
     OTHER_RESULTS = "they reach different results, so one may get a gradient without the other"
     # Merging two kernels
     DEVICES = "they run on different devices", _ONE_DEVICE
-    SCAN = "a running sum takes a kernel of its own"
+    SCAN = "a running sum, or a spread of rows over their segments, takes a kernel of its own"
     HALF_WRITTEN = "a bad index in one would leave an input half written by the other"
     UNFINISHED_SCATTER = (
         "a scatter's result is complete only after its last update",

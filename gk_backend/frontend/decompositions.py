@@ -12,7 +12,7 @@ import torch
 
 from gk_backend.compat import decomp
 from gk_backend.compat.sparse_gradients import sparse_rows
-from gk_backend.frontend.expanders.bags import MAX, MEAN
+from gk_backend.frontend.expanders.bags import MAX, MEAN, SPREAD_OVER_BAGS
 from gk_backend.ir import dtypes
 
 aten = torch.ops.aten
@@ -47,17 +47,12 @@ def _sparse_bag_backward(
     per_sample_weights: torch.Tensor | None,
     padding_idx: int = -1,
 ) -> Any:
-    """The values are plain tensor ops. Each id's bag is found anew, so forward need not save it."""
+    """The values are dense tensor ops. They need no record of each id's bag, so forward saves none."""
     if not sparse or scale_grad_by_freq or mode == MAX:
         return NotImplemented
-    count, bags = indices.shape[0], grad.shape[0]
-    dtype = torch.int32 if isinstance(bags, int) and bags < 1 << 31 else torch.int64
-    numbers = torch.arange(offsets.shape[0], device=offsets.device)
-    steps = ((numbers > 0) & (numbers < bags)).to(dtype)  # each bag but the first adds one, where it starts
-    bag_of = steps.new_zeros(count + 1).index_add(0, offsets, steps).cumsum(0, dtype=dtype)[:count]
-    values = grad.index_select(0, bag_of)
     if mode == MEAN:
-        values = values * bag_size.index_select(0, bag_of).to(grad.dtype).reciprocal()[:, None]
+        grad = grad * bag_size[: grad.shape[0], None].to(grad.dtype).reciprocal()
+    values = SPREAD_OVER_BAGS(grad, offsets, indices.shape[0])
     if per_sample_weights is not None:
         values = values * per_sample_weights[:, None]
     return sparse_rows(values, indices, num_weights, padding_idx)

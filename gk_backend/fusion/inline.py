@@ -63,7 +63,7 @@ def choose_roots(
     nodes = graph.ordered_nodes()
     bases = (node.inputs[0] for node in nodes if isinstance(node.op, ops.Scatter))
     continued = {base for base in bases if isinstance(base.op, ops.Scatter)}
-    roots = {node for node in nodes if isinstance(node.op, (ops.Store, *ops.COMBINING))} - continued
+    roots = {node for node in nodes if isinstance(node.op, (ops.Store, ops.Spread, *ops.COMBINING))} - continued
     roots.update(node for node in given if not in_memory(node))
     expressions = _expressions(graph, nodes, roots)
     readings: dict[Node, Readings] = {}
@@ -128,7 +128,8 @@ def _share(graph: LiteGraph, node: Node, position: int) -> float:
         # A value that is broadcast along the last axes is hoisted out of their loops.
         varying = max((axis + 1 for axis, extent in enumerate(operand.shape) if extent != 1), default=0)
         return graph.hint(sizes.product(node.shape[:varying])) / count
-    return graph.hint(operand.numel) / count if isinstance(node.op, (ops.Concat, ops.Reduction, ops.Scatter)) else 1
+    once_each = ops.Concat, ops.Reduction, ops.Scatter, ops.Spread
+    return graph.hint(operand.numel) / count if isinstance(node.op, once_each) else 1
 
 
 def _to_store(

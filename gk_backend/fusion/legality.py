@@ -45,7 +45,7 @@ class Legality:
         """One that keeps them from being stages of one kernel too."""
         if first.nodes[0].device != second.nodes[0].device:
             return Hazard.DEVICES
-        if any(isinstance(node.op, ops.Scan) for node in first.nodes + second.nodes):
+        if any(isinstance(node.op, (ops.Scan, ops.Spread)) for node in first.nodes + second.nodes):
             return Hazard.SCAN
         if any(one.may_fail and self.updates.intersection(other.nodes) for one, other in permutations((first, second))):
             return Hazard.HALF_WRITTEN

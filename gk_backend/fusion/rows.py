@@ -35,7 +35,7 @@ def row_wise(stage: Stage, cut: ops.Cut) -> RowWise | None:
         beyond = frozenset([first if first.op.across else first.inputs[1]])
         beyond = frozenset() if isinstance(first.op, ops.BatchContract) else beyond
         return RowWise(stage, beyond) if first.op.cut == cut else None
-    if stage.space is None or any(isinstance(node.op, (ops.Segment, ops.Scan)) for node in stage.nodes):
+    if stage.space is None or any(isinstance(node.op, (ops.Segment, ops.Scan, ops.Spread)) for node in stage.nodes):
         return None
     space = along_rows(stage.space, cut)
     if space is None:

@@ -49,7 +49,9 @@ class Frame:
 
 
 def domain(node: Node) -> sizes.Shape:
-    """What a kernel runs over to produce a node: a scatter runs over its updates."""
+    """What a kernel runs over to produce a node: a scatter runs over its updates, and a spread over its operand."""
+    if isinstance(node.op, ops.Spread):
+        return node.inputs[0].shape
     return node.inputs[1].shape if isinstance(node.op, ops.Scatter) else node.shape
 
 
@@ -87,6 +89,10 @@ class Lowering:
             term, access = self.value(node.inputs[0], at), locate(at)
             total = self.dag.value(Running(op.combiner, access.address), term.dtype, [term])
             return [Store(access, _unrounded(self._cast(total, node.dtype), node.dtype), (walked,))]
+        if isinstance(op, ops.Spread):
+            member = self._between(node.inputs[1], at[0], op.rows, op.label)
+            value = _unrounded(self.value(node.inputs[0], at), node.dtype)
+            return [Store(locate((Index.of(member), *at[1:])), value, (member, *axes))]
         if not isinstance(op, ops.Scatter):
             return [Store(locate(at), _unrounded(self._compute(node, at, None), node.dtype), axes)]
         base, values, mask, *indices = node.inputs
@@ -261,15 +267,11 @@ class Lowering:
         """The ragged axis over a segment's members, and each member's row."""
         values, offsets, *plan = node.inputs
         rows = values.shape[0]
-        ends = [(segment + step,) if offsets.rank == 1 else (segment, ZERO + step) for step in (0, 1)]
-        limits = [self.value(offsets, at, guard) for at in ends]
-        if not plan:  # the program's own offsets cannot be trusted
-            check = InRange(op.label, sizes.add(rows, 1))
-            start, stop = (self._checked(limit, guard, check) for limit in limits)
-            member = self.dag.axis(rows, start, stop, op.typical)
+        if not plan:
+            member = self._between(offsets, segment, rows, op.label, guard, op.typical)
             return (member,), Index.of(member)
         order, *indices = plan
-        start, stop = (Index.of(Loaded(limit, None)) for limit in limits)
+        start, stop = (Index.of(Loaded(limit, None)) for limit in self._limits(offsets, segment, guard))
         member = self.dag.axis(rows, start, stop)
         edge = self.value(order, (Index.of(member),))
         row = edge.op.index if isinstance(edge.op, Position) else Index.of(Loaded(edge, rows))
@@ -277,6 +279,18 @@ class Lowering:
             if member in own_index.axes:
                 self._segment_of[own_index] = segment, node.shape[0], op.policy
         return (member,), row
+
+    def _limits(self, offsets: Node, segment: Index, guard: Guard) -> list[Value]:
+        ends = [(segment + step,) if offsets.rank == 1 else (segment, ZERO + step) for step in (0, 1)]
+        return [self.value(offsets, at, guard) for at in ends]
+
+    def _between(
+        self, offsets: Node, segment: Index, rows: Size, label: str, guard: Guard = None, typical: int = 0
+    ) -> Axis:
+        """The axis over a segment that the program's own offsets delimit. They cannot be trusted."""
+        check = InRange(label, sizes.add(rows, 1))
+        start, stop = (self._checked(limit, guard, check) for limit in self._limits(offsets, segment, guard))
+        return self.dag.axis(rows, start, stop, typical)
 
     def _inner_axes(self, extents: Sequence[Size], taken: Iterable[Axis]) -> list[Index]:
         """Axes of one extent are reused wherever they are free, so that sweeps over a row share their values."""

@@ -133,7 +133,7 @@ def _is_read_whole(start: Node, axes: Axes, users: Mapping[Node, Sequence[Node]]
 
 def _skips_some(root: Node, operand: Node, checked: Node) -> bool:
     """A root is computed whole. But it may leave out masked updates, or rows that are in no segment."""
-    if isinstance(root.op, ops.Segment):
+    if isinstance(root.op, (ops.Segment, ops.Spread)):
         return operand is root.inputs[0] and root.origin is not checked.origin
     is_masked = isinstance(root.op, ops.Scatter) and (_mask_of(root) is not None or root.op.policy is Policy.SKIP)
     return is_masked and operand is root.inputs[1]

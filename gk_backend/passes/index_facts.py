@@ -36,7 +36,7 @@ def sources(graph: LiteGraph, roots: Sequence[Node], extents: Any) -> list[int]:
     parameters, seen, pending = set[Node](), set[Node](), list(roots)
     while pending:
         node = pending.pop()
-        if isinstance(node.op, (*ops.COMBINING, ops.Call, ops.Tensor)):
+        if isinstance(node.op, (*ops.COMBINING, ops.Spread, ops.Call, ops.Tensor)):
             return []
         if isinstance(node.op, ops.Parameter):
             parameters.add(node)

@@ -63,9 +63,9 @@ def settle_stores(graph: LiteGraph, context: Context) -> LiteGraph:
             return placed[node]
         if not node.op.private:
             return _in_place(b, inputs[0], node)
-        # The buffer of a scatter, a scan or a join belongs to no other result until one claims it.
+        # The buffer of such an op belongs to no other result until one claims it.
         source = inputs[0].inputs[0] if isinstance(inputs[0].op, ops.Reshape) and node not in written else inputs[0]
-        owners = (ops.Scatter, ops.Scan) if node in written else (ops.Scatter, ops.Scan, ops.Joined)
+        owners = ops.Scatter, ops.Scan, *(() if node in written else (ops.Joined, ops.Spread))
         is_free = isinstance(source.op, owners) and source not in claimed
         view = _in_place(b, inputs[0], node) if is_free else None
         claimed.update([source] if view else [])

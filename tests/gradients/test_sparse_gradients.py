@@ -66,6 +66,22 @@ def test_narrow_types(ids):
     assert_same_gradients(gradients(compile_strictly(fn), *args), gradients(fn, *args))
 
 
+@pytest.mark.parametrize("width", [1, 40])
+def test_bags_of_very_different_lengths(target, width):
+    def fn(table, ids, starts):
+        return (F.embedding_bag(ids, table, starts, mode="mean", sparse=True),)
+
+    lengths = torch.randint(4, (150,)).index_fill(0, torch.tensor([70]), 5000 if target == "auto" else 100)
+    args = whole(9, width).requires_grad_(), torch.randint(9, (int(lengths.sum()),)), lengths.cumsum(0) - lengths
+    compiled = compile_strictly(fn, target=target, options={"verify": True})
+    assert_same_gradients(gradients(compiled, *args), gradients(fn, *args))
+
+
+def test_without_kernels():
+    fn, args = lookups(2), operands([4, 2, 2, 0, 1, 4], [0, 0, 1, 3, 3, 6, 6])
+    assert_same_gradients(gradients(compile_strictly(fn, options={"opt_level": 1}), *args), gradients(fn, *args))
+
+
 class Tables(nn.Module):
     """The first two get equal gradients, and the last gets two."""
 

@@ -14,7 +14,7 @@ from gk_backend.frontend.expanders.scatters import COMBINER_OF
 from gk_backend.frontend.expanders.terms import Term
 from gk_backend.frontend.expanders.views import converted
 from gk_backend.frontend.registry import Expansion, Unsupported, expander, require_valid
-from gk_backend.ir import dtypes, primitives
+from gk_backend.ir import dtypes, ops, primitives
 from gk_backend.ir.composer import Value, axis_of
 from gk_backend.ir.graph import Node
 from gk_backend.ir.ops import Policy
@@ -206,9 +206,11 @@ class _Bags:
     starts: Node
     stops: Node
 
+    def limits(self) -> Node:
+        return self.b.concat([_column(self.b, self.starts), _column(self.b, self.stops)], 1)
+
     def reduce(self, combiner: Combiner, values: Node) -> Node:
-        limits = self.b.concat([_column(self.b, self.starts), _column(self.b, self.stops)], 1)
-        return self.b.segment(combiner, values, limits, "embedding_bag")
+        return self.b.segment(combiner, values, self.limits(), "embedding_bag")
 
 
 def _bags(b: Expansion, offsets: Node, rows: Size, include_last_offset: bool, stretch_last: bool) -> _Bags:
@@ -225,6 +227,35 @@ def _bags(b: Expansion, offsets: Node, rows: Size, include_last_offset: bool, st
     misplaced = b.select(b.less(stops, starts), b.sub(stops, starts), misplaced)
     starts = b.add(starts, _checked_zero(b, misplaced, "embedding_bag (first offset, or a fall in the offsets)"))
     return _Bags(b, starts, stops)
+
+
+@expander("graphkernel.spread_over_bags")
+def spread_over_bags(b: Expansion, x: Node, offsets: Node, rows: Size) -> Node:
+    """Each bag's row of x, once for each of its ids. Whatever the offsets, the bags run from 0 to `rows`."""
+    count = x.shape[0]
+    if count == 0:
+        return b.constant(0, x.dtype, (rows, *x.shape[1:]))
+    offsets, following = b.narrow(b.cast(offsets, torch.int64), 0, 0, count), b.add(b.iota(count), 1)
+    stops = b.take(offsets, [following], [None], [count], Policy.SKIP, "embedding_bag")
+    bags = _Bags(b, b.select(b.equal(following, 1), 0, offsets), b.select(b.equal(following, count), rows, stops))
+    return b.node(ops.Spread(rows, "embedding_bag"), [x, bags.limits()])
+
+
+def _bag_numbers(b: Expansion, starts: Node, rows: Size) -> Node:
+    return spread_over_bags(b, b.iota(starts.shape[0]), starts, rows)
+
+
+def _spread_as_library_call(x: torch.Tensor, offsets: torch.Tensor, rows: int) -> torch.Tensor:
+    return x[torch.searchsorted(offsets[1 : len(x)].contiguous(), torch.arange(rows, device=x.device), right=True)]
+
+
+_library = torch.library.Library("graphkernel", "FRAGMENT")
+_library.define("spread_over_bags(Tensor x, Tensor offsets, SymInt rows) -> Tensor")
+_library.impl(
+    "spread_over_bags", lambda *args: _spread_as_library_call(*args).contiguous(), "CompositeExplicitAutograd"
+)
+_library.impl("spread_over_bags", lambda x, offsets, rows: x.new_empty((rows, *x.shape[1:])), "Meta")
+SPREAD_OVER_BAGS = torch.ops.graphkernel.spread_over_bags.default
 
 
 @expander("_embedding_bag.default", "_embedding_bag_forward_only.default")
@@ -250,7 +281,8 @@ def embedding_bag(
     bag_size = b.sub(bags.stops, bags.starts)
     if padding_idx >= 0:
         bag_size = bags.reduce(Combiner.SUM, b.cast(counted, torch.int32))
-    bag_of = _segment_ids(b, bags.starts, indices.shape[0]) if by_index else b.constant(0, torch.int64, [0])
+    starts = b.narrow(offsets, 0, 0, b.result_shape()[0])
+    bag_of = _bag_numbers(b, starts, indices.shape[0]) if by_index else b.constant(0, torch.int64, [0])
     rows = b.widen(_rows(b, weight, indices))
     if per_sample_weights is not None:
         rows = b.mul(rows, _column(b, b.cast(per_sample_weights, rows.dtype)))
@@ -294,7 +326,7 @@ def _first_maximum(
 def _bag_of(b: Expansion, grad: Node, indices: Node, offsets: Node, offset2bag: Node, mode: int) -> Node:
     """Forward leaves `offset2bag` empty where it had no use for it. For a bfloat16 sum, tracing does not say so."""
     absent = offset2bag.shape == (0,) or (mode, grad.dtype, b.device.type) == (SUM, torch.bfloat16, "cpu")
-    return _segment_ids(b, offsets, indices.shape[0]) if absent else offset2bag
+    return _bag_numbers(b, offsets, indices.shape[0]) if absent else offset2bag
 
 
 @expander("_embedding_bag_backward.default")

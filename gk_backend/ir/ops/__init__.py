@@ -6,7 +6,7 @@ from gk_backend.ir.ops.indexing import Chunks, Indexing, Policy, Scatter, Take
 from gk_backend.ir.ops.leaves import Constant, Iota, Leaf, Parameter, Scalar, Tensor, Tuple
 from gk_backend.ir.ops.memory import AsStrided, Joined, Store
 from gk_backend.ir.ops.products import BatchContract, Contract, Cut
-from gk_backend.ir.ops.reductions import Reduce, Reduction, Scan, Segment, Strips
+from gk_backend.ir.ops.reductions import Reduce, Reduction, Scan, Segment, Spread, Strips
 from gk_backend.ir.ops.views import BroadcastTo, Concat, Reshape, Slice, Transpose, View
 from gk_backend.ir.spec import Elementwise
 
@@ -19,5 +19,5 @@ __all__ = [
     "COMBINING", "INLINED", "AsStrided", "BatchContract", "Bitcast", "BroadcastTo", "Call", "Cast", "Chunks", "Concat",
     "Constant", "Contract", "Cut", "Elementwise", "Extern", "Indexing", "Iota", "Joined", "Leaf", "Operand",
     "Parameter", "Plan", "Policy", "Reduce", "Reduction", "Reshape", "Scalar", "Scan", "Scatter", "Segment",
-    "Select", "Slice", "Store", "Strips", "Take", "Tensor", "Transpose", "Tuple", "TupleGetItem", "View",
+    "Select", "Slice", "Spread", "Store", "Strips", "Take", "Tensor", "Transpose", "Tuple", "TupleGetItem", "View",
 ]  # fmt: skip

@@ -95,6 +95,28 @@ class Segment(Reduction):
 
 
 @dataclass(frozen=True)
+class Spread(Op):
+    """The transpose of a segment sum: row `n` fills `limits[n, 0]` to `limits[n, 1]` of a contiguous buffer.
+
+    The limits must leave out none of the `rows`.
+    """
+
+    name = "spread"
+    rows: Size
+    label: str  # the op to name in an error
+
+    def infer(self, equate: Equate, x: Type, limits: Type) -> Type:
+        require(limits.shape[1:] == (2,) and limits.dtype in dtypes.INDICES, "the limits are not pairs of integers")
+        equate(x.shape[0], limits.shape[0])
+        shape = (self.rows, *x.shape[1:])
+        return Type(shape, x.dtype, sizes.dense_strides(shape))
+
+    def reference(self, device: torch.device, x: Tensor, limits: Tensor) -> Tensor:
+        stops = checked(limits, self.rows + 1, Policy.REJECT, self.label)[:, 1].cummax(0).values
+        return x[torch.searchsorted(stops, torch.arange(self.rows, device=x.device), right=True)].contiguous()
+
+
+@dataclass(frozen=True)
 class Scan(Op):
     """The running total along an axis, as `dtype`, in a contiguous buffer."""
 
