@@ -69,7 +69,7 @@ def test_narrow_types(ids):
 @pytest.mark.parametrize("width", [1, 40])
 def test_bags_of_very_different_lengths(target, width):
     def fn(table, ids, starts):
-        return (F.embedding_bag(ids, table, starts, mode="mean", sparse=True),)
+        return (F.embedding_bag(ids, table, starts, mode="mean", sparse=True).sin(),)
 
     lengths = torch.randint(4, (150,)).index_fill(0, torch.tensor([70]), 5000 if target == "auto" else 100)
     args = whole(9, width).requires_grad_(), torch.randint(9, (int(lengths.sum()),)), lengths.cumsum(0) - lengths

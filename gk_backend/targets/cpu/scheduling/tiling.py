@@ -167,4 +167,9 @@ def _staged(nest: Nest, kernel: Kernel, loops: list[Axis]) -> frozenset[Value]:
                 worth = costs[operand] >= (DIVISION if kernel.hint(sizes.product(around)) >= COSTLY else COSTLY)
                 if worth and kernel.hint(sizes.product(axis.extent for axis in own)) <= TASK_ELEMENTS:
                     staged.add(operand)
+    for store in nest.stores:  # a spread writes one row many times
+        repeats = {axis for axis in store.axes if loaded_in(axis.limits)} - store.value.axes
+        own = store.value.axes & regular
+        if repeats and own and costs[store.value] >= COSTLY:
+            staged.add(store.value)
     return frozenset(staged)
