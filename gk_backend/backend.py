@@ -14,6 +14,7 @@ from gk_backend.base.errors import warn_once
 from gk_backend.base.options import Options
 from gk_backend.compat import ambient, aot, operators, patches, reliance, restart
 from gk_backend.compat.aot_node import AotNode, Calling
+from gk_backend.compat.collector import collector_paused
 from gk_backend.compat.eager_strides import require_corrections
 from gk_backend.compat.patch_kinds import Misfit
 from gk_backend.compat.traced import ancestors
@@ -123,7 +124,7 @@ def _announce(module: fx.GraphModule, reason: str | Misfit) -> None:
 def _cached(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
     warn_of_costly_calls(module)
     backend = Backend(module, inputs, options)
-    with progress.showing("tracing"):
+    with progress.showing("tracing"), collector_paused():
         return backend.trace(inputs, backend.cache_key())
 
 

@@ -14,6 +14,8 @@ from gk_backend.compat import fuller_tracing, traced_gradients
 from gk_backend.pipeline.cuts import must_be_cut
 from gk_backend.pipeline.driver import is_raised_on_request
 
+Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+
 
 def compile(model: Callable[..., Any] | None = None, **kwargs: Any) -> Any:
     """Takes the arguments of `torch.compile` but `backend`, and gives what that gives.
@@ -32,10 +34,23 @@ def graphkernel_whole(
     module: fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
     """Dynamo keeps the graphs of two backends apart."""
+    return _for_fuller_tracing(partial(graphkernel, options=options, mode=mode), module, inputs)
+
+
+def compile_like(fn: Callable[..., Any], backend: Backend, dynamic: bool | None) -> tuple[Callable[..., Any], Backend]:
+    """With another backend, and traced as fully as `fn` is. Also gives that backend as Dynamo calls it."""
+    if not fuller_tracing.is_own(fn):
+        return torch.compile(fn, backend=backend, dynamic=dynamic), backend
+    with fuller_tracing.for_new_wrappers():
+        backend = partial(_for_fuller_tracing, backend)
+        return torch.compile(fn, backend=backend, dynamic=dynamic), backend
+
+
+def _for_fuller_tracing(backend: Backend, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     if traced_gradients.calls_in(module):
         traced_gradients.guard_or_refuse(module, must_be_cut(module))
     try:
-        return graphkernel(module, inputs, options, mode)
+        return backend(module, inputs)
     except Exception as error:
         if is_raised_on_request(error):
             fuller_tracing.make_final(error)

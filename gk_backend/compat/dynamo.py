@@ -14,6 +14,7 @@ from torch._C._dynamo import eval_frame
 from torch._dynamo import convert_frame
 
 from gk_backend.compat import patches
+from gk_backend.compat.fuller_tracing import tracing_like
 
 #: The reason that Dynamo gives for not using what a trial run compiled.
 VOIDED = "made by gk_backend.explain"
@@ -38,7 +39,7 @@ def trial_run(backend: Callable[..., Any]) -> Iterator[None]:
     wrapped, as_callback = patches.WRAP_BACKEND.get(), patches.BACKEND_AS_CALLBACK.get()
 
     def choose_backend(_: Any, callback: Any) -> Any:
-        return callback if callback in (False, None) else as_callback(wrapped(backend))
+        return callback if callback in (False, None) else tracing_like(callback, as_callback(wrapped(backend)))
 
     def compile_frame(original: Any, converter: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
         """Dynamo holds its lock here, so no other thread's compilation sees these values."""

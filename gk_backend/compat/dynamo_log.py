@@ -12,6 +12,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import CompileContext, TracingContext
 
 from gk_backend.compat.dynamo import VOIDED
+from gk_backend.compat.fuller_tracing import retreats
 
 
 class Event(NamedTuple):
@@ -35,7 +36,7 @@ class DynamoLog:
         self._is_trial = is_trial
         self._seen: dict[int, Any] = {}  # keeps the records alive, so that their ids stay theirs
         self._functions: set[Hashable] = set()
-        self._unseen([*utils.graph_break_reasons, *utils.get_compilation_metrics()])
+        self._unseen([*utils.graph_break_reasons, *utils.get_compilation_metrics(), *retreats])
 
     def news(self) -> Iterator[Event]:
         for cause in self._unseen(utils.graph_break_reasons):
@@ -53,6 +54,9 @@ class DynamoLog:
             if frame.fail_type and frame.fail_reason and re.search("Unsupported|Limit", frame.fail_type):
                 place = place[0], frame.fail_user_frame_filename or place[1], frame.fail_user_frame_lineno or place[2]
                 yield Event(False, *place, *_explained(frame.fail_reason))
+        for code, reason in self._unseen(list(retreats)):
+            why = f"`gk_backend.compile` had to trace it less fully: {reason}"
+            yield Event(False, _function(code.co_name), code.co_filename, code.co_firstlineno, why)
 
     def _unseen(self, records: list[Any]) -> list[Any]:
         new = [record for record in records if id(record) not in self._seen]

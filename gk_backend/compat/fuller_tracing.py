@@ -21,11 +21,14 @@ from torch._dynamo.types import FrameAction
 from torch._dynamo.utils import ExactWeakKeyDictionary
 
 from gk_backend.compat import branches, changing_sizes, loops, patches, traced_gradients
+from gk_backend.compat.collector import collector_paused
 from gk_backend.compat.traced_gradients import GradientRefused
 
 #: Dynamo's own limit is 8, which sizes of 0 and 1 on a few axes use up.
 MOST_RECOMPILES = 64
-_FINAL = "_graphkernel_is_final"
+#: Earlier releases resume a nested frame with the globals of another.
+RESUMES_IN_CALLS = torch.__version__ >= "2.14"
+_FINAL, _OWN = "_graphkernel_is_final", "_graphkernel_traces_fully"
 
 
 class Tracing(NamedTuple):
@@ -64,6 +67,18 @@ def for_new_wrappers() -> Iterator[None]:
         yield
 
 
+def is_own(compiled: Any) -> bool:
+    """Whether it was made under `for_new_wrappers`."""
+    return hasattr(compiled.forward if isinstance(compiled, torch.nn.Module) else compiled, _OWN)
+
+
+def tracing_like(model: Any, callback: Any) -> Any:
+    """Makes one of Dynamo's callbacks trace as another does."""
+    if isinstance(model, _Callback):
+        callback.__class__ = _Callback
+    return callback
+
+
 def make_final(error: Exception) -> None:
     """Have a backend's error reach the caller, with no other attempt."""
     setattr(error, _FINAL, True)
@@ -91,7 +106,9 @@ def _entry_to(fn: Callable[..., Any]) -> Callable[..., Any]:
     if key not in _entries:  # which sizes have changed is remembered under the name
         name = re.sub(r"\W+", "_", getattr(target, "__qualname__", "call"))
         _entries[key] = entry.__code__.replace(co_name=name)
-    return update_wrapper(FunctionType(_entries[key], globals(), closure=entry.__closure__), fn, updated=())
+    own = update_wrapper(FunctionType(_entries[key], globals(), closure=entry.__closure__), fn)
+    setattr(own, _OWN, True)
+    return own
 
 
 class _Callback(CatchErrorsWrapper):
@@ -105,7 +122,7 @@ def _compile_frame(original: Any, converter: Any, frame: Any, *args: Any, **kwar
     tracing, errors = FULLEST, []
     while True:
         try:
-            with _settings(tracing):
+            with _settings(tracing), collector_paused():
                 return original(converter, frame, *args, **kwargs)
         except Exception as error:
             errors.append(error)
@@ -145,7 +162,7 @@ def _settings(tracing: Tracing) -> Iterator[None]:
         if tracing.differentiates:
             changes += [traced_gradients.tracing()]
         if tracing.resumes:
-            changes += [patches.NESTED_BREAKS.set_to(True), loops.resuming()]
+            changes += [patches.NESTED_BREAKS.set_to(RESUMES_IN_CALLS), loops.resuming()]
         for change in changes:
             undo.enter_context(change)
         yield

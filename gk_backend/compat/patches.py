@@ -132,8 +132,8 @@ CAPTURE_SIZES = [
     for what in ("scalar_outputs", "dynamic_output_shape_ops")
 ]
 TRACE_GRADIENTS = Setting(FULLER_TRACING, "torch._dynamo.config:trace_autograd_ops")
-TRACE_BACKWARD = Function(
-    FULLER_TRACING, "torch._dynamo.variables.tensor:TensorVariable.method_backward", "self, tx, *"
+TRACE_METHOD = Function(
+    FULLER_TRACING, "torch._dynamo.variables.tensor:TensorVariable.call_method", "self, tx, name, *"
 )
 CHECKPOINT = Function(FULLER_TRACING, "torch._dynamo.symbolic_convert:InstructionTranslatorBase.speculate", "self")
 RECORD_SIZES = Function(FULLER_TRACING, "torch._dynamo.variables.builder:record_automatic_dynamic", "tx, name, e")

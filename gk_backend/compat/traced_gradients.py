@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import fx
 from torch._dynamo.guards import install_guard
 from torch._dynamo.output_graph import GraphCompileReason
+from torch.utils._pytree import tree_leaves
 
 from gk_backend.compat import patches, traced
 
@@ -27,16 +28,16 @@ class GradientRefused(Exception):
 def tracing() -> Iterator[None]:
     with (
         patches.TRACE_GRADIENTS.set_to(True),
-        patches.TRACE_BACKWARD.replaced(_left_to_eager),
+        patches.TRACE_METHOD.replaced(_without_backward),
         patches.CHECKPOINT.replaced(_checkpoint),
     ):
         yield
 
 
-def _left_to_eager(trace_backward: Any, *args: Any, **kwargs: Any) -> Any:
+def _without_backward(call_method: Any, tensor: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> Any:
     """A traced `Tensor.backward` would call no hook of a parameter."""
-    with patches.TRACE_GRADIENTS.set_to(False):
-        return trace_backward(*args, **kwargs)
+    with patches.TRACE_GRADIENTS.set_to(False) if name == "backward" else nullcontext():
+        return call_method(tensor, tx, name, *args, **kwargs)
 
 
 def _checkpoint(speculate: Any, tx: Any) -> Any:
@@ -72,7 +73,7 @@ def guard_or_refuse(module: fx.GraphModule, must_be_cut: bool) -> None:
         raise GradientRefused("the graph must be cut, and `torch.autograd.grad` needs the whole of it")
     inputs = {node for node in module.graph.find_nodes(op="placeholder") if traced.has_gradient(node)}
     for call in calls_in(module):
-        asked = traced.storages_of(call.args[1] if len(call.args) > 1 else call.kwargs["inputs"])
+        asked = traced.storages_of(*tree_leaves(call.args[1] if len(call.args) > 1 else call.kwargs["inputs"]))
         targets = {node for node in inputs if traced.storages_of(node) & asked}
         for node in targets:
             _require(node, _is_unwatched, "an input of `torch.autograd.grad` has a hook or retains its gradient")

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import fx
 
 from gk_backend.backend import compile_module, parse_options, plan_only
@@ -14,6 +13,7 @@ from gk_backend.compat.rollback import rolled_back
 from gk_backend.inspector.display import Report
 from gk_backend.inspector.recording import recording
 from gk_backend.inspector.snapshot import preserved, trial_arguments
+from gk_backend.whole import compile_like
 
 
 def explain(
@@ -28,7 +28,7 @@ def explain(
     def plan_then_run_eagerly(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         return compile_module(module, inputs, parsed, plan_only)
 
-    compiled = torch.compile(fn, backend=plan_then_run_eagerly, dynamic=dynamic)
-    with recording(is_trial=True) as report, preserved(fn, args), trial_run(plan_then_run_eagerly), rolled_back():
+    compiled, backend = compile_like(fn, plan_then_run_eagerly, dynamic)
+    with recording(is_trial=True) as report, preserved(fn, args), trial_run(backend), rolled_back():
         compiled(*args)
     return report

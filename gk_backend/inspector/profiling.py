@@ -27,6 +27,7 @@ from gk_backend.inspector.snapshot import preserved, trial_arguments
 from gk_backend.inspector.timings import Timing
 from gk_backend.pipeline.compiled import CompiledGraph, native_name
 from gk_backend.program.steps import Launch, Program
+from gk_backend.whole import compile_like
 
 WARM_UP_CALLS = 2
 #: Larger copies are not made: they run at the bandwidth of this one.
@@ -44,8 +45,8 @@ def profile(
     if type(repeats) is not int or repeats < 1:
         raise ValueError(f"repeats must be a positive integer, not {repeats!r}")
     stopwatch, args = _Stopwatch(replace(parse_options(options), mode="default")), trial_arguments(fn, args)
-    backend = stopwatch.backend
-    eager, compiled = partial(_eagerly, fn, args), partial(torch.compile(fn, backend=backend, dynamic=dynamic), *args)
+    run, backend = compile_like(fn, stopwatch.backend, dynamic)
+    eager, compiled = partial(_eagerly, fn, args), partial(run, *args)
     with preserved(fn, args), rolled_back():
         eager()  # shows the journal what the call writes
         with without_dispatch_modes(), trial_run(backend):

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import gc
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -17,6 +15,7 @@ from gk_backend.base.decisions import Decision, Rule, Verdict
 from gk_backend.base.errors import CompileError, GraphKernelWarning, warn_once
 from gk_backend.base.options import Options
 from gk_backend.compat.aot import Boxed
+from gk_backend.compat.collector import collector_paused
 from gk_backend.frontend.importer import import_graph
 from gk_backend.ir.graph import LiteGraph
 from gk_backend.passes.segment_atomic_add import index_inputs
@@ -177,23 +176,13 @@ def is_raised_on_request(error: Exception) -> bool:
     return any(frame.f_code is excuse.__code__ for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Planning makes many objects and few cycles, so collections would be a third of its time and free little."""
-    with ExitStack() as undo:
-        if gc.isenabled():
-            gc.disable()
-            undo.callback(gc.enable)
-        yield
-
-
 def _compile(
     source: GraphSource | LiteGraph, kind: str, context: Context, build: bool, failure: str | None = None
 ) -> CompiledGraph:
     options = context.options
     keeps_text = bool(trace.listeners) or options.dump_dir is not None
     watch = trace.Trace(kind, keeps_text, failure, source=source if callable(source) else None)
-    with progress.showing(f"planning the {kind} graph"), _collector_paused():
+    with progress.showing(f"planning the {kind} graph"), collector_paused():
         graph = source(context) if callable(source) else source
         program: Program = replace(run_passes(graph, context, watch.observe), guarded=kind != "backward")
         for unit in program.units:

@@ -25,9 +25,9 @@ from gk_backend.products.gradient_layouts import reaches_an_input
 from gk_backend.products.rewriter import Estimate, Rewriter
 from gk_backend.products.spellings import Scatter
 
+aten = torch.ops.aten
 #: Fewer do not fill a vector.
 FEWEST_CHANNELS = 8
-_VIEWS = {*spellings.RESHAPES, "getitem", "expand", "narrow", "select", "split", "chunk", "unbind"}
 
 
 @composite("(Tensor table, Tensor index, str op, int start, int[] shape, int axis) -> Tensor")
@@ -70,7 +70,7 @@ class Turns:
         """An operand of `place`, without its axes of size 1, if it is some columns of a gather."""
         rewriter, chain = self._rewriter, [operand]
         while not (gather := spellings.gather_of(chain[-1])):
-            if spellings.name_of(chain[-1]) not in _VIEWS or (source := traced.aliased(chain[-1])) is None:
+            if spellings.name_of(chain[-1]) not in spellings.VIEWS or (source := traced.aliased(chain[-1])) is None:
                 return None
             chain.append(source)
         is_plain = traced.value(gather.index).ndim == (2 if gather.op == "gather" else 1)
@@ -96,7 +96,7 @@ class Turns:
 
     def _turn(self, scatter: Scatter) -> None:
         rewriter, place = self._rewriter, scatter.node
-        chain, scalings = spellings.before_reshapes(scatter.updates), []
+        chain, scalings = spellings.before_reshapes(scatter.updates), list[tuple[fx.Node, fx.Node]]()
         while (rows := spellings.rescaled_by(chain[-1])) is not None:
             scalings.insert(0, (chain[-1], rows))
             chain += spellings.before_reshapes(rows)
@@ -114,15 +114,24 @@ class Turns:
         if not self._pays(scatter.updates, scatter.base, scatter.op, hazard):
             return
         counts = [count or 1 for count in channels]
-        updates = [rewriter.call(place, turned, *pair) for pair in zip(parts, counts, strict=True)]
+        updates = [self._turned(place, *pair) for pair in zip(parts, counts, strict=True)]
         for node, rows in scalings:
             updates = [rewriter.copy(place, node, {rows: part}) for part in updates]
         arguments = scatter.base, scatter.index, scatter.op, updates, counts
         if scatter.is_in_place:
             result = rewriter.call(place, sums_by_parts, *arguments)
-            rewriter.replace(place, torch.ops.aten.copy_.default, scatter.base, result, bypassed=chain)
+            rewriter.replace(place, aten.copy_.default, scatter.base, result, bypassed=chain)
         else:
             rewriter.replace(place, sums_by_parts, *arguments, bypassed=chain)
+
+    def _turned(self, place: fx.Node, part: fx.Node, channels: int) -> fx.Node:
+        """Straight from a network where that can be done, since each copy on the edges takes long to trace."""
+        rewriter, hazards = self._rewriter, self._rewriter.hazards
+        for source in part.all_input_nodes[:1] if spellings.name_of(part) in ("reshape", "flatten") else ():
+            is_direct = source in self._channels and rewriter.shape(source)[:-1] == [rewriter.rows(part), channels]
+            if is_direct and hazards.is_private(source) and not hazards.of_bypassing([part], [source], place):
+                return rewriter.call(place, aten.flatten.using_ints, rewriter.call(place, aten.mT.default, source), 1)
+        return rewriter.call(place, turned, part, channels)
 
     def _channels_of(self, part: fx.Node) -> int | None:
         """If it is the flattened result of a network, or arithmetic on some. A wrong guess would only cost time."""

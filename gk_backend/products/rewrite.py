@@ -7,7 +7,7 @@ from torch import fx
 from gk_backend.base.context import Context
 from gk_backend.base.decisions import Decision
 from gk_backend.base.options import Options
-from gk_backend.compat import effects
+from gk_backend.compat import effects, traced
 from gk_backend.products import spellings
 from gk_backend.products.hoist import Hoist
 from gk_backend.products.merge import Candidate, merge_products
@@ -28,6 +28,8 @@ def rewrite_products(module: fx.GraphModule, options: Options) -> list[Decision]
         _drop_unused(rewriter, nodes)
         merge_products(rewriter, _move_all(rewriter, _products(module)))
         order_contractions(rewriter, _products(module))
+        if rewriter.has_changed:  # each would take time to trace
+            rewriter.erase_unused(filter(_only_rearranges, module.graph.nodes))
     finally:
         if rewriter.has_changed:
             module.recompile()
@@ -36,6 +38,12 @@ def rewrite_products(module: fx.GraphModule, options: Options) -> list[Decision]
 
 def _products(module: fx.GraphModule) -> list[fx.Node]:
     return list(filter(spellings.may_be_a_product, module.graph.nodes))
+
+
+def _only_rearranges(node: fx.Node) -> bool:
+    name = spellings.name_of(node)
+    is_a_view = name in spellings.VIEWS and traced.aliased(node) is not None
+    return (is_a_view or name == "reshape") and spellings.is_float(node) and not node.meta.get("unbacked_bindings")
 
 
 def _drop_unused(rewriter: Rewriter, nodes: list[fx.Node]) -> None:

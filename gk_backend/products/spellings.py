@@ -37,6 +37,7 @@ _NAMES: dict[Any, str] = {
 }
 _PRODUCTS = "linear", "matmul", "mm", "addmm", "einsum", "tensordot"
 RESHAPES = "view", "reshape", "view_as", "reshape_as", "squeeze", "unsqueeze", "flatten", "unflatten", "contiguous"
+VIEWS = *RESHAPES, "getitem", "expand", "narrow", "select", "split", "chunk", "unbind"
 #: These read only the shape and the type of their first operand, or of their second.
 _LIKE_FIRST = "size", "dim", "numel", "new_zeros", "new_ones", "new_full", "new_empty", "zeros_like", "ones_like"
 _LIKE_SECOND = "expand_as", "view_as", "reshape_as", "type_as", "to"

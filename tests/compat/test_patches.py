@@ -8,6 +8,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -77,12 +78,15 @@ def test_no_other_file_patches_anything():
 
 
 def assert_only_its_feature_is_lost(patch, warned):
+    front = (
+        gk_backend.compile if patch.feature is patches.FULLER_TRACING else partial(torch.compile, backend="graphkernel")
+    )
     x, program = channels_last(), reads_a_stride if patch.feature is patches.RESTART else needs_corrections
     want = with_gradient(program, x)
     for _ in range(2):
         torch.compiler.reset()
         counters.clear()
-        assert_same(with_gradient(torch.compile(program, backend="graphkernel"), x), want)
+        assert_same(with_gradient(front(program), x), want)
     is_compiled = patch.feature not in (patches.TRACING, patches.TRAINING, patches.RESTART)
     is_cached = is_compiled and patch.feature not in (patches.GRAPH_CACHE, patches.EARLY_BACKWARD)
     assert counters["aot_autograd"]["ok"] == is_compiled
