@@ -5,7 +5,7 @@ READY := $(VENV)/.ready
 
 # The versions that CI runs; setup.py states the wider ranges that users may install.
 TORCH ?= torch==2.14.1 torchvision==0.29.1
-PINS := transformers==5.27.1 torch-geometric==2.8.1 ruff==0.17.8 mypy==2.5.0
+PINS := transformers==5.27.1 torch-geometric==2.8.1 e3nn==0.6.0 sevenn==0.13.0 chgnet==0.4.2 ruff==0.17.8 mypy==2.5.0
 GRAPHS ?= 200
 
 .PHONY: demo test test-all pytest expected lint bench audit ptx card-pack rehearse fuzz opinfo notebooks test-oldest test-newest test-versions

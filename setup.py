@@ -30,7 +30,7 @@ setup(
     ],
     extras_require={
         "notebook": [*PICTURES, "ipywidgets", "jupyterlab"],
-        "bench": ["matplotlib", "transformers", "torchvision", "torch-geometric"],
+        "bench": ["ase", "chgnet", "e3nn", "matplotlib", "sevenn", "torch-geometric", "torchvision", "transformers"],
         "dev": [
             *PICTURES,
             "build",

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -23,6 +25,16 @@ def with_noise(found: list[torch.Tensor], seed: int) -> Iterator[tuple[torch.Ten
     return ((t, torch.randn(t.shape, generator=generators[t.device], device=t.device)) for t in found)
 
 
+def front(name: Any, target: str = "auto") -> Callable[..., Any]:
+    """`gk` is `gk_backend.compile`. Any other name is a backend of `torch.compile`."""
+    options = {"strict": True, "target": target} if name in ("gk", "graphkernel") else None
+    if name == "gk":
+        import gk_backend
+
+        return partial(gk_backend.compile, options=options)
+    return partial(torch.compile, backend=name, options=options)
+
+
 class Contender:
     """One backend with its own copy of a workload's weights and inputs."""
 
@@ -37,8 +49,7 @@ class Contender:
             fn = copy.deepcopy(fn).double() if exact else copy.deepcopy(fn)
             self.inputs += list(fn.parameters())
         self.leaves = [t for t in self.inputs if t.requires_grad]
-        options = {"strict": True, "target": target} if backend == "graphkernel" else None
-        self.fn = fn if backend == "eager" else torch.compile(fn, backend=backend, dynamic=dynamic, options=options)
+        self.fn = fn if backend == "eager" else front(backend, target)(fn, dynamic=dynamic)
         self.train, self.seeds = train, None
 
     def __call__(self) -> list[torch.Tensor]:

@@ -13,7 +13,7 @@ from support import check, explain_strictly
 
 NODES, EDGES, WIDTH = 60, 2400, 16
 SPLIT, HOIST, SINK = "split_products", "hoist_products", "sink_products"
-MERGE, ORDER = "merge_products", "order_contractions"
+MERGE, ORDER, TURN = "merge_products", "order_contractions", "turn_channels"
 
 
 def floats(*shape):

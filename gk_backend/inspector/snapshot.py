@@ -73,7 +73,7 @@ def _parts(value: Any, own_globals: dict[str, Any] | None) -> list[Any]:
         case dict():
             return list(value.values())
         case list() | tuple() | set():
-            return list(value)
+            return list(iter(value))  # a subclass may refuse to give its length
         case MethodType():
             return [value.__self__, value.__func__]
         case partial():

@@ -26,6 +26,19 @@ def reaches_an_input(node: fx.Node) -> bool:
     return node.op == "placeholder" or (passes_on and any(map(reaches_an_input, node.all_input_nodes)))
 
 
+def _orders_an_input(node: fx.Node) -> bool:
+    """Sums and elementwise derivatives close the gaps of a gradient, but keep the order of its axes."""
+
+    def keeps_order(each: fx.Node) -> bool:
+        operands = traced.tensors(each.all_input_nodes)
+        is_alike = spellings.is_float(each) and any(spellings.has_shape(each, x.shape) for x in operands)
+        is_elementwise = is_alike and not spellings.may_be_a_product(each)
+        return each.op == "placeholder" or spellings.name_of(each) in _PASSING_ON or is_elementwise
+
+    passed = traced.ancestors([node], lambda each: traced.has_gradient(each) and keeps_order(each))
+    return any(each.op == "placeholder" for each in passed)
+
+
 @composite("(Tensor part, SymInt before, SymInt after) -> Tensor")
 def as_part_of_a_concat(part: Tensor, before: int, after: int) -> Tensor:
     """Its gradient is some columns of a wider one."""
@@ -43,7 +56,7 @@ def with_gradient_order(x: Tensor, inward: list[int]) -> Tensor:
 def einsum_operands(rewriter: Rewriter, node: fx.Node) -> dict[fx.Node, fx.Node]:
     """Stand-ins for those operands of a node that need one, if it is an einsum."""
     einsum = spellings.einsum_of(node)
-    if einsum is None or not traced.has_gradient(node) or not any(map(reaches_an_input, einsum.operands)):
+    if einsum is None or not traced.has_gradient(node) or not (seen := {*filter(_orders_an_input, einsum.operands)}):
         return {}
     layouts = [(rewriter.shape(each), _inward(traced.value(each))) for each in einsum.operands]
     with retrace.without_modes(), retrace.apart_from_the_caller(), torch.enable_grad():
@@ -53,7 +66,7 @@ def einsum_operands(rewriter: Rewriter, node: fx.Node) -> dict[fx.Node, fx.Node]
         result = effects.callee(node)(*args, **kwargs)
         operands = list(map(given.__getitem__, einsum.operands))
         gradients = torch.autograd.grad(result, operands, torch.empty_like(result))
-    pairs = [pair for pair in zip(einsum.operands, gradients, strict=True) if reaches_an_input(pair[0])]
+    pairs = [pair for pair in zip(einsum.operands, gradients, strict=True) if pair[0] in seen]
     return {each: rewriter.call(node, with_gradient_order, each, _inward(gradient)) for each, gradient in pairs}
 
 

@@ -42,6 +42,7 @@ class Rewriter:
     def __init__(self, graph: fx.Graph, context: Context) -> None:
         self.graph, self.context, self.has_changed = graph, context, False
         self.concat_parts: dict[fx.Node, fx.Node] = {}  # what stands for each, in all products of its concat
+        self.stand_ins: dict[fx.Node, dict[fx.Node, fx.Node]] = {}  # for the operands of an einsum, in all networks
         self._erased: set[fx.Node] = set()
 
     @cached_property

@@ -12,7 +12,7 @@ from torch._dynamo import config
 import gk_backend
 from gk_backend.pipeline import driver
 from support import assert_same
-from whole_support import LIBRARY_ONLY, graphs_of, plain, whole
+from whole_support import AROUND_ONE_BREAK, LIBRARY_ONLY, graphs_of, needs_nested_breaks, plain, whole
 
 
 def masked(x):
@@ -81,7 +81,7 @@ def test_a_module_is_wrapped_as_by_torch_compile(copied):
     assert compiled.state_dict().keys() == plain(model).state_dict().keys() and compiled.layers is model.layers
     twin = copied(compiled)
     assert twin.layers[1].weight is not model.layers[1].weight
-    assert graphs_of(twin, model, x) == 2
+    assert graphs_of(twin, model, x) == AROUND_ONE_BREAK
 
 
 def test_hooks_of_the_module_run():
@@ -96,7 +96,9 @@ def test_compiling_a_function_again_reuses_its_graphs():
 
 
 @pytest.mark.parametrize("order", [(plain, whole), (whole, plain)], ids=["plain first", "plain last"])
-@pytest.mark.parametrize("make", [lambda: masked, Layers], ids=["mask", "loop"])
+@pytest.mark.parametrize(
+    "make", [lambda: masked, pytest.param(Layers, marks=needs_nested_breaks)], ids=["mask", "loop"]
+)
 def test_both_fronts_on_one_model(make, order):
     model, x = make(), torch.randn(5, 4)
     alone = {}
@@ -187,7 +189,7 @@ def test_explain_and_profile_trace_as_the_compiled_object_does():
     x = torch.randn(50)
     assert len(gk_backend.explain(masked, x).graphs) > 1
     assert len(gk_backend.explain(whole(masked), x).graphs) == 1
-    assert len(gk_backend.explain(whole(Layers().requires_grad_(False)), torch.randn(5, 4)).graphs) == 2
+    assert len(gk_backend.explain(whole(Layers().requires_grad_(False)), torch.randn(5, 4)).graphs) == AROUND_ONE_BREAK
     with gk_backend.record() as report:
         gk_backend.profile(whole(masked), x, repeats=1)
     assert len(report.graphs) == 1

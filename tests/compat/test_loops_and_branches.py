@@ -4,7 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from whole_support import graphs_of, whole
+import gk_backend
+from gk_backend.compat.branches import MOST_OUTCOMES
+from whole_support import AROUND_ONE_BREAK, graphs_of, needs_nested_breaks, whole
 
 
 class Layer(nn.Module):
@@ -55,7 +57,7 @@ def by_name(model, x):
 def test_one_break_in_a_loop_over_layers(loop):
     model, x = layers(0, 0, 0, 1, 0, 0), torch.randn(5, 4)
     compiled = whole(loop)
-    assert graphs_of(compiled, loop, model, x) == 2
+    assert graphs_of(compiled, loop, model, x) == AROUND_ONE_BREAK
     want, got = (torch.autograd.grad(run(model, x).sum(), list(model.parameters())) for run in (loop, compiled))
     torch.testing.assert_close(got, want)
 
@@ -71,6 +73,7 @@ def test_layers_that_all_break_are_compiled_once():
     assert counts[0] == counts[1]
 
 
+@needs_nested_breaks
 def test_a_deep_break_makes_two_graphs():
     def nested(x, depth):
         return Layer.forward(inner, x) if depth == 0 else nested(x.sin(), depth - 1).cos()
@@ -152,9 +155,10 @@ def test_a_branch_that_keeps_changing_comes_to_break_the_graph():
         return x
 
     compiled, x = whole(program), torch.randn(3)
-    for count in 1, 2, 3, 4:
-        graphs_of(compiled, program, x.cos(), torch.tensor([count]))
-    assert graphs_of(compiled, program, x, torch.tensor([2])) == 0
+    for count in range(1, MOST_OUTCOMES + 2):
+        with gk_backend.record() as report:
+            graphs_of(compiled, program, x, torch.tensor([count]))
+        assert bool(report.graph_breaks) == (count > MOST_OUTCOMES)
 
 
 @pytest.mark.parametrize(

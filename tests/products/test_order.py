@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from product_rules import ORDER, applied, check_rewritten, checked, floats
+from gk_backend.base.causes import Hazard
+from product_rules import ORDER, applied, check_rewritten, checked, floats, refusals
 from support import both_kinds_of_size, compile_strictly, explain_strictly, whole
 
 EDGES, CHANNELS = 300, 12
@@ -51,3 +52,64 @@ def test_halves_are_rounded_once():
     fn, *operands = _einsum("eua,eb,abc->euc")
     operands = [whole(*each.shape, largest=30) for each in operands]
     assert torch.equal(compile_strictly(fn)(*(each.bfloat16() for each in operands)), fn(*operands).bfloat16())
+
+
+# Chains
+
+
+def _coupled(x, y, table, weight):
+    outer = torch.einsum("edb,eca->ecdab", y[:, None], x)
+    return torch.einsum("dbca,dbc->dba", torch.tensordot(outer, table, ((3, 4), (0, 1))), weight[..., None])
+
+
+def _chain():
+    return floats(EDGES, CHANNELS, 3), floats(EDGES, 5), floats(3, 5, 4), floats(EDGES, CHANNELS)
+
+
+@both_kinds_of_size
+def test_a_chain_is_one_contraction(dynamic):
+    assert checked(_coupled, *_chain(), dynamic=dynamic) == [ORDER]
+    assert f"[{EDGES}, {CHANNELS}, 1, 3, 5" not in explain_strictly(_coupled, *_chain()).graphs[0].texts["input"]
+
+
+@pytest.mark.parametrize("dims", [2, ([2, 3], [0, 1]), ([-1, -2], [1, 0])])
+def test_the_forms_of_tensordot(dims):
+    def fn(x, y, table):
+        return torch.tensordot(torch.einsum("eua,eb->euab", x, y), table, dims)
+
+    assert applied(check_rewritten(fn, *_chain()[:3])) == [ORDER]
+
+
+def test_an_outer_product_that_two_contractions_share():
+    def fn(x, y, table, _):
+        outer = torch.einsum("eua,eb->euab", x, y)
+        return torch.tensordot(outer, table), torch.tensordot(outer, table.cos())
+
+    assert applied(check_rewritten(fn, *_chain())) == [ORDER, ORDER]
+
+
+def test_a_sum_that_two_contractions_share_is_made_once():
+    def fn(x, y, _, weight):
+        dots = torch.einsum("eua,ea->eu", x, y[:, :3])
+        return torch.einsum("eu,eu->eu", dots, weight), torch.einsum("eu,eb->eub", dots, y)
+
+    assert not applied(check_rewritten(fn, *_chain()))
+
+
+def test_a_step_whose_gradient_can_be_seen_stays():
+    def fn(x, y, table):
+        outer = torch.einsum("eua,eb->euab", x, y)
+        return outer, torch.tensordot(outer, table)
+
+    assert refusals(check_rewritten(fn, *_chain()[:3])) == {Hazard.GRADIENT_IS_SEEN}
+
+
+@pytest.mark.parametrize("written", ["operand", "step"])
+def test_a_write_between_two_steps(written):
+    def fn(x, y, table):
+        y = y.detach() * 2
+        outer = torch.einsum("eua,eb->euab", x.detach(), y)
+        (y if written == "operand" else outer).mul_(3)
+        return torch.tensordot(outer, table)
+
+    assert not applied(check_rewritten(fn, *_chain()[:3]))
