@@ -21,6 +21,7 @@ from gk_backend.base.machine import Machine
 from gk_backend.ir import ops, primitives
 from gk_backend.ir.composer import Composer
 from gk_backend.ir.graph import LiteGraph, Node
+from gk_backend.passes.common_factors import MATRIX_TRANSPOSE, without_common_factors
 from gk_backend.passes.product_form import ProductForm, value_of
 from gk_backend.symbolic import sizes
 
@@ -28,7 +29,6 @@ Users = Mapping[Node, Sequence[Node]]
 #: All products on the same rows cut them alike, so that they can share a kernel.
 Cutter = Callable[[sizes.Size, Machine], ops.Cut]
 
-_MATRIX_TRANSPOSE = ops.Transpose((0, 2, 1))
 _CAUSES = {
     Verdict.LIBRARY: Drawback.LIBRARY_IS_FASTER,
     Verdict.ARITHMETIC: Motive.TINY_MATRICES,
@@ -61,7 +61,7 @@ def place_products(graph: LiteGraph, context: Context) -> LiteGraph:
         )
 
     with_dead_ops = replace(graph, effects=graph.ops)  # `check_indices` checks their indices too
-    return Composer().rebuild(with_dead_ops, rule) if taken else graph
+    return without_common_factors(Composer().rebuild(with_dead_ops, rule)) if taken else graph
 
 
 def _reads_memory(node: Node) -> bool:
@@ -152,9 +152,9 @@ def _batch_in_tiles(b: Composer, left: Node, right: Node, cut: ops.Cut) -> Node:
     turns = width * placement.whole_vectors(height) < height * placement.whole_vectors(width)
     operands, flags = [], []
     for x in (right, left) if turns else (left, right):
-        is_transposed = x.op == _MATRIX_TRANSPOSE
+        is_transposed = x.op == MATRIX_TRANSPOSE
         wide = b.widen(x.inputs[0] if is_transposed else x)
         operands.append(wide if isinstance(wide.op, (ops.Parameter, ops.AsStrided)) else b.store(wide))
         flags.append(is_transposed != turns)
     total = b.node(ops.BatchContract(cut, transposed=(flags[0], flags[1])), operands)
-    return b.node(_MATRIX_TRANSPOSE, [total]) if turns else total
+    return b.node(MATRIX_TRANSPOSE, [total]) if turns else total

@@ -307,6 +307,13 @@ def test_batches_of_small_matrices(case):
     assert not report.graphs[0].library_calls and any(products_in_tiles(report))
 
 
+@pytest.mark.parametrize("shape", [(13, 16), (16, 16), (24, 11)])
+def test_the_gradient_of_dot_products_within_a_sample_is_one_product(shape):
+    pairs = torch.tril_indices(shape[0], shape[0], -1)
+    report = check(lambda x, p: (x @ x.mT)[:, p[0], p[1]], whole(601, *shape), pairs, grad=True, exact=True)
+    assert sum(len(kernel.unit.kernel.products) for kernel in report.graphs[1].kernels) == 1
+
+
 def test_one_program_serves_a_batch_of_any_length():
     def fn(x):
         return ((x * 2) @ x.mT).relu()
