@@ -216,6 +216,7 @@ class Motive(Cause):
     MANY_PARTS = "it has too many parts for one kernel"
     PARTS_ARE_SEGMENTS = "its parts are sums over segments, which would be stored and then copied"
     MANY_READINGS = "it is read in {} different ways"
+    FREES_OPERANDS = "its operands can then be freed before larger results are made"
     COSTLY_TO_REPEAT = "recomputing it would cost more than storing it"
     FASTER = "one kernel is estimated faster"
     # The program

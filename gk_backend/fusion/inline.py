@@ -132,6 +132,14 @@ def _share(graph: LiteGraph, node: Node, position: int) -> float:
     return graph.hint(operand.numel) / count if isinstance(node.op, once_each) else 1
 
 
+def _crowds_memory(graph: LiteGraph, node: Node, expression: _Expression, kernels: set[Hashable]) -> bool:
+    """Whether kernels that each read a part of it would hold more, in its operands and their results, than it takes."""
+    held = _bytes(graph, (load for load in expression.loads if isinstance(load.op, (ops.Call, ops.Contract))))
+    made = _bytes(graph, (kernel for kernel in kernels if isinstance(kernel, Node)))
+    own = _bytes(graph, [node])
+    return len(kernels) > 1 and made > own and held >= 2 * own
+
+
 def _to_store(
     graph: LiteGraph, node: Node, expression: _Expression, readings: Readings, machine: Machine
 ) -> Decision | None:
@@ -143,6 +151,8 @@ def _to_store(
         return Decision(Rule.INLINE, (node.name,), Verdict.STORED, Motive.MANY_READINGS, str(len(readings)))
     count = graph.hint(node.numel)
     repeats = sum(readings.values()) - count
+    if repeats <= 0 and _crowds_memory(graph, node, expression, kernels):
+        return Decision(Rule.INLINE, (node.name,), Verdict.STORED, Motive.FREES_OPERANDS)
     if repeats <= 0 or (along_one_plan and max(readings.values()) <= count):
         return None
     # Both fall to kernels that have other work, so neither can count on overlapping with the other.

@@ -37,13 +37,13 @@ def test_the_launches_do_not_grow_with_the_tables(target):
     assert launches(PARTS) == launches(3)
 
 
-def test_backward_holds_one_gradient_of_the_stack_beside_the_values():
+def test_backward_holds_one_gradient_of_the_stack_beside_the_values(target):
     def dots(x, *operands):
         bags = stacked(x, *operands)
         return (bags @ bags.mT).relu().sum(1)
 
-    (tables, ids, starts), x = lookups(PARTS, bags=2048, width=32), whole(2048, 32)
-    report = explain_strictly(dots, x, [table.requires_grad_() for table in tables], ids, starts)
+    (tables, ids, starts), x = lookups(PARTS, bags=2048, width=32, extra=4096), whole(2048, 32)
+    report = explain_strictly(dots, x, [table.requires_grad_() for table in tables], ids, starts, target=target)
     assert report.graphs[1].peak_bytes < 1.05 * ((PARTS + 1) * x.nbytes + sum(map(len, ids)) * x[0].nbytes)
 
 
