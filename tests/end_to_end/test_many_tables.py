@@ -25,6 +25,7 @@ def stacked(x, *operands):
     return torch.stack([x * 2, *pooled(*operands, mode="mean", sparse=True)], 1)
 
 
+@pytest.mark.slow("triton")
 def test_the_launches_do_not_grow_with_the_tables(target):
     def launches(count):
         tables, *rest = lookups(count, bags=2048, width=32)
@@ -47,6 +48,7 @@ def test_backward_holds_one_gradient_of_the_stack_beside_the_values(target):
     assert report.graphs[1].peak_bytes < 1.05 * ((PARTS + 1) * x.nbytes + sum(map(len, ids)) * x[0].nbytes)
 
 
+@pytest.mark.slow
 def test_each_table_has_a_number_of_ids_of_its_own():
     compiled = compile_strictly(stacked, dynamic=True)
     with gk_backend.record() as report:

@@ -66,6 +66,7 @@ def test_narrow_types(ids):
     assert_same_gradients(gradients(compile_strictly(fn), *args), gradients(fn, *args))
 
 
+@pytest.mark.slow("-1")
 @pytest.mark.parametrize("width", [1, 40])
 def test_bags_of_very_different_lengths(target, width):
     def fn(table, ids, starts):
@@ -95,6 +96,7 @@ class Tables(nn.Module):
         return (pooled * self.rows(starts)).sin().sum() + self.rows(ids).square().sum()
 
 
+@pytest.mark.slow("SGD|Adagrad")
 @pytest.mark.parametrize("optimiser", [torch.optim.SGD, torch.optim.SparseAdam, torch.optim.Adagrad])
 def test_optimisers_take_gradients_that_have_added_up(optimiser):
     def train(model, run):
