@@ -133,7 +133,7 @@ def _share(graph: LiteGraph, node: Node, position: int) -> float:
 
 
 def _crowds_memory(graph: LiteGraph, node: Node, expression: _Expression, kernels: set[Hashable]) -> bool:
-    """Whether many kernels that each read a part of it would hold more, in its operands and their results, than it takes."""
+    """Whether many kernels, each reading a part of it, would keep its larger operands alive beside their results."""
     held = _bytes(graph, (load for load in expression.loads if isinstance(load.op, (ops.Call, ops.Contract))))
     made = _bytes(graph, (kernel for kernel in kernels if isinstance(kernel, Node)))
     own = _bytes(graph, [node])
