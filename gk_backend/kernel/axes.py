@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
-from itertools import permutations
+from itertools import pairwise, permutations
 
 import sympy
 
@@ -17,6 +17,8 @@ from gk_backend.symbolic.sizes import Size
 
 #: Cutting a nest at the seams of a concatenation copies its code, so it stops at this many pieces.
 MOST_PIECES = 8
+#: ... unless the code then grows by no more than this factor.
+MOST_GROWTH = 2
 
 
 def specialised(kernel: Kernel, fixed: Mapping[sympy.Symbol, int]) -> Kernel:
@@ -75,7 +77,7 @@ def _cut_at_seams(nest: Nest, budget: int = MOST_PIECES) -> list[Nest]:
     """Give each part of a concatenation branch-free stores; unequal parts of an owner axis get a nest each."""
     seams = _seams(nest)
     if not seams or len(seams) >= budget:
-        return [nest]
+        return (seams and budget == MOST_PIECES and _in_many_parts(nest, seams)) or [nest]
     axis, seam = seams[0]
     rest = sizes.sub(axis.extent, seam)
     if rest == seam or axis not in nest.owner:
@@ -92,6 +94,19 @@ def _cut_at_seams(nest: Nest, budget: int = MOST_PIECES) -> list[Nest]:
         piece = Rewriter(dag, {axis: Index.of(dag.axis(extent)) + start}).nest(nest)
         pieces += _cut_at_seams(piece, budget - max(1, len(pieces)))
     return pieces
+
+
+def _in_many_parts(nest: Nest, seams: list[tuple[Axis, Size]]) -> list[Nest] | None:
+    """A nest for each part of one long concatenation, unless each would repeat much code that they all share."""
+    axis = seams[0][0]
+    if axis not in nest.owner or any(other is not axis or not isinstance(seam, int) for other, seam in seams):
+        return None
+    bounds = [0, *sorted({seam for _, seam in seams} - {0, axis.extent}), axis.extent]
+    pieces = []
+    for start, stop in pairwise(bounds):
+        dag = Dag()
+        pieces.append(Rewriter(dag, {axis: Index.of(dag.axis(sizes.sub(stop, start))) + start}).nest(nest))
+    return pieces if sum(len(piece.values) for piece in pieces) <= MOST_GROWTH * len(nest.values) else None
 
 
 def _merged(nest: Nest) -> Nest:

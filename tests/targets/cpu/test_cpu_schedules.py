@@ -211,3 +211,11 @@ def test_choices_that_would_be_wrong_are_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             replace(step, **choices)
+
+
+def test_a_concat_of_many_parts_chooses_none_for_each_element():
+    def joined(*parts):
+        return torch.cat([part.mT.flatten(1) for part in parts], 1) / 3
+
+    report = check(joined, *(torch.randn(20, 1 + count % 3, 8) for count in range(15)), exact=True)
+    assert not any("less(" in kernel.source for kernel in report.graphs[0].kernels)
