@@ -7,6 +7,7 @@ on both sides stay owner axes.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
@@ -24,6 +25,8 @@ from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import ZERO, Axis, Coordinates, Index, Loaded, flatten, points, reshaped
 from gk_backend.symbolic.sizes import Size
 
+#: Along an axis with more, choosing a part for each element costs more than any merge saves.
+FEW_SEAMS = 3
 _numbers = count()
 
 
@@ -119,8 +122,8 @@ def space_of(root: Node, leaves: Container[Node], keeps_seams: bool = False) -> 
     reads += tuple(Read(node, None) for node in _operands(root, leaves) if all(node is not r.node for r in reads))
     own = {root: _mapped(flatten(at, sizes.dense_strides(shape)), renamed)}
     space = Space(tuple(new[axis] for axis in owner if axis.extent != 1 or axis is number), own, reads, strip)
-    conditions = (value.op.index for value in nest.values if keeps_seams and isinstance(value.op, Negative))
-    whole = {*(strip[:2] if strip else ()), *(new[axis] for index in conditions for axis in index.axes)}
+    seams = Counter(axis for value in nest.values if isinstance(value.op, Negative) for axis in value.op.index.axes)
+    whole = {*(strip[:2] if strip else ()), *(new[axis] for axis, n in seams.items() if keeps_seams or n > FEW_SEAMS)}
     while split := split_for_division((at for _, at, _ in space.reads if at), whole):
         axis, factor, times = split
         space = space.with_axes({axis: Index.of(_axis(times)) * factor + Index.of(_axis(factor))})
