@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 
 import pytest
-import torch
 
 import gk_backend
 from gk_backend.base.options import OPTIONAL_PASSES
@@ -29,8 +28,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "example.py"
     script.write_text("\n".join(examples(page)), "utf-8")
-    restored = torch._dynamo.config.patch(capture_scalar_outputs=False, capture_dynamic_output_shape_ops=False)
-    with restored, gk_backend.record() as report:
+    with gk_backend.record() as report:
         exec(compile(script.read_text("utf-8"), script, "exec"), {"__name__": "__main__"})
     assert any(graph.launches for graph in report.graphs)
 

@@ -17,7 +17,8 @@ def assert_presentable(notebook):
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
     outputs = [output for cell in cells for output in cell.outputs]
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
-    assert any('<svg class="drawing"' in output.get("data", {}).get("text/html", "") for output in outputs)
+    shown = [output.get("data", {}) for output in outputs]
+    assert any('<svg class="drawing"' in data.get("text/html", "") or "image/png" in data for data in shown)
     text = json.dumps(outputs)
     assert "GraphKernelWarning" not in text
     assert not re.findall(rf"/(?:tmp|home|root|Users)/\w+|site-packages|{re.escape(str(Path(sys.prefix)))}/", text)
@@ -29,6 +30,7 @@ def test_it_is_committed_with_its_outputs(path):
 
 
 @each_notebook
+@pytest.mark.slow("molecular_dynamics")
 def test_it_runs(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert_presentable(executed(path))

@@ -6,10 +6,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import chart
+import whole_programs
 from contender import Contender
+from programs import PROGRAMS
 from race import race, speedup, summary
+from referee import WrongValues
 from workloads import WORKLOADS, Size
 
 BENCHMARKS = Path(__file__).resolve().parents[2] / "benchmarks"
@@ -83,3 +87,17 @@ def test_race_does_not_time_a_wrong_result(cheat):
 def test_constant_indices_are_declared_anew_when_the_referee_rewrites_them():
     rows = race(WORKLOADS["gcn"], Size(0.02), ["graphkernel"], rounds=1, constant_indices=True)
     assert "ms" in rows["graphkernel"], rows
+
+
+@pytest.mark.slow("^(?!small_graph_batches)")
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_whole_program_is_right(name, tmp_path):
+    run_script("whole_programs.py", name, "--scale=0.05", "--checked=2", f"--json={tmp_path / 'figures.json'}")
+    assert json.loads((tmp_path / "figures.json").read_text())[name]["speedup"] > 0
+
+
+def test_a_whole_program_is_checked_result_by_result():
+    want = [torch.full((3,), 100.0), torch.ones(3)]
+    whole_programs.check([each.clone() for each in want], want)
+    with pytest.raises(WrongValues, match="result 1 is off"):
+        whole_programs.check([want[0], 1.01 * want[1]], want)
