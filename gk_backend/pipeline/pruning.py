@@ -16,6 +16,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from gk_backend.compat.aot import Boxed
+from gk_backend.compat.autograd import running_pass
 from gk_backend.compat.retrace import without_modes
 from gk_backend.ir import ops, primitives
 from gk_backend.ir.composer import Composer
@@ -29,17 +30,22 @@ class Part(NamedTuple):
     wanted: tuple[int, ...]  # among the gradients
 
 
-_asked = threading.local()
+#: By the backward pass and the thread. A hook that unpacks a saved tensor may start another pass.
+_asked: dict[tuple[int, int], Part] = {}
+
+
+def _asker() -> tuple[int, int]:
+    return running_pass(), threading.get_ident()
 
 
 @contextmanager
 def asking_for(part: Part) -> Iterator[None]:
-    """Holds for the next backward graph that this thread calls, since AOTAutograd stands between."""
-    _asked.part = part
+    """Holds for the backward graph that is called in the block, since AOTAutograd stands between."""
+    _asked[asker := _asker()] = part
     try:
         yield
     finally:
-        vars(_asked).pop("part", None)
+        del _asked[asker]
 
 
 class ByParts:
@@ -55,7 +61,7 @@ class ByParts:
         self.name = None if whole else uuid.uuid4().hex
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
-        part = vars(_asked).pop("part", None)
+        part = _asked.get(_asker()) if _asked else None
         if part not in self.parts:
             self.parts[part] = self._from_cache(part)
         return self.parts[part](inputs)
