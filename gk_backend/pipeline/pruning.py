@@ -16,7 +16,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from gk_backend.compat.aot import Boxed
-from gk_backend.compat.autograd import running_pass
 from gk_backend.compat.retrace import without_modes
 from gk_backend.ir import ops, primitives
 from gk_backend.ir.composer import Composer
@@ -30,22 +29,17 @@ class Part(NamedTuple):
     wanted: tuple[int, ...]  # among the gradients
 
 
-#: By the backward pass and the thread. A hook that unpacks a saved tensor may start another pass.
-_asked: dict[tuple[int, int], Part] = {}
-
-
-def _asker() -> tuple[int, int]:
-    return running_pass(), threading.get_ident()
+_asked = threading.local()
 
 
 @contextmanager
 def asking_for(part: Part) -> Iterator[None]:
-    """Holds for the backward graph that is called in the block, since AOTAutograd stands between."""
-    _asked[asker := _asker()] = part
+    """Holds for the next backward graph that this thread calls, since AOTAutograd stands between."""
+    _asked.part = part
     try:
         yield
     finally:
-        del _asked[asker]
+        vars(_asked).pop("part", None)
 
 
 class ByParts:
@@ -61,7 +55,7 @@ class ByParts:
         self.name = None if whole else uuid.uuid4().hex
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
-        part = _asked.get(_asker()) if _asked else None
+        part = vars(_asked).pop("part", None)
         if part not in self.parts:
             self.parts[part] = self._from_cache(part)
         return self.parts[part](inputs)

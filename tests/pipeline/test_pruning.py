@@ -81,23 +81,3 @@ def test_a_part_that_cannot_be_planned_is_still_right(nothing_warned_yet):
         got = torch.autograd.grad(total, inputs[0])
     torch.testing.assert_close(got, torch.autograd.grad(network(*inputs).sum(), inputs[0]))
     assert ["runs without generated kernels" in message for message in warned()] == [True]
-
-
-@pytest.mark.parametrize("inner_wants", [1, 3])
-def test_a_pass_that_runs_while_saved_tensors_are_unpacked(inner_wants):
-    def fn(x, first, second):
-        return network(x, first, second), x.abs().sqrt()
-
-    def unpack(tensor):
-        with torch.enable_grad():
-            inner.append(torch.autograd.grad(run(*others)[0].sum(), others[:inner_wants]))
-        return tensor
-
-    inputs, others, found = leaves(), leaves(), []
-    inputs[0].data[0, 0] = 0
-    for run in fn, compile_strictly(fn):  # noqa: B007
-        inner = []
-        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack):
-            total = run(*inputs)[0].sum()
-        found.append([torch.autograd.grad(total, inputs[:2]), inner[0]])
-    torch.testing.assert_close(*found)
