@@ -16,6 +16,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from gk_backend.compat.aot import Boxed
+from gk_backend.compat.autograd import running_pass
 from gk_backend.compat.retrace import without_modes
 from gk_backend.ir import ops, primitives
 from gk_backend.ir.composer import Composer
@@ -29,17 +30,22 @@ class Part(NamedTuple):
     wanted: tuple[int, ...]  # among the gradients
 
 
-_asked = threading.local()
+_asked: dict[tuple[int, int], Part] = {}
+
+
+def _asker() -> tuple[int, int]:
+    """Unpacking a saved tensor may run another pass first, as a checkpoint that takes a gradient does."""
+    return threading.get_ident(), running_pass()
 
 
 @contextmanager
 def asking_for(part: Part) -> Iterator[None]:
-    """Holds for the next backward graph that this thread calls, since AOTAutograd stands between."""
-    _asked.part = part
+    """Holds for the next backward graph that this pass calls, since AOTAutograd stands between."""
+    _asked[_asker()] = part
     try:
         yield
     finally:
-        vars(_asked).pop("part", None)
+        _asked.pop(_asker(), None)
 
 
 class ByParts:
@@ -55,7 +61,7 @@ class ByParts:
         self.name = None if whole else uuid.uuid4().hex
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
-        part = vars(_asked).pop("part", None)
+        part = _asked.pop(_asker(), None)
         if part not in self.parts:
             self.parts[part] = self._from_cache(part)
         return self.parts[part](inputs)

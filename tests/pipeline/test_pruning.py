@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import gk_backend
 from gk_backend.gradients import stages
@@ -61,6 +62,20 @@ def test_every_choice_of_seeds_and_gradients(dynamic):
             results = run(x, y, index)
             found.append(torch.autograd.grad([results[at].sum() for at in used], wanted, allow_unused=True))
         torch.testing.assert_close(*found, equal_nan=True)
+
+
+def test_a_pass_that_a_checkpoint_repeats_inside_a_partial_one():
+    def gradient(run):
+        def body(*inputs):
+            inner = [each.detach().requires_grad_() for each in inputs]
+            with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
+                run(*inner).sum().backward()
+            return run(inputs[0], inputs[1] * inner[1].grad, inputs[2])
+
+        return torch.autograd.grad(checkpoint(body, *inputs, use_reentrant=False).sum(), inputs[0])
+
+    inputs = [each.double() for each in leaves()]
+    torch.testing.assert_close(gradient(compile_strictly(network)), gradient(network))
 
 
 def test_only_what_runs_is_planned_and_a_later_process_finds_it(empty_cache):
