@@ -161,7 +161,7 @@ class _WithStages(_Ordinary):
             if is_batched:
                 raise RuntimeError(f"graphkernel cannot differentiate this graph's gradients: {_NOT_LINEAR}")
             cause = _NOT_LINEAR
-        elif is_partial and self.prunes and not (is_other or ctx.unpacked):
+        elif is_partial and self.prunes and reach.keeps_sparse_sums(given) and not (is_other or ctx.unpacked):
             part = asking_for(Part(given, autograd.wanted(ctx, self.tensor_inputs)))
         elif is_partial or is_other or ctx.unpacked:
             this = self._pass(ctx, autograd.wanted(ctx, self.tensor_inputs))

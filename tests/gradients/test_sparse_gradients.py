@@ -83,6 +83,20 @@ def test_without_kernels():
     assert_same_gradients(gradients(compile_strictly(fn, options={"opt_level": 1}), *args), gradients(fn, *args))
 
 
+@pytest.mark.parametrize("used", [(0,), (1, 2), (2,)])
+def test_an_unused_result_adds_no_rows(used):
+    """SparseAdam would move them. An unused dense term would make the whole gradient dense."""
+
+    def fn(table, ids, others):
+        return F.embedding(ids, table, sparse=True), F.embedding(others, table, sparse=True).square(), table.sum(0)
+
+    def of_some(run):
+        return gradients(lambda *args: [run(*args)[at] for at in used], table, ids, ids + 1)
+
+    table, ids = whole(5, 3).requires_grad_(), torch.tensor([0, 2, 2])
+    assert_same_gradients(of_some(compile_strictly(fn)), of_some(fn))
+
+
 class Tables(nn.Module):
     """The first two get equal gradients, and the last gets two."""
 
