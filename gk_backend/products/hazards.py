@@ -37,10 +37,13 @@ class Hazards:
         is_seen = not memory or memory & self._inputs or memory & self._watched
         return not (is_seen or any(each is None or each & memory for each in writes))
 
+    def is_reshaped(self, values: Sequence[fx.Node]) -> bool:
+        return bool(_memory_of(values) & self._reshaped)
+
     def of_moving(self, values: Sequence[fx.Node], first: fx.Node, last: fx.Node) -> Hazard | None:
         """Of reading the values at one of these places instead of the other."""
         memory = _memory_of(values)
-        if memory & self._reshaped:
+        if self.is_reshaped(values):
             return Hazard.WRITE_BETWEEN
         if any(first < node < last for node in self._barriers):
             return Hazard.STATE_BETWEEN

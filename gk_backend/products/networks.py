@@ -89,6 +89,8 @@ def _tiny_einsum(rewriter: Rewriter, node: fx.Node) -> Einsum | None:
     einsum = spellings.einsum_of(node)
     if einsum is None or not (rewriter.has_hints(einsum.operands) and rewriter.eager_accepts(node, einsum.operands)):
         return None
+    if rewriter.hazards.is_reshaped([node, *einsum.operands]):  # the labels may not fit the traced shapes
+        return None
     every = "".join(einsum.labels)
     for own, operand in zip(einsum.labels, einsum.operands, strict=True):
         for label, size in zip(own, rewriter.shape(operand), strict=True):

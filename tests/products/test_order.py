@@ -113,3 +113,14 @@ def test_a_write_between_two_steps(written):
         return torch.tensordot(outer, table)
 
     assert not applied(check_rewritten(fn, *_chain()[:3]))
+
+
+@pytest.mark.parametrize("changed", ["inner", "outer"])
+def test_an_axis_that_is_added_in_place(changed):
+    def fn(x, y, table):
+        pairs = torch.einsum("eu,eb->eub", x, y)
+        if changed == "inner":
+            return torch.einsum("ezub,bc->euc", pairs.unsqueeze_(1), table)
+        return torch.einsum("eub,bc->euc", pairs, table).unsqueeze_(1)
+
+    assert not applied(check_rewritten(fn, floats(EDGES, 8), floats(EDGES, 3), floats(3, 5)))
