@@ -141,12 +141,7 @@ def merge_duplicates(module: fx.GraphModule, apart: Container[fx.Node] = ()) -> 
         if operators.written_arguments(node.target):
             first.clear()
         elif _is_pure(node) and returned.isdisjoint(storages(node)):
-            call = (
-                node.target,
-                _what_decides(node),
-                node.meta.get("custom"),
-                node in apart,
-            )
+            call = node.target, _what_decides(node), node.meta.get("custom"), node in apart
             earlier = first.setdefault(repr(call), node)
             if earlier is not node and symbols.unify(earlier.meta.get("val"), node.meta.get("val")):
                 node.replace_all_uses_with(earlier)
