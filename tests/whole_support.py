@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import gk_backend
-from gk_backend.compat.fuller_tracing import RESUMES_IN_CALLS
+from gk_backend.compat.nested_breaks import RESUMES_IN_CALLS
 from support import assert_same
 
 LIBRARY_ONLY = {"strict": True, "opt_level": 0}

@@ -20,14 +20,12 @@ from torch._dynamo.eval_frame import OptimizeContext, innermost_fn
 from torch._dynamo.types import FrameAction
 from torch._dynamo.utils import ExactWeakKeyDictionary
 
-from gk_backend.compat import branches, changing_sizes, loops, patches, traced_gradients
+from gk_backend.compat import branches, changing_sizes, loops, nested_breaks, patches, traced_gradients
 from gk_backend.compat.collector import collector_paused
 from gk_backend.compat.traced_gradients import GradientRefused
 
 #: Dynamo's own limit is 8, which sizes of 0 and 1 on a few axes use up.
 MOST_RECOMPILES = 64
-#: Earlier releases resume a nested frame with the globals of another.
-RESUMES_IN_CALLS = torch.__version__ >= "2.14"
 _FINAL, _OWN = "_graphkernel_is_final", "_graphkernel_traces_fully"
 
 
@@ -162,7 +160,7 @@ def _settings(tracing: Tracing) -> Iterator[None]:
         if tracing.differentiates:
             changes += [traced_gradients.tracing()]
         if tracing.resumes:
-            changes += [patches.NESTED_BREAKS.set_to(RESUMES_IN_CALLS), loops.resuming()]
+            changes += [nested_breaks.resuming(), loops.resuming()]
         for change in changes:
             undo.enter_context(change)
         yield

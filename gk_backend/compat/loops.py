@@ -42,8 +42,12 @@ def _can_resume(tx: Any) -> bool:
 
 
 def _looping(tx: Any) -> list[Any]:
-    """Among a frame and its callers."""
-    return [] if tx is None else [tx] * bool(_loops(tx)) + _looping(tx.parent)
+    return [frame for frame in _frames(tx) if _loops(frame)]
+
+
+def _frames(tx: Any) -> list[Any]:
+    """A frame and its callers."""
+    return [] if tx is None else [tx, *_frames(tx.parent)]
 
 
 def _loops(tx: Any) -> set[Any]:
@@ -59,8 +63,16 @@ def _is_over_layers(tx: Any) -> bool:
     log, here = tx.speculation_log, (tx.f_code.co_filename, tx.lineno, tx.instruction_pointer - 1)
     calls = ((entry.filename, entry.lineno, entry.instruction_pointer) for entry in log.entries[: log.index])
     passes = sum(call == here for call in calls) - 1
-    is_named = any(map(_is_iterator, tx.symbolic_locals.values()))
-    return passes >= FEWEST_PASSES and not is_named and _is_settled(tx.stack[places[0]])
+    return passes >= FEWEST_PASSES and _is_settled(tx.stack[places[0]]) and not _holds_an_iterator(tx)
+
+
+def _holds_an_iterator(tx: Any) -> bool:
+    """Whether the program could reach one by a name. It may be the loop's, which the trade would use up."""
+    held = [[*frame.symbolic_locals.values()] for frame in _frames(tx)]
+    held += [[*attributes.values()] for attributes in tx.output.side_effects.store_attr_mutations.values()]
+    reached: list[Any] = []
+    VariableTracker.visit(reached.append, held)
+    return any(map(_is_iterator, reached))
 
 
 def _iterators(tx: Any) -> list[int]:
@@ -73,14 +85,15 @@ def _is_iterator(value: Any) -> bool:
 
 
 def _is_settled(iterator: Any) -> bool:
-    """Whether it does nothing but give items, which are few and are known by now. A list of other things may grow."""
+    """Whether it does nothing but give items, which are few and are known by now. Only layers are sure to stay."""
     match type(iterator).__name__:
         case "RangeIteratorVariable":
             return iterator.len <= MOST_STEPS
         case "TupleIteratorVariable":
             return len(iterator.items) <= MOST_STEPS
         case "DictValuesIterator" | "DictItemsIterator":
-            return len(list(copy(iterator._iter))) <= MOST_STEPS
+            rest = [entry[1] if isinstance(entry, tuple) else entry for entry in copy(iterator._iter)]
+            return len(rest) <= MOST_STEPS and all(map(_is_layer, rest))
         case "ListIteratorVariable":
             return len(iterator.items) <= MOST_STEPS and all(map(_is_layer, iterator.items))
         case "ZipVariable":  # `iterables` in torch 2.11

@@ -120,7 +120,7 @@ STRATEGY = Patch(TRIAL_RUNS, "torch._dynamo.types:FrameExecStrategy")
 USUAL_ACTION = Patch(TRIAL_RUNS, "torch._dynamo.types:FrameAction.DEFAULT")
 FAILING_GUARD = Patch(TRIAL_RUNS, "torch._dynamo.guards:DeletedGuardManagerWrapper", "reason")
 
-# `fuller_tracing.py`, with `branches.py`, `loops.py`, `traced_gradients.py` and `changing_sizes.py`
+# `fuller_tracing.py`, with `branches.py`, `loops.py`, `nested_breaks.py`, `traced_gradients.py` and `changing_sizes.py`
 FULLER_TRACING = Feature("`gk_backend.compile` traces as `torch.compile` does")
 MAKE_CONTEXT = Function(FULLER_TRACING, "torch._dynamo.eval_frame:_optimize_catch_errors", "*")
 COMPILE_OWN_FRAME = Function(
@@ -140,6 +140,12 @@ RECORD_SIZES = Function(FULLER_TRACING, "torch._dynamo.variables.builder:record_
 CHANGING_SIZE = Patch(FULLER_TRACING, "torch._dynamo.pgo:auto_dynamic")
 EVALUATE_SIZE = Function(FULLER_TRACING, "torch.fx.experimental.sym_node:SymNode.evaluate", "self*")
 NESTED_BREAKS = Setting(FULLER_TRACING, "torch._dynamo.config:nested_graph_breaks")
+TRACE_CALL = Function(
+    FULLER_TRACING, "torch._dynamo.symbolic_convert:InstructionTranslatorBase.call_function", "self, fn, args, kwargs"
+)
+MAY_BREAK_IN_A_CALL = Function(
+    FULLER_TRACING, "torch._dynamo.symbolic_convert:InliningInstructionTranslator.should_compile_partial_graph", "self"
+)
 IS_IN_A_LOOP = Function(
     FULLER_TRACING, "torch._dynamo.symbolic_convert:InstructionTranslatorBase.maybe_has_backedge", "self"
 )

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 from torch._dynamo.guards import install_guard
 from torch._dynamo.output_graph import GraphCompileReason
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.utils._pytree import tree_leaves
 
 from gk_backend.compat import patches, traced
@@ -71,6 +72,8 @@ def calls_in(module: fx.GraphModule) -> list[fx.Node]:
 def guard_or_refuse(module: fx.GraphModule, must_be_cut: bool) -> None:
     if must_be_cut:
         raise GradientRefused("the graph must be cut, and `torch.autograd.grad` needs the whole of it")
+    if InstructionTranslator.current_tx().output.side_effects.tensor_hooks:  # Dynamo adds them after the graph
+        raise GradientRefused("the function registers a hook that `torch.autograd.grad` may have to call")
     inputs = {node for node in module.graph.find_nodes(op="placeholder") if traced.has_gradient(node)}
     for call in calls_in(module):
         asked = traced.storages_of(*tree_leaves(call.args[1] if len(call.args) > 1 else call.kwargs["inputs"]))

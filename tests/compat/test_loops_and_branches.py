@@ -82,6 +82,44 @@ def test_a_deep_break_makes_two_graphs():
     assert graphs_of(whole(nested), nested, torch.randn(5, 4), 3) == 2
 
 
+@pytest.mark.parametrize("consume", [list, sum, lambda results: [*results]], ids=["list", "sum", "star"])
+def test_a_break_in_a_function_that_a_builtin_calls(consume):
+    def program(layer, x):
+        return consume(map(layer.forward, [x, x + 1]))
+
+    assert graphs_of(whole(program), program, Layer(breaks=True), torch.randn(5, 4))
+
+
+def test_a_layer_with_a_backward_hook():
+    model, x = layers(0, 0), torch.randn(5, 4, requires_grad=True)
+    model[1].register_full_backward_hook(lambda module, gradients, _: (gradients[0] * 3,))
+    got, want = (torch.autograd.grad(run(model, x).sum(), x) for run in (whole(over_modules), over_modules))
+    torch.testing.assert_close(got, want)
+
+
+def test_a_value_of_a_dict_that_changes_after_the_break():
+    def program(model, x):
+        shifts = dict.fromkeys(range(4), 0)
+        for position, shift in shifts.items():
+            x = model[position](x) + shift
+            shifts[3] = position
+        return x
+
+    assert graphs_of(whole(program), program, layers(0, 0, 1, 0), torch.randn(5, 4))
+
+
+def test_an_iterator_that_outlives_the_loop():
+    def program(model, x):
+        held = [iter(range(5))]
+        for position in held[0]:
+            x = model[position](x)
+            if position == 3:
+                break
+        return x * sum(held[0])
+
+    assert graphs_of(whole(program), program, layers(0, 0, 1, 0), torch.randn(5, 4))
+
+
 def test_a_list_that_grows_after_the_break():
     def program(model, x):
         pending = [0, 1, 2]

@@ -49,6 +49,15 @@ def test_a_hook_on_the_target(is_first):
     graphs_of(compiled, slope, x, weight)
 
 
+def test_a_hook_that_the_function_registers():
+    def hooked(x, weight):
+        x.register_hook(lambda gradient: gradient * 5)
+        return slope(x, weight)
+
+    x, weight = leaves()
+    torch.testing.assert_close(*(run(x.detach().requires_grad_(), weight) for run in (whole(hooked), hooked)))
+
+
 def test_backward_calls_the_hooks_of_parameters():
     (weight,), seen = leaves(1), []
     weight.register_post_accumulate_grad_hook(lambda x: seen.append(x.grad.clone()))
