@@ -20,7 +20,7 @@ from torch._dynamo.eval_frame import OptimizeContext, innermost_fn
 from torch._dynamo.types import FrameAction
 from torch._dynamo.utils import ExactWeakKeyDictionary
 
-from gk_backend.compat import branches, changing_sizes, loops, nested_breaks, patches, traced_gradients
+from gk_backend.compat import branches, changing_sizes, loops, nested_breaks, patches, traced_gradients, unknown_sizes
 from gk_backend.compat.collector import collector_paused
 from gk_backend.compat.traced_gradients import GradientRefused
 
@@ -84,8 +84,12 @@ def make_final(error: Exception) -> None:
 
 class _Context(OptimizeContext):
     def __call__(self, fn: Any) -> Any:
-        is_function = callable(fn) and not isinstance(fn, (torch.nn.Module, type, staticmethod))
-        return super().__call__(_entry_to(innermost_fn(fn)) if is_function else fn)
+        if not callable(fn) or isinstance(fn, (torch.nn.Module, type, staticmethod)):
+            return super().__call__(fn)  # which comes back here with a function
+        names_arguments = getattr(self, "_dynamic_shapes", None) is not None  # those of the outermost frame
+        compiled = super().__call__(fn if names_arguments else _entry_to(innermost_fn(fn)))
+        setattr(compiled, _OWN, True)
+        return compiled
 
 
 def _entry_to(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -104,9 +108,7 @@ def _entry_to(fn: Callable[..., Any]) -> Callable[..., Any]:
     if key not in _entries:  # which sizes have changed is remembered under the name
         name = re.sub(r"\W+", "_", getattr(target, "__qualname__", "call"))
         _entries[key] = entry.__code__.replace(co_name=name)
-    own = update_wrapper(FunctionType(_entries[key], globals(), closure=entry.__closure__), fn)
-    setattr(own, _OWN, True)
-    return own
+    return update_wrapper(FunctionType(_entries[key], globals(), closure=entry.__closure__), fn)
 
 
 class _Callback(CatchErrorsWrapper):
@@ -156,7 +158,7 @@ def _settings(tracing: Tracing) -> Iterator[None]:
         changes = [patches.OWN_RECOMPILE_LIMIT.set_to(max(MOST_RECOMPILES, patches.OWN_RECOMPILE_LIMIT.get()))]
         if tracing.captures:
             changes += [setting.set_to(True) for setting in patches.CAPTURE_SIZES]
-            changes += [changing_sizes.expecting(), branches.following()]
+            changes += [changing_sizes.expecting(), branches.following(), unknown_sizes.without_guesses()]
         if tracing.differentiates:
             changes += [traced_gradients.tracing()]
         if tracing.resumes:

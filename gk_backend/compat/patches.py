@@ -120,7 +120,7 @@ STRATEGY = Patch(TRIAL_RUNS, "torch._dynamo.types:FrameExecStrategy")
 USUAL_ACTION = Patch(TRIAL_RUNS, "torch._dynamo.types:FrameAction.DEFAULT")
 FAILING_GUARD = Patch(TRIAL_RUNS, "torch._dynamo.guards:DeletedGuardManagerWrapper", "reason")
 
-# `fuller_tracing.py`, with `branches.py`, `loops.py`, `nested_breaks.py`, `traced_gradients.py` and `changing_sizes.py`
+# `fuller_tracing.py`, with the modules that it imports
 FULLER_TRACING = Feature("`gk_backend.compile` traces as `torch.compile` does")
 MAKE_CONTEXT = Function(FULLER_TRACING, "torch._dynamo.eval_frame:_optimize_catch_errors", "*")
 COMPILE_OWN_FRAME = Function(
@@ -139,6 +139,7 @@ CHECKPOINT = Function(FULLER_TRACING, "torch._dynamo.symbolic_convert:Instructio
 RECORD_SIZES = Function(FULLER_TRACING, "torch._dynamo.variables.builder:record_automatic_dynamic", "tx, name, e")
 CHANGING_SIZE = Patch(FULLER_TRACING, "torch._dynamo.pgo:auto_dynamic")
 EVALUATE_SIZE = Function(FULLER_TRACING, "torch.fx.experimental.sym_node:SymNode.evaluate", "self*")
+TRACE_VALUE = Function(FULLER_TRACING, "torch._dynamo.variables.builder:get_fake_value", "node, tx, *")
 NESTED_BREAKS = Setting(FULLER_TRACING, "torch._dynamo.config:nested_graph_breaks")
 TRACE_CALL = Function(
     FULLER_TRACING, "torch._dynamo.symbolic_convert:InstructionTranslatorBase.call_function", "self, fn, args, kwargs"

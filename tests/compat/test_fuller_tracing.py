@@ -158,6 +158,45 @@ def test_dynamic_false_keeps_every_size_fixed():
     assert sum(graphs_of(compiled, torch.sin, torch.randn(size)) for size in (1788, 1790)) == 2
 
 
+def test_dynamic_shapes_finds_the_arguments_that_it_names():
+    spec = pytest.importorskip("torch.fx.experimental.dynamic_spec")
+    compiled = whole(masked, dynamic_shapes={"x": spec.TensorSpec([spec.ShapeVar("rows"), None])})
+    assert sum(graphs_of(compiled, masked, torch.randn(rows, 3)) for rows in (4, 5, 6)) == 1
+
+
+def squeezed(x):
+    found = (x > 0).nonzero().squeeze()
+    return x * found.dim()
+
+
+def largest_or_zero(x):
+    try:
+        return x[x > 0].max()
+    except RuntimeError:
+        return x * 0
+
+
+def share_or_zero(x):
+    try:
+        return x * (1 / (x > 0).sum().item())
+    except ZeroDivisionError:
+        return x * 0
+
+
+@pytest.mark.parametrize("program", [squeezed, largest_or_zero, share_or_zero])
+def test_a_selection_of_one_or_none(program):
+    compiled = whole(program)
+    for shift in 0.5, 1.5, 2.5:
+        graphs_of(compiled, program, torch.arange(3.0) - shift)
+
+
+def test_squeezing_a_known_axis_of_a_selection_is_no_break():
+    def program(x):
+        return (x > 0).nonzero().squeeze(-1) * 2
+
+    assert graphs_of(whole(program), program, torch.randn(9)) == 1
+
+
 def as_a_list(x):
     return x.cos() * len((x > 0).nonzero().flatten().tolist())
 

@@ -1,0 +1,52 @@
+"""Break the graph at an op where Dynamo would guess wrongly about a size that depends on data."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from itertools import takewhile
+from typing import Any
+
+from torch import SymBool, SymFloat, SymInt, Tensor, fx
+from torch._dynamo.exc import unimplemented
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
+from torch.utils._pytree import tree_leaves
+
+from gk_backend.compat import effects, patches, traced
+
+
+def without_guesses() -> AbstractContextManager[None]:
+    def value_of(original: Any, node: fx.Node, tx: Any, *args: Any, **kwargs: Any) -> Any:
+        if _may_squeeze_or_not(node):
+            _break(
+                "`squeeze` of a size that depends on data", "The rank of its result depends on whether that size is 1."
+            )
+        if _catches_errors(tx) and any(_depends_on_data(traced.value(each)) for each in node.all_input_nodes):
+            _break("data-dependent value in a `try` block", "An error of the graph would not reach the `except`.")
+        return original(node, tx, *args, **kwargs)
+
+    return patches.TRACE_VALUE.replaced(value_of)
+
+
+def _break(what: str, why: str) -> None:
+    unimplemented(gb_type=what, context="", explanation=why, hints=[])
+
+
+def _depends_on_data(value: Any) -> bool:
+    return isinstance(value, (Tensor, SymInt, SymFloat, SymBool)) and bool(free_unbacked_symbols(value))
+
+
+def _may_squeeze_or_not(node: fx.Node) -> bool:
+    if not node.op.startswith("call_") or effects.name_of(node) not in ("squeeze", "squeeze_"):
+        return False
+    (tensor,) = traced.tensors(node.all_input_nodes[:1])
+    axes = [each for each in tree_leaves((node.args, node.kwargs)) if isinstance(each, int)] or range(tensor.ndim)
+    sizes = (tensor.shape[axis] for axis in axes if -tensor.ndim <= axis < tensor.ndim)
+    return any(_depends_on_data(size) and not statically_known_true(size != 1) for size in sizes)
+
+
+def _catches_errors(tx: Any) -> bool:
+    """Whether the frame itself is in a `try` that names an error. Callers that wrap a whole model do not count."""
+    if not (entry := tx.current_instruction.exn_tab_entry):
+        return False
+    handler = takewhile(lambda each: each.opname != "RERAISE", tx.instructions[tx.indexof[entry.target] :])
+    return any(each.opname == "CHECK_EXC_MATCH" for each in handler)
