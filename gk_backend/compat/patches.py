@@ -140,6 +140,7 @@ RECORD_SIZES = Function(FULLER_TRACING, "torch._dynamo.variables.builder:record_
 CHANGING_SIZE = Patch(FULLER_TRACING, "torch._dynamo.pgo:auto_dynamic")
 EVALUATE_SIZE = Function(FULLER_TRACING, "torch.fx.experimental.sym_node:SymNode.evaluate", "self*")
 TRACE_VALUE = Function(FULLER_TRACING, "torch._dynamo.variables.builder:get_fake_value", "node, tx, *")
+DATA_OF = Patch(FULLER_TRACING, "torch._C._autograd:_get_data_attr")
 NESTED_BREAKS = Setting(FULLER_TRACING, "torch._dynamo.config:nested_graph_breaks")
 TRACE_CALL = Function(
     FULLER_TRACING, "torch._dynamo.symbolic_convert:InstructionTranslatorBase.call_function", "self, fn, args, kwargs"

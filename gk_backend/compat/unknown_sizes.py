@@ -22,7 +22,10 @@ def without_guesses() -> AbstractContextManager[None]:
             )
         if _catches_errors(tx) and any(_depends_on_data(traced.value(each)) for each in node.all_input_nodes):
             _break("data-dependent value in a `try` block", "An error of the graph would not reach the `except`.")
-        return original(node, tx, *args, **kwargs)
+        value = original(node, tx, *args, **kwargs)
+        if _depends_on_data(value) and _may_change_unseen(node):
+            _break("data-dependent value of a tensor whose `.data` is used", "An earlier value would be taken for it.")
+        return value
 
     return patches.TRACE_VALUE.replaced(value_of)
 
@@ -42,6 +45,14 @@ def _may_squeeze_or_not(node: fx.Node) -> bool:
     axes = [each for each in tree_leaves((node.args, node.kwargs)) if isinstance(each, int)] or range(tensor.ndim)
     sizes = (tensor.shape[axis] for axis in axes if -tensor.ndim <= axis < tensor.ndim)
     return any(_depends_on_data(size) and not statically_known_true(size != 1) for size in sizes)
+
+
+def _may_change_unseen(node: fx.Node) -> bool:
+    """Dynamo remembers a tensor's `item` and count of nonzeros by its version, which a write to `.data` leaves."""
+    aliases = node.graph.find_nodes(op="call_function", target=patches.DATA_OF.get())
+    written = [target for each in node.graph.nodes for target in effects.written_by(each)] if aliases else []
+    memory = traced.storages_of(*aliases) & traced.storages_of(*written)
+    return bool(memory & traced.storages_of(*node.all_input_nodes))
 
 
 def _catches_errors(tx: Any) -> bool:

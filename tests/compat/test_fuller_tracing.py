@@ -190,6 +190,16 @@ def test_a_selection_of_one_or_none(program):
         graphs_of(compiled, program, torch.arange(3.0) - shift)
 
 
+def test_an_item_after_a_write_to_data():
+    def counted(x):
+        count = x.sum()
+        before = count.item()
+        count.data.add_(1)
+        return x * before, x * count.item()
+
+    assert graphs_of(whole(counted), counted, torch.arange(4))
+
+
 def test_squeezing_a_known_axis_of_a_selection_is_no_break():
     def program(x):
         return (x > 0).nonzero().squeeze(-1) * 2
