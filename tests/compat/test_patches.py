@@ -29,7 +29,9 @@ from support import assert_same, compile_strictly, our_warnings
 PATCHES = [patch for feature in vars(patches).values() if isinstance(feature, Feature) for patch in feature.patches]
 OF_TORCH = [patch for patch in PATCHES if patch.target.startswith("torch")]
 REQUIRED = [patch for patch in OF_TORCH if not getattr(patch, "may_be_absent", False)]
-FUNCTIONS = [patch for patch in OF_TORCH if isinstance(patch, Function) and patch.parameters not in (None, "*")]
+#: A change to a shared target costs `gk_backend.compile` both features, and plain `torch.compile` only the first.
+DISTINCT = [patch for patch in OF_TORCH if patch is next(each for each in OF_TORCH if each.target == patch.target)]
+FUNCTIONS = [patch for patch in DISTINCT if isinstance(patch, Function) and patch.parameters not in (None, "*")]
 each_of = {"ids": lambda patch: patch.name}
 
 
@@ -288,7 +290,7 @@ def run_alone(script, *arguments):
 
 
 def test_the_package_is_imported_without_any_of_the_targets():
-    run_alone("import_without.py", *(patch.target for patch in OF_TORCH if not isinstance(patch, Kernel)))
+    run_alone("import_without.py", *(patch.target for patch in DISTINCT if not isinstance(patch, Kernel)))
 
 
 def test_importing_and_compiling_leave_pytorch_as_it_was():
