@@ -5,6 +5,8 @@ Both ops give their operand back. Only their derivatives matter, and those take 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, fx
 
@@ -53,25 +55,31 @@ def with_gradient_order(x: Tensor, inward: list[int]) -> Tensor:
     return ordered.flatten().view(ordered.shape).permute([inward.index(axis) for axis in range(x.ndim)])
 
 
-def einsum_operands(rewriter: Rewriter, node: fx.Node) -> dict[fx.Node, fx.Node]:
-    """Stand-ins for those operands of a node that need one, if it is an einsum."""
-    einsum = spellings.einsum_of(node)
-    if einsum is None or not traced.has_gradient(node) or not (seen := {*filter(_orders_an_input, einsum.operands)}):
+def einsum_operands(
+    rewriter: Rewriter, node: fx.Node, operands: Sequence[fx.Node], steps: Sequence[fx.Node] = ()
+) -> dict[fx.Node, fx.Node]:
+    """Stand-ins for those operands that need one. `steps` are the einsums and reshapes between them and the node."""
+    seen = list(filter(_orders_an_input, dict.fromkeys(operands))) if traced.has_gradient(node) else []
+    if not seen:
         return {}
-    layouts = [(rewriter.shape(each), _inward(traced.value(each))) for each in einsum.operands]
+    layouts = {each: (rewriter.shape(each), rewriter.strides(each)) for each in operands}
     with retrace.without_modes(), retrace.apart_from_the_caller(), torch.enable_grad():
-        operands = [torch.empty_permuted(*layout, device="meta", requires_grad=True) for layout in layouts]
-        given = dict(zip(einsum.operands, operands, strict=True))
-        args, kwargs = fx.map_arg((node.args, node.kwargs), given.__getitem__)
-        result = effects.callee(node)(*args, **kwargs)
-        operands = list(map(given.__getitem__, einsum.operands))
-        gradients = torch.autograd.grad(result, operands, torch.empty_like(result))
-    pairs = [pair for pair in zip(einsum.operands, gradients, strict=True) if pair[0] in seen]
+        values = {each: torch.empty_strided(*own, device="meta", requires_grad=True) for each, own in layouts.items()}
+        for step in sorted({*steps, node}):
+            if spellings.name_of(step) in spellings.RESHAPES:
+                x = values[step.all_input_nodes[0]]
+                values[step] = x.contiguous() if step.target == "contiguous" else x.reshape(rewriter.shape(step))
+            else:
+                args, kwargs = fx.map_arg((step.args, step.kwargs), values.__getitem__)
+                values[step] = effects.callee(step)(*args, **kwargs)
+        gradients = torch.autograd.grad(values[node], [values[each] for each in seen], torch.empty_like(values[node]))
+    pairs = zip(seen, gradients, strict=True)
     return {each: rewriter.call(node, with_gradient_order, each, _inward(gradient)) for each, gradient in pairs}
 
 
 def with_eagers_weight(rewriter: Rewriter, product: Product) -> Product:
-    stand_in = einsum_operands(rewriter, product.node).get(product.weight)
+    einsum = spellings.einsum_of(product.node)
+    stand_in = einsum_operands(rewriter, product.node, einsum.operands).get(product.weight) if einsum else None
     return product._replace(weight=stand_in or as_a_factor(rewriter, product, product.weight))
 
 

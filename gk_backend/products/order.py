@@ -177,9 +177,7 @@ def _channels(network: Network) -> str:
 
 
 def _operands(rewriter: Rewriter, network: Network, channels: str, turns: Turns) -> Iterator[tuple[fx.Node, str]]:
-    for step in (step for step in network.steps if step not in rewriter.stand_ins):
-        rewriter.stand_ins[step] = einsum_operands(rewriter, step)
-    stand_ins = {old: new for step in network.steps for old, new in rewriter.stand_ins[step].items()}
+    stand_ins = einsum_operands(rewriter, network.root, network.operands, network.bypassed)
     for operand, labels in zip(network.operands, network.labels, strict=True):
         axis = labelled(labels).find(channels) if channels else -1
         if axis > 0 and labels[0] != UNIT and (turned := turns.gathered(operand, axis, network.root)):

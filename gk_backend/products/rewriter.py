@@ -42,7 +42,6 @@ class Rewriter:
     def __init__(self, graph: fx.Graph, context: Context) -> None:
         self.graph, self.context, self.has_changed = graph, context, False
         self.concat_parts: dict[fx.Node, fx.Node] = {}  # what stands for each, in all products of its concat
-        self.stand_ins: dict[fx.Node, dict[fx.Node, fx.Node]] = {}  # for the operands of an einsum, in all networks
         self._erased: set[fx.Node] = set()
 
     @cached_property
@@ -79,6 +78,9 @@ class Rewriter:
 
     def shape(self, node: fx.Node) -> list[int]:
         return [self._hints.of(size) or 0 for size in traced.value(node).shape]
+
+    def strides(self, node: fx.Node) -> list[int]:
+        return [self._hints.of(step) or 0 for step in traced.value(node).stride()]
 
     def rows(self, node: fx.Node) -> int:
         return math.prod(self.shape(node)[:-1])
