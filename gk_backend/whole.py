@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from gk_backend.backend import graphkernel
-from gk_backend.compat import fuller_tracing, traced_gradients
+from gk_backend.compat import fuller_tracing, traced_gradients, unknown_sizes
 from gk_backend.pipeline.cuts import must_be_cut
 from gk_backend.pipeline.driver import is_raised_on_request
 
@@ -47,6 +47,7 @@ def compile_like(fn: Callable[..., Any], backend: Backend, dynamic: bool | None)
 
 
 def _for_fuller_tracing(backend: Backend, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    unknown_sizes.refuse_doubtful_copies(module)
     if traced_gradients.calls_in(module):
         traced_gradients.guard_or_refuse(module, must_be_cut(module))
     try:

@@ -19,6 +19,7 @@ from gk_backend.compat import patches
 FEWEST_PASSES = 2
 #: Each break nests the rest of the loop one call deeper.
 MOST_STEPS = 256
+_CHANGES = "append", "extend", "insert", "pop", "remove", "clear", "reverse", "update", "add_module", "setattr"
 
 
 @contextmanager
@@ -63,7 +64,33 @@ def _is_over_layers(tx: Any) -> bool:
     log, here = tx.speculation_log, (tx.f_code.co_filename, tx.lineno, tx.instruction_pointer - 1)
     calls = ((entry.filename, entry.lineno, entry.instruction_pointer) for entry in log.entries[: log.index])
     passes = sum(call == here for call in calls) - 1
-    return passes >= FEWEST_PASSES and _is_settled(tx.stack[places[0]]) and not _holds_an_iterator(tx)
+    is_settled = passes >= FEWEST_PASSES and _is_settled(tx.stack[places[0]])
+    return is_settled and not (_holds_an_iterator(tx) or _may_change_its_layers(tx))
+
+
+def _may_change_its_layers(tx: Any) -> bool:
+    """Whether the body stores an item or changes a list, in anything that the frame has not made itself."""
+    (first,) = _loops(tx)
+    last = max(at for at, each in enumerate(tx.instructions) if each.target is first)
+    body, own = tx.instructions[tx.indexof[first] : last], _plain_containers(tx)
+    for at, each in enumerate(body):
+        calls_a_change = each.opname in ("LOAD_METHOD", "LOAD_ATTR", "LOAD_GLOBAL") and each.argval in _CHANGES
+        if calls_a_change and body[at - 1].argval not in own:
+            return True
+        if each.opname in ("STORE_SUBSCR", "DELETE_SUBSCR") and body[at - 2].argval not in own:
+            return True
+    return False
+
+
+def _plain_containers(tx: Any) -> list[str]:
+    """The names of tensors, and of lists and dicts of them, such as one that collects each layer's result."""
+
+    def is_plain(value: Any) -> bool:
+        items = vars(value).get("items")
+        items = list(items.values()) if isinstance(items, dict) else items
+        return value.is_tensor() or (isinstance(items, list) and all(each.realize().is_tensor() for each in items))
+
+    return [name for name, value in tx.symbolic_locals.items() if is_plain(value.unwrap())]
 
 
 def _holds_an_iterator(tx: Any) -> bool:

@@ -13,6 +13,8 @@ from torch.utils._pytree import tree_leaves
 
 from gk_backend.compat import effects, patches, traced
 
+_VIEW_OR_COPY = "contiguous", "flatten", "ravel", "reshape", "reshape_as"
+
 
 def without_guesses() -> AbstractContextManager[None]:
     def value_of(original: Any, node: fx.Node, tx: Any, *args: Any, **kwargs: Any) -> Any:
@@ -28,6 +30,21 @@ def without_guesses() -> AbstractContextManager[None]:
         return value
 
     return patches.TRACE_VALUE.replaced(value_of)
+
+
+def refuse_doubtful_copies(module: fx.GraphModule) -> None:
+    """Tracing has `contiguous` or `reshape` copy, where eager gives a view if a size turns out to be 1."""
+    calls = [node for node in module.graph.nodes if node.op.startswith("call_")]
+    seen = traced.storages_of(*traced.results(module.graph))
+    for node in (node for node in calls if effects.name_of(node) in _VIEW_OR_COPY):
+        source, result = traced.storages_of(*node.all_input_nodes[:1]), traced.storages_of(node)
+        if source & result or not _depends_on_data(traced.value(node)):
+            continue
+        written = traced.storages_of(*(target for each in calls if each > node for target in effects.written_by(each)))
+        if written & (source | result) or (seen & source and seen & result):
+            raise NotImplementedError(
+                f"whether `{effects.name_of(node)}` copies depends on data, and a write may show it"
+            )
 
 
 def _break(what: str, why: str) -> None:

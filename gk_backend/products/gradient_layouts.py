@@ -72,7 +72,9 @@ def einsum_operands(
             else:
                 args, kwargs = fx.map_arg((step.args, step.kwargs), values.__getitem__)
                 values[step] = effects.callee(step)(*args, **kwargs)
-        gradients = torch.autograd.grad(values[node], [values[each] for each in seen], torch.empty_like(values[node]))
+        is_flattened = all(spellings.name_of(user) in ("flatten", "reshape") for user in spellings.readers(node))
+        seed = values[node].new_empty(values[node].shape) if is_flattened else torch.empty_like(values[node])
+        gradients = torch.autograd.grad(values[node], [values[each] for each in seen], seed)
     pairs = zip(seen, gradients, strict=True)
     return {each: rewriter.call(node, with_gradient_order, each, _inward(gradient)) for each, gradient in pairs}
 

@@ -227,3 +227,46 @@ def test_an_error_behind_a_condition_is_the_programs_own():
     compiled(x, torch.tensor([0, 1, 2]), 3)
     with pytest.raises(RuntimeError, match="non-negative"):
         compiled(x, torch.tensor([0, -1, 2]), 3)
+
+
+@pytest.mark.parametrize("change", ["replaces", "appends"])
+def test_a_loop_that_changes_its_later_layers(change):
+    def replaces(model, x):
+        for layer in model:
+            x = layer(x)
+            if layer.breaks:
+                model[4] = model[0]
+        return x
+
+    def appends(model, x):
+        for layer in model:
+            x = layer(x)
+            if layer.breaks:
+                model.append(model[0])
+        return x
+
+    model, x, program = layers(0, 0, 1, 0, 0), torch.randn(5, 4), locals()[change]
+    fresh = (lambda: nn.ModuleList(model)) if program is replaces else (lambda: list(model))
+    torch.testing.assert_close(whole(program)(fresh(), x), program(fresh(), x))
+
+
+def test_a_loop_that_collects_results_goes_on():
+    def program(model, x):
+        results = []
+        for layer in model:
+            results.append(x)
+            x = layer(x)
+        return results
+
+    assert graphs_of(whole(program), program, layers(0, 0, 0, 1, 0, 0), torch.randn(5, 4)) <= AROUND_ONE_BREAK
+
+
+def test_a_copy_that_is_a_view_when_one_row_is_selected():
+    def program(x):
+        rows = x[x[:, 0] > 0]
+        rows.t().contiguous().add_(1)
+        return rows
+
+    compiled = whole(program)
+    for first in [1.0, -1, -1], [1.0, 1, -1]:
+        graphs_of(compiled, program, torch.tensor(first)[:, None].repeat(1, 3))
