@@ -33,6 +33,7 @@ from gk_backend.pipeline.cuts import must_be_cut, uses_streams
 from gk_backend.pipeline.driver import compile_fx, deferred_backward, excuse
 from gk_backend.pipeline.inputs import Inputs
 from gk_backend.pipeline.pieces import as_dynamo_gave_it, compiled_in_pieces
+from gk_backend.pipeline.pruning import is_asked_for_a_part
 from gk_backend.pipeline.trace import publish_uncompiled
 from gk_backend.pipeline.tuning import Finish
 from gk_backend.products.rewrite import rewrite_products
@@ -164,8 +165,8 @@ class Backend:
         if kind == "inference" and seed_dropouts(graph.graph, self._options, ancestors(outputs_of(graph.graph))):
             graph.recompile()
         if kind == "backward":
-            is_early = self._builds and aot.compiles_backward_early()
-            deferred = deferred_backward(graph, self._options, self._inputs, self._finish) if is_early else None
+            may_wait = self._builds and (aot.compiles_backward_early() or is_asked_for_a_part())
+            deferred = deferred_backward(graph, self._options, self._inputs, self._finish) if may_wait else None
             return deferred or self._compile(graph, kind, self._options, self._inputs, has_parts=True)
         leave_refused_to_library(graph.graph)
         return self._compile(graph, kind, self._options, self._inputs, decided=self._decided)

@@ -159,8 +159,7 @@ def _settings(tracing: Tracing) -> Iterator[None]:
         if tracing.captures:
             changes += [setting.set_to(True) for setting in patches.CAPTURE_SIZES]
             changes += [changing_sizes.expecting(), branches.following(), unknown_sizes.without_guesses()]
-        if tracing.differentiates:
-            changes += [traced_gradients.tracing()]
+        changes += [traced_gradients.tracing() if tracing.differentiates else patches.TRACE_GRADIENTS.set_to(False)]
         if tracing.resumes:
             changes += [nested_breaks.resuming(), loops.resuming()]
         for change in changes:

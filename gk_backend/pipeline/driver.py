@@ -75,7 +75,7 @@ def compile_fx(
 
 
 def deferred_backward(module: fx.GraphModule, options: Options, inputs: Inputs, finish: Finish | None) -> Boxed | None:
-    """For a graph that is handed over early, only to be cached. None if it had better be compiled now."""
+    """For a graph that is handed over before the whole of it is needed. None if it had better be compiled now."""
     if options.replays or inputs.has_fallen_back or is_too_large(module):
         return None
     context = Context(options, declared=inputs.of(module, "backward")[1])

@@ -48,6 +48,10 @@ def asking_for(part: Part) -> Iterator[None]:
         _asked.pop(_asker(), None)
 
 
+def is_asked_for_a_part() -> bool:
+    return _asker() in _asked
+
+
 class ByParts:
     """Plans each part when it is first asked for. Without `whole`, that waits too: a pass for forces never runs it."""
 
@@ -57,8 +61,8 @@ class ByParts:
         """`compile_for` gives None if it fails."""
         self.graph, self.compile_for = graph, compile_for
         self.parts: dict[Part | None, Boxed] = {None: whole} if whole else {}
-        #: It goes into the cache before it has a program. A later process finds them under this name.
-        self.name = None if whole else uuid.uuid4().hex
+        #: If it is made ahead of any pass, it goes into the cache empty. A later process finds its parts by this.
+        self.name = None if whole or is_asked_for_a_part() else uuid.uuid4().hex
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
         part = _asked.pop(_asker(), None)

@@ -58,6 +58,13 @@ def test_a_hook_that_the_function_registers():
     torch.testing.assert_close(*(run(x.detach().requires_grad_(), weight) for run in (whole(hooked), hooked)))
 
 
+def test_a_refusal_holds_where_the_program_has_turned_the_setting_on():
+    x, _ = leaves()
+    with torch._dynamo.config.patch(trace_autograd_ops=True):
+        x.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
+        graphs_of(whole(slope), slope, x, torch.randn(5))
+
+
 def test_backward_calls_the_hooks_of_parameters():
     (weight,), seen = leaves(1), []
     weight.register_post_accumulate_grad_hook(lambda x: seen.append(x.grad.clone()))

@@ -394,7 +394,7 @@ def test_a_hook_on_a_result_sees_and_changes_its_whole_gradient():
 def test_results_whose_gradients_nobody_reads_compile_nothing_more():
     compiled, x, w = compile_strictly(chain), leaf(4, 3), leaf(3, 3)
     with gk_backend.record() as report:
-        for differentiate in torch.Tensor.backward, lambda loss: torch.autograd.grad(loss, w):
+        for differentiate in torch.Tensor.backward, lambda loss: torch.autograd.grad(loss, [x, w]):
             results = compiled(x, w)
             differentiate(sum(result.sum() for result in results))
     assert [graph.kind for graph in report.graphs] == ["forward", "backward"]

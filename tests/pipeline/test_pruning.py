@@ -26,7 +26,8 @@ def test_forces_compute_no_gradient_of_a_weight():
     with gk_backend.record() as report, mock.patch.object(stages, "record", side_effect=AssertionError):
         got = torch.autograd.grad(compile_strictly(network)(*inputs).sum(), inputs[0])
     torch.testing.assert_close(got, torch.autograd.grad(network(*inputs).sum(), inputs[0]))
-    assert [call.op for call in report.graphs[-1].library_calls] == ["aten.mm.default"] * 2
+    _, backward = report.graphs
+    assert [call.op for call in backward.library_calls] == ["aten.mm.default"] * 2
 
 
 def test_so_does_a_graph_with_a_custom_function():
