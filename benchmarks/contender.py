@@ -26,7 +26,9 @@ def with_noise(found: list[torch.Tensor], seed: int) -> Iterator[tuple[torch.Ten
 
 
 def front(name: Any, target: str = "auto") -> Callable[..., Any]:
-    """`gk` is `gk_backend.compile`. Any other name is a backend of `torch.compile`."""
+    """`gk` is `gk_backend.compile`. Any other name is a backend, and `inductor+grad` also traces `autograd.grad`."""
+    if name == "inductor+grad":
+        return lambda fn, **settings: torch._dynamo.config.patch(trace_autograd_ops=True)(torch.compile(fn, **settings))
     options = {"strict": True, "target": target} if name in ("gk", "graphkernel") else None
     if name == "gk":
         import gk_backend

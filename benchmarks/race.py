@@ -3,7 +3,7 @@
 
     race.py                          every workload: eager, inductor, graphkernel
     race.py segment rope --dynamic   a group and a name, with symbolic shapes
-    race.py force --backends eager,gk   through gk_backend.compile
+    race.py force --backends eager,inductor+grad,gk
     race.py --device cuda --scale 16 --dtype bfloat16
 
 A result is timed only after it agrees with eager float64 about as well as

@@ -366,7 +366,8 @@ def test_training_on_forces(route):
     with torch._dynamo.config.patch(trace_autograd_ops=route == "autograd.grad"), gk_backend.record() as report:
         got = gradients(model, compile_strictly(model, dynamic=True)(*args))
     assert_same(got, gradients(model, model(*args)), rtol=1e-4, atol=1e-4)
-    assert [graph.kind for graph in report.graphs] == ["forward", "backward"]
+    # With symbolic sizes the whole backward is compiled ahead. The pass then leaves out the positions' gradient.
+    assert [graph.kind for graph in report.graphs] == ["forward", "backward", "backward"]
 
 
 # Other kinds of tensor
