@@ -118,11 +118,7 @@ class Turns:
         for node, rows in scalings:
             updates = [rewriter.copy(place, node, {rows: part}) for part in updates]
         arguments = scatter.base, scatter.index, scatter.op, updates, counts
-        if scatter.is_in_place:
-            result = rewriter.call(place, sums_by_parts, *arguments)
-            rewriter.replace(place, aten.copy_.default, scatter.base, result, bypassed=chain)
-        else:
-            rewriter.replace(place, sums_by_parts, *arguments, bypassed=chain)
+        rewriter.replace_scatter(scatter, sums_by_parts, *arguments, bypassed=chain)
 
     def _turned(self, place: fx.Node, part: fx.Node, channels: int) -> fx.Node:
         """Straight from a network where that can be done, since each copy on the edges takes long to trace."""

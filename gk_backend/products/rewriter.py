@@ -19,7 +19,7 @@ from gk_backend.compat.size_guards import Hints
 from gk_backend.ir import dtypes
 from gk_backend.products.costs import Costs
 from gk_backend.products.hazards import Hazards
-from gk_backend.products.spellings import Product, name_of
+from gk_backend.products.spellings import Product, Scatter, name_of
 
 aten = torch.ops.aten
 #: What the spellings of a product trace to.
@@ -118,6 +118,12 @@ class Rewriter:
         node.op, node.target, node.args, node.kwargs = "call_function", op, arguments, {}
         self.erase_unused(bypassed)
         self.has_changed = True
+
+    def replace_scatter(self, scatter: Scatter, op: Any, *arguments: Any, bypassed: Iterable[fx.Node]) -> None:
+        """`op` gives the new value of the base, which is then written to it if the program's scatter was in place."""
+        if scatter.is_in_place:
+            op, arguments = aten.copy_.default, (scatter.base, self.call(scatter.node, op, *arguments))
+        self.replace(scatter.node, op, *arguments, bypassed=bypassed)
 
     def erase_unused(self, nodes: Iterable[fx.Node]) -> None:
         for node in sorted({*nodes} - self._erased, reverse=True):

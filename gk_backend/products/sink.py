@@ -18,8 +18,6 @@ from gk_backend.products.gradient_layouts import as_a_factor, with_eagers_weight
 from gk_backend.products.rewriter import Estimate, Rewriter, gradients, row_count
 from gk_backend.products.spellings import Product, Scatter
 
-aten = torch.ops.aten
-
 
 class Sink:
     """The rewrite of one product. `chain` leads from it to the scatter's updates."""
@@ -90,8 +88,4 @@ class Sink:
             *(x, weight, product.bias, self.scale, self.dtype),
             *(scatter.op, scatter.is_mean, scatter.includes_base),
         )
-        if scatter.is_in_place:
-            result = rewriter.call(place, formulas.product_of_sums, *arguments)
-            rewriter.replace(place, aten.copy_.default, scatter.base, result, bypassed=self.chain)
-        else:
-            rewriter.replace(place, formulas.product_of_sums, *arguments, bypassed=self.chain)
+        rewriter.replace_scatter(scatter, formulas.product_of_sums, *arguments, bypassed=self.chain)
