@@ -96,7 +96,7 @@ def _fake(
         with swapped(mode, "cache_enabled", False) if op in mended_ops() else nullcontext():
             results = dispatch(mode, op, types, args, kwargs)
         if op is torch.ops.aten.bincount.default:
-            return _as_counts(mode, results, args[1] if len(args) > 1 else (kwargs or {}).get("weights"))
+            return as_counts(mode, results, args, kwargs or {})
         if op in _CONTIGUOUS and type(results) is FakeTensor:
             return _with_order(mode, results, reversed(range(results.ndim)))
         return _corrected(mode, results, op, args, kwargs or {}) if _is_doubted(op) else results
@@ -104,8 +104,9 @@ def _fake(
         _is_inside.reset(outside)
 
 
-def _as_counts(mode: Any, counts: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
-    """torch 2.11 gives the counts the dtype of the bins."""
+def as_counts(mode: Any, counts: torch.Tensor, args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.Tensor:
+    """The result of a `bincount` with those arguments. torch 2.11 gives it the dtype of the bins."""
+    weights = args[1] if len(args) > 1 else kwargs.get("weights")
     dtype = torch.int64 if weights is None else torch.float32 if weights.dtype == torch.float32 else torch.float64
     with mode:
         return counts if counts.dtype == dtype else counts.new_empty(counts.shape, dtype=dtype)

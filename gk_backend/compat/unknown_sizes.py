@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statica
 from torch.utils._pytree import tree_leaves
 
 from gk_backend.compat import effects, patches, traced
+from gk_backend.compat.eager_strides import as_counts
 
 _VIEW_OR_COPY = "contiguous", "flatten", "ravel", "reshape", "reshape_as"
 
@@ -27,6 +28,8 @@ def without_guesses() -> AbstractContextManager[None]:
         value = original(node, tx, *args, **kwargs)
         if _depends_on_data(value) and _may_change_unseen(node):
             _break("data-dependent value of a tensor whose `.data` is used", "An earlier value would be taken for it.")
+        if node.op.startswith("call_") and effects.name_of(node) == "bincount":
+            return as_counts(tx.fake_mode, value, *fx.map_arg((node.args, node.kwargs), traced.value))
         return value
 
     return patches.TRACE_VALUE.replaced(value_of)

@@ -222,6 +222,14 @@ def test_a_condition_that_a_guard_cannot_repeat(condition):
         torch.testing.assert_close(*results)
 
 
+def test_the_program_sees_the_dtype_that_eager_gives_counts():
+    def program(bins, weights):
+        counts, sums = bins.bincount(), torch.bincount(bins, weights=weights)
+        return torch.ones(2, dtype=counts.dtype), torch.ones(2, dtype=sums.dtype), counts, sums
+
+    assert graphs_of(whole(program), program, torch.tensor([0, 2, 2], dtype=torch.uint8), torch.ones(3)) == 1
+
+
 def test_an_error_behind_a_condition_is_the_programs_own():
     compiled, x = whole(padded_sums), torch.randn(3)
     compiled(x, torch.tensor([0, 1, 2]), 3)
