@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch._inductor.config
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 
@@ -26,7 +27,13 @@ def with_noise(found: list[torch.Tensor], seed: int) -> Iterator[tuple[torch.Ten
 
 
 def front(name: Any, target: str = "auto") -> Callable[..., Any]:
-    """`gk` is `gk_backend.compile`. Any other name is a backend, and `inductor+grad` also traces `autograd.grad`."""
+    """`gk` is `gk_backend.compile`. Any other name is a backend.
+
+    `inductor+grad` also traces `autograd.grad`, and `inductor+frozen` takes the weights for constants.
+    """
+    if name == "inductor+frozen":
+        freezing = torch._inductor.config.patch(freezing=True)  # Dynamo reads this too, and sees no options
+        return lambda fn, **settings: freezing(torch.compile(fn, options={"freezing": True}, **settings))
     if name == "inductor+grad":
         return lambda fn, **settings: torch._dynamo.config.patch(trace_autograd_ops=True)(torch.compile(fn, **settings))
     options = {"strict": True, "target": target} if name in ("gk", "graphkernel") else None
@@ -49,7 +56,7 @@ class Contender:
         self.inputs = tensors(self.args)
         if isinstance(fn, torch.nn.Module):
             fn = copy.deepcopy(fn).double() if exact else copy.deepcopy(fn)
-            self.inputs += list(fn.parameters())
+            self.inputs += [*fn.parameters(), *fn.buffers()]
         self.leaves = [t for t in self.inputs if t.requires_grad]
         self.fn = fn if backend == "eager" else front(backend, target)(fn, dynamic=dynamic)
         self.train, self.seeds = train, None
@@ -96,6 +103,19 @@ class ConstantIndexContender(Contender):
         for t in tensors(self.args):
             if t.dtype in (torch.int32, torch.int64):
                 constant_index(t)
+
+
+class FrozenContender(Contender):
+    """Frozen weights go stale by design, so eager answers for the call on other contents."""
+
+    def __init__(self, fn, args, train: bool, *settings, **named) -> None:
+        super().__init__(fn, args, train, *settings, **named)
+        self.eager = partial(Contender, fn, args, train)
+
+    def observed_anew(self) -> list[torch.Tensor]:
+        eager = self.eager()
+        eager()  # a call may write to its inputs
+        return eager.observed_anew()
 
 
 class PrebuiltContender(Contender):

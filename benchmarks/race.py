@@ -4,10 +4,12 @@
     race.py                          every workload: eager, inductor, graphkernel
     race.py segment rope --dynamic   a group and a name, with symbolic shapes
     race.py force --backends eager,inductor+grad,gk
+    race.py resnet18 --backends inductor+frozen,graphkernel
     race.py --device cuda --scale 16 --dtype bfloat16
 
 A result is timed only after it agrees with eager float64 about as well as
 eager does, on two calls: the second finds new contents at the same addresses.
+`inductor+frozen` assumes constant weights, so only its first call is checked.
 Contenders take turns, so a drifting machine slows all alike.
 `floor` is the time to copy as many bytes as the inputs and results hold.
 Peers that prepare outside the timed call, such as `csr`, are shown but left out of the summary.
@@ -25,7 +27,7 @@ from functools import partial
 import torch
 
 from checkout import use_this_checkout
-from contender import ConstantIndexContender, Contender, PrebuiltContender, tensors
+from contender import ConstantIndexContender, Contender, FrozenContender, PrebuiltContender, tensors
 from measure import copy_seconds, keep_freed_memory, peak_bytes, seconds
 from referee import describe, referee
 from workloads import WORKLOADS, Size, Workload
@@ -71,6 +73,8 @@ def race(
 
 
 def contender_type(backend: str, constant_indices: bool) -> type[Contender]:
+    if backend == "inductor+frozen":
+        return FrozenContender
     return ConstantIndexContender if constant_indices and backend == "graphkernel" else Contender
 
 

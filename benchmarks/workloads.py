@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from dense_models import IMAGE, classifier
 from edge_models import (
     EquivariantLayer,
     FeaturedMessageLayer,
@@ -445,11 +446,41 @@ def llama_train(s):
     return _placed(LlamaForCausalLM(config), s), (s.ids(8000, s.n(8), 128),)
 
 
+def _vision(s: Size, name: str, **settings):
+    return _placed(classifier(name, **settings), s), (s.randn(s.n(8), *IMAGE),)
+
+
 @workload("model")
 def resnet18(s):
-    import torchvision
+    return _vision(s, "resnet18")
 
-    return _placed(torchvision.models.resnet18(), s), (s.randn(s.n(8), 3, 128, 128),)
+
+@workload("model", train=True)
+def resnet18_train(s):
+    model, images = _vision(s, "resnet18")
+    return model.train(), images
+
+
+@workload("model")
+def efficientnet_b0(s):
+    return _vision(s, "efficientnet_b0")
+
+
+@workload("model")
+def mnasnet1_0(s):
+    return _vision(s, "mnasnet1_0")
+
+
+@workload("model")
+def convnext_tiny(s):
+    return _vision(s, "convnext_tiny")
+
+
+@workload("model")
+def vit(s):
+    """ViT-S/16."""
+    sizes = {"num_layers": 12, "num_heads": 6, "hidden_dim": 384, "mlp_dim": 1536}
+    return _vision(s, "VisionTransformer", image_size=IMAGE[-1], patch_size=16, **sizes)
 
 
 def _pyg(s: Size, model: torch.nn.Module):

@@ -13,11 +13,12 @@ import whole_programs
 from contender import Contender
 from programs import PROGRAMS
 from race import race, speedup, summary
-from referee import WrongValues
+from referee import WrongValues, referee
 from workloads import WORKLOADS, Size
 
 BENCHMARKS = Path(__file__).resolve().parents[2] / "benchmarks"
 TINY = Size(0.002)
+VISION = ["resnet18", "resnet18_train", "efficientnet_b0", "mnasnet1_0", "convnext_tiny", "vit"]
 
 
 def run_script(name, *arguments):
@@ -26,11 +27,26 @@ def run_script(name, *arguments):
     return done.stdout
 
 
+@pytest.mark.slow("|".join(VISION))
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_workload_gives_finite_results_on_both_sets_of_contents(name):
     work = WORKLOADS[name]
     contender = Contender(*work.build(TINY), work.train)
     assert all(tensor.isfinite().all() for tensor in contender.observed() + contender.observed_anew())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", VISION)
+def test_the_referee_notices_one_wrong_layer_of_a_vision_model(name):
+    work = WORKLOADS[name]
+    model, images = work.build(TINY)
+    check = referee(model, images, work.train, TINY.dtype)
+    layers = [part for part, layer in model.named_modules() if type(layer) in (torch.nn.Conv2d, torch.nn.Linear)]
+    for part in layers[0], layers[len(layers) // 2], layers[-2]:
+        wrong = Contender(model, images, work.train)
+        wrong.fn.get_submodule(part).register_forward_hook(lambda _layer, _inputs, y: y + 0.01 * y.roll(1, 1))
+        with pytest.raises(WrongValues, match="call 1"):
+            check(wrong.observed() + wrong.observed_anew())
 
 
 def test_race_reports_every_contender(tmp_path):
