@@ -25,7 +25,7 @@ def classifier(name: str, **settings: object) -> nn.Module:
 
 
 def _gather_statistics(model: nn.Module) -> None:
-    """Fits each batch norm to one batch. Its channels stay alike, so the fit survives the referee's shift of weights."""
+    """Fits each batch norm to one batch. Channels stay alike, so the fit survives the referee's shift of weights."""
 
     def fit(norm: nn.BatchNorm2d, inputs: tuple[torch.Tensor]) -> None:
         power = inputs[0].square().mean().item()
