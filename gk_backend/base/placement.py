@@ -17,6 +17,10 @@ LONG_AXIS = 512
 MOST_UNROLLED = 5
 #: The multiply-adds of one matrix of a batch up to which it is tiny.
 TINY = 2048
+#: A CPU's kernel multiplies a matrix by up to this many vectors in one pass, if its sides and its area are this large.
+FEW_VECTORS, LONG_SIDE, LARGE_AREA = 4, 128, 1 << 16
+#: A CPU's library takes as long for that as for this many passes.
+LIBRARY_PASSES = 2
 #: What a multiply-add costs as plain arithmetic, in additions: its operands are loaded each time.
 PLAIN_MULTIPLY_ADD = 3
 #: What a CPU's library spends on each matrix of a batch, in additions.
@@ -115,6 +119,14 @@ def is_tiny(shape: Shape) -> bool:
     return max(shape) >= LONG_AXIS and (is_vector or (shape.batch > 1 and shape.multiply_adds <= TINY * shape.batch))
 
 
+def has_few_vectors(shape: Shape, machine: Machine) -> bool:
+    """One large matrix and a few vectors, as in decoding, so that a CPU only waits for the matrix."""
+    count, width = sorted((shape.rows, shape.columns))
+    is_large = min(width, shape.depth) >= LONG_SIDE and width * shape.depth >= LARGE_AREA
+    most = FEW_VECTORS if count == shape.rows else 1  # many rows and a few columns are better off in tiles
+    return not machine.is_gpu and is_large and shape.batch == 1 and count <= most
+
+
 def estimates(shape: Shape, dtype: torch.dtype, machine: Machine, fusable: int) -> dict[Outcome, float]:
     """For the places that a product can go to. `fusable` elements of its tensors come from kernels or go to them."""
     call = product_work(shape.rows, shape.depth, shape.columns, dtype, machine, shape.batch)
@@ -124,7 +136,9 @@ def estimates(shape: Shape, dtype: torch.dtype, machine: Machine, fusable: int) 
     traffic = call.traffic - passed.traffic
     if not machine.has_fma:
         return found
-    if is_tiny(shape):
+    if has_few_vectors(shape, machine):
+        found[Verdict.LIBRARY] += Work(traffic=(LIBRARY_PASSES - 1) * call.traffic).seconds(machine)
+    if is_tiny(shape) or has_few_vectors(shape, machine):
         found[Verdict.ARITHMETIC] = Work(1, traffic, shape.multiply_adds * PLAIN_MULTIPLY_ADD).seconds(machine)
     elif fits_tiles(shape, dtype, machine) or is_batch_for_tiles(shape, machine):
         found[Verdict.IN_TILES] = Work(1, traffic, _operations_in_tiles(shape, dtype, machine)).seconds(machine)

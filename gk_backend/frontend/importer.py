@@ -34,6 +34,7 @@ from gk_backend.symbolic import sizes
 
 aten = torch.ops.aten
 _STRIDED_VIEWS = (aten.as_strided.default, aten.diagonal.default, aten.unfold.default)
+_RESHAPES = (aten.view.default, aten._unsafe_view.default)
 #: Eager refuses these an empty operand, but tracing asserts nothing of a size that depends on data.
 _UNCHECKED_EXTREMES = (aten.max.default, aten.min.default, aten.max.dim, aten.min.dim)
 #: Their expanders define a length that depends on data.
@@ -152,6 +153,7 @@ class _Importer:
             raise Unsupported(Library.UNKNOWN_SIZE)
         self.b.expected = [None if r is None else (self.reader.shape(r), r.dtype) for r in results]
         self.b.first_strides = lambda: self.reader.strides(_operand(step).meta["val"])
+        self.b.from_memory = lambda position: self._from_memory(cast(fx.Node, step.args[position]))
         args, kwargs = fx.map_arg((step.args, step.kwargs), self._argument)
         made = expander(self.b, *_plain(args), **_plain(kwargs))
         several = isinstance(step.meta["val"], (list, tuple))
@@ -288,6 +290,15 @@ class _Importer:
             found = self.b.node(ops.AsStrided(self._declaration(view), offset), [found], step.name)
         self.b.device = device
         return found
+
+    def _from_memory(self, step: fx.Node) -> Node:
+        """A copy that is only reshaped, as when heads are repeated, is read from its source."""
+        *views, base = view_chain(step)
+        if base.target is aten.clone.default and all(view.target in _RESHAPES for view in views):
+            return self.b.reshape(self._from_memory(_operand(base)), self.values[step].shape)
+        found = self._in_memory(step)
+        whole = Declaration(found.shape, found.dtype, found.strides)
+        return self.b.node(ops.AsStrided(whole, 0), [found]) if isinstance(found.op, ops.Store) else found
 
     def _output(self, result: Any) -> Node:
         value = self.values[result] if isinstance(result, fx.Node) else result

@@ -56,6 +56,8 @@ class Expansion(Composer):
     expected: list[tuple[Shape, torch.dtype] | None]
     #: Eager's strides of the op's first tensor, for an op whose eager formula depends on them.
     first_strides: Callable[[], Shape]
+    #: The op's argument at a position, as a value that earlier kernels leave in memory.
+    from_memory: Callable[[int], Node]
     #: Proves `a <= b` from what Dynamo knows about the symbols, without adding a guard.
     proves_le: Callable[[Size, Size], bool] = staticmethod(sizes.known_le)
     #: The value of a size while tracing, if it had one.

@@ -23,6 +23,7 @@ from gk_backend.ir.composer import Composer
 from gk_backend.ir.graph import LiteGraph, Node
 from gk_backend.passes.common_factors import MATRIX_TRANSPOSE, without_common_factors
 from gk_backend.passes.product_form import ProductForm, value_of
+from gk_backend.passes.vector_products import times_vectors
 from gk_backend.symbolic import sizes
 
 Users = Mapping[Node, Sequence[Node]]
@@ -68,8 +69,12 @@ def _reads_memory(node: Node) -> bool:
     return isinstance(node.op, (ops.Call, ops.AsStrided))
 
 
+def _hinted(graph: LiteGraph | Composer, form: ProductForm) -> placement.Shape:
+    return placement.Shape(*map(graph.hint, (form.batch, form.rows, form.depth, form.columns)))
+
+
 def _place(graph: LiteGraph, node: Node, form: ProductForm, users: Users, context: Context) -> Outcome:
-    shape = placement.Shape(*map(graph.hint, (form.batch, form.rows, form.depth, form.columns)))
+    shape = _hinted(graph, form)
     fusable = [x for x in node.inputs[-2:] if _is_computed(x.beneath(ops.AsStrided))]
     fusable += [node] if _may_feed_a_kernel(node, users) else []
     count = sum(graph.hint(x.numel) for x in fusable)
@@ -79,6 +84,8 @@ def _place(graph: LiteGraph, node: Node, form: ProductForm, users: Users, contex
         estimates.pop(Verdict.IN_TILES, None)  # nothing says that wider rows would fit in registers
     if shape.batch > 1 and sizes.symbols_in([form.rows, form.depth, form.columns]):
         estimates.pop(Verdict.IN_TILES, None)  # nor that a tile of larger matrices would fit in the cache
+    if placement.has_few_vectors(shape, machine) and sizes.symbols(min(form.rows, form.columns, key=graph.hint)):
+        estimates.pop(Verdict.ARITHMETIC, None)  # each vector has its own registers, so their number must be known
     place = placement.best_place(estimates)
     if len(estimates) > 1:
         assert isinstance(place, Verdict)
@@ -108,6 +115,8 @@ def _computed(
     elif cut:
         left, right = b.reshape(left, (form.rows, form.depth)), b.reshape(right, (form.depth, form.columns))
         total = _in_tiles(b, left, right, inputs[-1], cut, machine)
+    elif placement.has_few_vectors(_hinted(b, form), machine):
+        total = _with_few_vectors(b, form, left, right, inputs[-2:])
     else:
         left = b.reshape(b.widen(left), (form.batch, form.rows, form.depth, 1))
         total = _as_arithmetic(b, left, b.reshape(b.widen(right), (form.batch, 1, form.depth, form.columns)))
@@ -127,6 +136,19 @@ def _as_arithmetic(b: Composer, left: Node, right: Node) -> Node:
     for factors in others:
         total = b.map(primitives.FMA, *factors, total)
     return total
+
+
+def _with_few_vectors(b: Composer, form: ProductForm, left: Node, right: Node, stored: Sequence[Node]) -> Node:
+    left, right = b.reshape(left, (form.rows, form.depth)), b.reshape(right, (form.depth, form.columns))
+    if b.hint(form.rows) <= b.hint(form.columns):
+        return times_vectors(b, left, right, _steps_less(b, stored[1], -2, -1))
+    turned = times_vectors(b, b.transpose(right, (1, 0)), b.transpose(left, (1, 0)), _steps_less(b, stored[0], -1, -2))
+    return b.transpose(turned, (1, 0))
+
+
+def _steps_less(b: Composer, matrix: Node, axis: int, other: int) -> bool:
+    strides = matrix.strides or sizes.dense_strides(matrix.shape)
+    return b.hint(strides[axis]) < b.hint(strides[other])
 
 
 def _in_tiles(b: Composer, left: Node, right: Node, stored_right: Node, cut: Cutter, machine: Machine) -> Node:

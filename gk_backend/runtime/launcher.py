@@ -75,7 +75,7 @@ class Launcher:
         self.namespace.update({value.name: value.op_as(ops.Constant).value for value in self.program.constants})
         # The others reveal nothing, and an effect token, traced as an empty tensor, arrives as None.
         symbolic = [value for value in inputs if sizes.symbols_in((value.shape, value.strides, value.size))]
-        self._observe(symbolic, check=bool(self.program.equalities))
+        self._observe(symbolic, check=bool(self.program.equalities), constants_hold=self.program.guarded)
         for value in () if self.program.guarded else inputs:
             self._conform(value)
 
@@ -160,7 +160,7 @@ class Launcher:
                 f"if {differs}: {name} = conform({name}, {shape}, {strides}, {dtype}, {value.origin.op!r})"
             )
 
-    def _observe(self, values: list[Node], check: bool) -> None:
+    def _observe(self, values: list[Node], check: bool, constants_hold: bool = False) -> None:
         """Define the symbols that these values reveal, and check what is assumed of them."""
         extents = [pair for value in values for pair in readings(value, value.name)]
         strides = [
@@ -173,7 +173,8 @@ class Launcher:
         for symbol, definition in solve([(size, symbol) for size, symbol, _ in seen], self._known):
             renamed = {s: texts.get(variable(s), variable(s)) for s in sizes.symbols(definition)}
             self._lines.append(f"{variable(symbol)} = {sizes.code(sizes.substitute(definition, renamed))}")
-        checks = [(self._text(size), text) for size, text in extents if check and sizes.symbols(size) <= self._known]
+        open_to_doubt = (pair for pair in extents if check and not (constants_hold and isinstance(pair[0], int)))
+        checks = [(self._text(size), text) for size, text in open_to_doubt if sizes.symbols(size) <= self._known]
         ready = [pair for pair in self._equalities if sizes.symbols_in(pair) <= self._known]
         self._equalities = [pair for pair in self._equalities if pair not in ready]
         for a, b in checks + [(self._text(a), self._text(b)) for a, b in ready]:

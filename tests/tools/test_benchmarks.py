@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import chart
+import decoding
 import whole_programs
 from contender import Contender
 from programs import PROGRAMS
@@ -117,3 +118,16 @@ def test_a_whole_program_is_checked_result_by_result():
     whole_programs.check([each.clone() for each in want], want)
     with pytest.raises(WrongValues, match="result 1 is off"):
         whole_programs.check([want[0], 1.01 * want[1]], want)
+
+
+@pytest.mark.slow
+def test_decoding_gives_eagers_tokens():
+    arguments = "--backends=eager,graphkernel", "--layers=1", "--tokens=4", "--rounds=1", "--dtypes=float32"
+    assert run_script("decoding.py", "distilbert/distilgpt2", *arguments).count("4 of 4") == 2
+
+
+def test_a_decoded_token_may_differ_from_eagers_only_in_a_tie():
+    want = torch.tensor([[[8.0, 8.0, 1.0]], [[1.0, 2.0, 3.0]]])
+    assert decoding.same_tokens(want + torch.tensor([0, 1e-6, 0]), want) == 1
+    with pytest.raises(WrongValues):
+        decoding.same_tokens(-want, want)

@@ -29,6 +29,7 @@ from gk_backend.targets.cpu.schedule import (
     span,
 )
 from gk_backend.targets.cpu.scheduling import loops
+from gk_backend.targets.cpu.scheduling.abreast import abreast
 from gk_backend.targets.cpu.scheduling.prefetch import Prefetcher
 from gk_backend.targets.cpu.scheduling.tiles import choose_homes, choose_streams
 from gk_backend.targets.cpu.scheduling.tiling import COSTLY, ENOUGH_TASKS, Tiling, choose_tiling
@@ -46,7 +47,8 @@ HUB_PIECES, HUB_MEMBER_WORK = 32, 64
 
 def schedule_kernel(kernel: Kernel, vector_bytes: int) -> Schedule:
     """The kernel must be specialised."""
-    nests = (schedule_nest(nest, kernel, choose_tiling(nest, kernel), vector_bytes) for nest in kernel.nests)
+    parts = kernel.nests if kernel.tiles else [part for nest in kernel.nests for part in abreast(nest, kernel)]
+    nests = (schedule_nest(nest, kernel, choose_tiling(nest, kernel), vector_bytes) for nest in parts)
     return Schedule(kernel, tuple(nests), choose_homes(kernel), choose_streams(kernel))
 
 
@@ -60,7 +62,8 @@ def schedule_nest(nest: Nest, kernel: Kernel, tiling: Tiling, vector_bytes: int)
 
 def _work(nest: Nest) -> Size:
     total: Size = 0
-    for axes, cost in [(v.axes, v.cost) for v in nest.values] + [(s.access.address.axes, 2) for s in nest.stores]:
+    computed = [(value.axes.union(a for a in value.reduced if not a.ragged), value.cost) for value in nest.values]
+    for axes, cost in computed + [(store.access.address.axes, 2) for store in nest.stores]:
         total = sizes.add(total, sizes.mul(cost, points(axes)))
     return total
 
