@@ -221,6 +221,7 @@ class Motive(Cause):
     FASTER = "one kernel is estimated faster"
     # The program
     DIES_THERE = "the buffer dies there"
+    SAVED_DIES_THERE = "the saved tensor dies there, unless the graph is retained"
     INDEPENDENT = "it is independent of the kernel before it"
     FASTER_LIBRARY = "it is large, and BLAS is slower on this processor"
     SYMBOLIC_SIZES = "it needs {}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -50,3 +51,20 @@ def share_a_version(first: torch.Tensor, second: torch.Tensor) -> bool:
 def tracked_view(base: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> torch.Tensor:
     """As `reinterpret`, but with the version counter of `base`."""
     return base.detach().as_strided(shape, strides, base.storage_offset() + offset).detach()
+
+
+def holds_alone(tensor: torch.Tensor) -> bool:
+    """Whether the tensor fills memory that PyTorch allocated, and that no other tensor, array or process can see."""
+    if _holders(tensor) != _ONE_HOLDER:
+        return False
+    storage = tensor.untyped_storage()
+    return storage.resizable() and storage.nbytes() == tensor.nbytes and not (tensor.is_cpu and storage.is_shared())
+
+
+def _holders(tensor: torch.Tensor) -> tuple[int, int]:
+    """Tensors count in C++. All who have the storage itself share one Python object."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
+
+
+_ONE_HOLDER = _holders(empty_cpu((1,), (1,), torch.float32))

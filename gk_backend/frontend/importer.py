@@ -33,6 +33,9 @@ from gk_backend.ir.spec import NO_TENSOR, Declaration
 from gk_backend.symbolic import sizes
 
 aten = torch.ops.aten
+
+#: A key in the `meta` of a placeholder whose parameter `is_lent`.
+LENT = "graphkernel_lent"
 _STRIDED_VIEWS = (aten.as_strided.default, aten.diagonal.default, aten.unfold.default)
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 #: Eager refuses these an empty operand, but tracing asserts nothing of a size that depends on data.
@@ -85,7 +88,8 @@ class _Importer:
         return self.b.get()
 
     def _placeholder(self, step: fx.Node) -> Node | sizes.Size:
-        self.memory[step] = self.b.node(ops.Parameter(self._declaration(step.meta.get("val"))), (), step.name)
+        parameter = ops.Parameter(self._declaration(step.meta.get("val")), LENT in step.meta)
+        self.memory[step] = self.b.node(parameter, (), step.name)
         return _size_or_node(self.memory[step])
 
     def _get_attr(self, step: fx.Node) -> Any:

@@ -35,9 +35,8 @@ def ordered(graph: LiteGraph, groups: Sequence[Group]) -> list[Group]:
     def frees_memory(group: Group) -> bool:
         if group in late or not (group.space or group.stages):
             return False
-        dying = [
-            s for s in reads[group] if len(readers[s]) == 1 and s not in kept and not isinstance(s.op, ops.Parameter)
-        ]
+        own = (s for s in reads[group] if s.is_lent or not isinstance(s.op, ops.Parameter))
+        dying = [s for s in own if len(readers[s]) == 1 and s not in kept]
         made = [node for node in group.nodes if node in read_outside and not isinstance(node.op, ops.Scatter)]
         return sum(map(nbytes, dying)) > sum(map(nbytes, made))
 

@@ -14,6 +14,7 @@ from torch import fx
 from gk_backend.base.options import Options
 from gk_backend.compat import operators, partitioner, patches, symbols
 from gk_backend.compat.traced import ancestors
+from gk_backend.frontend.importer import LENT
 from gk_backend.gradients.dropout import seed_dropouts
 from gk_backend.gradients.extras import read_extras, stop_reading_extras
 from gk_backend.gradients.joint import Joint, is_tensor, is_view, maker, outputs_of, reads_a_size, tensors
@@ -65,12 +66,16 @@ def partition(
         free = [position for position, node in enumerate(joint.inputs) if node in readable]
         settings["static_lifetime_input_indices"] = sorted({*static} & {*free})
     copied: set[str] = set()
-    with partitioner.amending(partial(_settled, count=count, readable=readable, copied=copied)):
+    private: set[str] = set()
+    with partitioner.amending(partial(_settled, count=count, readable=readable, copied=copied, private=private)):
         forward, backward = (partitioner.default_partition if too_large else partitioner.min_cut)(
             module, inputs, **settings
         )
     stop_reading_extras(backward.graph)
     save_copies(forward.graph, backward.graph, count, copied)
+    for node in backward.graph.find_nodes(op="placeholder"):
+        if node.name in copied or node.name in private:
+            node.meta = {**node.meta, LENT: True}
     # The partitioner leaves forward's draws in backward too, where they would only advance the generator.
     backward.graph.eliminate_dead_code(lambda node: node.is_impure(impure_random=False))
     forward.meta[FINDINGS] = findings
@@ -80,9 +85,9 @@ def partition(
 
 
 def _settled(
-    graph: fx.Graph, proposed: list[fx.Node], count: int, readable: Readable, copied: set[str]
+    graph: fx.Graph, proposed: list[fx.Node], count: int, readable: Readable, copied: set[str], private: set[str]
 ) -> list[fx.Node]:
-    """The values to save. The names of those that need a private copy are added to `copied`."""
+    """The values to save. The names of those that need a copy go into `copied`, and of private ones into `private`."""
     joint = Joint(graph, count)
     # A higher derivative needs the program's own values: not cos(x) for sin(x), nor a float turned into a tensor.
     own = (node for node in proposed if not is_tensor(node) or node in joint.forward)
@@ -94,6 +99,7 @@ def _settled(
     pinned = pin_repeats([node for node in graph.nodes if node in repeated or node in joint.backward], unseeded)
     pin_originals(joint.forward, pinned & joint.backward)
     copied.update(node.name for node in saved if is_tensor(node) and node not in readable)
+    private.update(node.name for node in saved if is_tensor(node) and readable.is_private(node))
     others = {node for node in proposed if not is_tensor(node)}
     return [node for node in graph.nodes if node in saved or node in others]
 

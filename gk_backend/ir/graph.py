@@ -91,6 +91,10 @@ class Node(Vertex):
         return isinstance(self.op, ops.Extern) and self.op.final
 
     @property
+    def is_lent(self) -> bool:
+        return isinstance(self.op, ops.Parameter) and self.op.is_lent
+
+    @property
     def aliases(self) -> bool:
         return isinstance(self.op, ops.Extern) and self.op.aliases
 

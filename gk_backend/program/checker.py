@@ -86,7 +86,9 @@ class _Replay:
                 whole = self.find(base)
                 start = sizes.add(whole.offset, offset)
                 self.tensors[node.name] = _Tensor(node, whole.storage, whole.means, start, whole.borrows)
-            case Reuse(node, base, as_is):
+            case Reuse(node, base, as_is, if_alone):
+                if if_alone:
+                    self.borrow(self.find(base).storage, as_is)
                 self.reuse(node, self.read(base) if as_is else self.find(base), as_is)
             case Call(node, operands):
                 self.call(node, operands)
@@ -140,6 +142,11 @@ class _Replay:
         _demand(fits, f"{node.name} is not the next piece of {whole.node.name}")
         self.tensors[node.name] = _Tensor(node, _Storage(node.name, None, True, whole=whole), node.name)
         whole.storage.pieces.append(self.tensors[node.name])
+
+    def borrow(self, storage: _Storage, as_is: bool) -> None:
+        _demand(self.tensors[storage.name].node.is_lent, f"{storage.name} is not lent to the program")
+        _demand(not as_is, f"new memory would not have the contents of {storage.name}")
+        storage.writable = True
 
     def reuse(self, node: Node, old: _Tensor, as_is: bool) -> None:
         fits = (node.device, node.dtype.itemsize, _extent(node)) == (

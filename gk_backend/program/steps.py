@@ -46,11 +46,15 @@ class Alloc:
 
 @dataclass(frozen=True)
 class Reuse:
-    """The value takes over the storage of `base`; with `as_is`, it holds its contents already."""
+    """The value takes over the storage of `base`; with `as_is`, it holds its contents already.
+
+    With `if_alone`, the base is lent by the caller, and the value gets new memory if anything else still holds it.
+    """
 
     value: Node
     base: str
     as_is: bool = False
+    if_alone: bool = False
 
 
 @dataclass(frozen=True)
@@ -180,6 +184,8 @@ def _text(step: Step) -> str:
     match step:
         case Alloc(value):
             return f"{value!r} = alloc"
+        case Reuse(value, base, if_alone=True):
+            return f"{value!r} = reuse {base} if nothing else holds it"
         case Reuse(value, base) | View(value, base):
             return f"{value!r} = {type(step).__name__.lower()} {base}"
         case Call(value, operands):

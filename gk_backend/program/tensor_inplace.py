@@ -3,7 +3,8 @@
     h = matmul(x, w)              h = matmul(x, w)
     y = fused(h, bias)     ->     fused(h, bias, out=h)
 
-A copy whose source is dead disappears, which is how a scatter takes over its base.
+A copy whose source is dead disappears, which is how a scatter takes over its base. Backward also writes over what
+forward saved for itself, in each call that finds no other holder of it.
 """
 
 from __future__ import annotations
@@ -21,6 +22,9 @@ from gk_backend.kernel.values import Nest, Store, Value
 from gk_backend.program.steps import Alloc, Call, Copy, Launch, Program, Reuse, Step, Unit, View
 from gk_backend.symbolic import sizes
 
+#: A smaller saved tensor is not worth the look at who holds it.
+LEAST_LENT_BYTES = 1 << 16
+
 
 def tensor_inplace(program: Program, context: Context) -> Program:
     planner = _Planner(program)
@@ -31,12 +35,14 @@ def tensor_inplace(program: Program, context: Context) -> Program:
             for output in (name for name in launch.writes if name not in launch.reads):
                 for source in planner.candidates(launch, output):
                     hazard = planner.hazard(number, launch, output, source)
-                    verdict, cause = (Verdict.REFUSED, hazard) if hazard else (Verdict.IN_PLACE, Motive.DIES_THERE)
+                    is_lent = planner.storage[source] in planner.lent
+                    motive = Motive.SAVED_DIES_THERE if is_lent else Motive.DIES_THERE
+                    verdict, cause = (Verdict.REFUSED, hazard) if hazard else (Verdict.IN_PLACE, motive)
                     reader = planner.last_read[planner.storage[source]][1] if hazard is Hazard.READ_LATER else ""
                     context.record(Decision(Rule.REUSE, (output, source), verdict, cause, obstacle=reader))
                     if not hazard:
                         planner.taken.add(planner.storage[source])
-                        reuses[output] = Reuse(planner.values[output], source, _is_copy_of(launch, source))
+                        reuses[output] = Reuse(planner.values[output], source, _is_copy_of(launch, source), is_lent)
                         if source in launch.buffers and not reuses[output].as_is:
                             aliased.setdefault(launch.unit, set()).update(map(launch.buffers.index, (source, output)))
                         break
@@ -75,6 +81,7 @@ class _Planner:
         self.destinations = {value: parameter for parameter, value in program.writes.items()}
         self.storage = {name: name for name in self.values}  # a view lives as long as its base
         self.ours: set[str] = set()
+        self.lent = {value.name for value in program.inputs if _is_worth_borrowing(value, program)}
         self.escaped: set[str] = set()
         self.taken: set[str] = set()
         self.last_read: dict[str, tuple[int, str]] = {}
@@ -135,10 +142,10 @@ class _Planner:
             return []
         if output in self.destinations:
             return [self.copied.get(output) or self.destinations[output]]
-        wanted = self.values[output]
-        return [
-            name for name in launch.reads if self.storage[name] in self.ours and _same_size(self.values[name], wanted)
-        ]
+        fitting = [name for name in launch.reads if _same_size(self.values[name], self.values[output])]
+        # A copy would disappear, but is needed when its source turns out to be held.
+        lent = [name for name in fitting if self.storage[name] in self.lent and not _is_copy_of(launch, name)]
+        return [name for name in fitting if self.storage[name] in self.ours] + lent
 
     def hazard(self, number: int, launch: Launch, output: str, source: str) -> Hazard | None:
         storage = self.storage[source]
@@ -165,6 +172,13 @@ class _Planner:
             return Hazard.IN_TILES
         slots = launch.buffers.index(source), launch.buffers.index(output)
         return _overlap(launch.unit.kernel.nests[0], *slots, tabulates=not launch.unit.machine.is_gpu)
+
+
+def _is_worth_borrowing(value: Node, program: Program) -> bool:
+    """A replay keeps its inputs for the next call."""
+    if not value.is_lent or value.strides is None or value.name in program.writes or program.options.replays:
+        return False
+    return sizes.hint(value.numel, program.hints) * value.dtype.itemsize >= LEAST_LENT_BYTES
 
 
 def _same_size(a: Node, b: Node) -> bool:

@@ -40,6 +40,7 @@ class Launcher:
             "empty_strided": torch.empty_strided,
             "reinterpret": tensors.reinterpret,
             "tracked_view": tensors.tracked_view,
+            "holds_alone": tensors.holds_alone,
             "conform": _conform,
             "mismatch": _mismatch,
         }
@@ -81,14 +82,13 @@ class Launcher:
 
     def _step(self, step: ir.Step) -> None:
         match step:
-            case ir.Alloc(value) if value.device in (CPU, self._gpu):
-                layout = self._text((value.shape, value.strides, value.dtype))[1:-1]
-                self._lines.append(f"{value.name} = empty_{value.device.type}({layout})")
             case ir.Alloc(value):
-                options = f"dtype={self._text(value.dtype)}, device={self._text(value.device)}"
-                self._lines.append(
-                    f"{value.name} = empty_strided({self._text((value.shape, value.strides))[1:-1]}, {options})"
-                )
+                self._lines.append(f"{value.name} = {self._allocation(value)}")
+            case ir.Reuse(value, base, if_alone=True):
+                # Once we let go of the tensor itself, whoever else has it shows as a holder of its storage.
+                self._lines.append(f"{base} = reinterpret({base}, {base}.shape, {base}.stride(), 0)")
+                self._view(value, self.values[base], 0)
+                self._lines[-1] += f" if holds_alone({base}) else {self._allocation(value)}"
             case ir.Reuse(value, base):
                 self._view(value, self.values[base], 0)
             case ir.View(value, base, offset):
@@ -112,6 +112,12 @@ class Launcher:
                 )
             case ir.Free(names):
                 self._lines.append(f"del {', '.join(names)}")
+
+    def _allocation(self, value: Node) -> str:
+        if value.device in (CPU, self._gpu):
+            return f"empty_{value.device.type}({self._text((value.shape, value.strides, value.dtype))[1:-1]})"
+        options = f"dtype={self._text(value.dtype)}, device={self._text(value.device)}"
+        return f"empty_strided({self._text((value.shape, value.strides))[1:-1]}, {options})"
 
     def _is_ours(self, call: ir.Call) -> bool:
         """Whether it gives a plan or a list of positions, which always have the layout that was declared."""

@@ -74,6 +74,12 @@ def test_the_callers_tensor_is_not_ours():
     rejected(planted(planned(lambda b, x, h: [b.add(h, x)]), victim="x"), "not the program's own")
 
 
+def test_only_a_lent_tensor_can_be_borrowed():
+    program = planted(planned(lambda b, x, h: [b.add(h, x)]), victim="x")
+    steps = [replace(step, if_alone=True) if isinstance(step, Reuse) else step for step in program.steps]
+    rejected(replace(program, steps=steps), "not lent")
+
+
 def test_a_returned_value_is_live():
     rejected(planted(planned(lambda b, x, h: [b.exp(h), h])), "unsafe at its end.*still needed")
 

@@ -21,6 +21,9 @@ class Leaf(Op):
 class Parameter(Declared, Leaf):
     name = "parameter"
 
+    #: A tensor that forward saved for itself. The graph may write over it in a call where nothing else holds it.
+    is_lent: bool = False
+
 
 @dataclass(frozen=True)
 class Constant(Leaf):
