@@ -96,6 +96,16 @@ class Write:
 
 
 @dataclass(frozen=True)
+class WriteTransposed:
+    """Copies the task's block of a load, which is contiguous `across`, to a store that is contiguous `along`."""
+
+    store: Store
+    across: Axis
+    along: Axis
+    lanes: int
+
+
+@dataclass(frozen=True)
 class Row:
     """What an access touches for one value of the index that it loads."""
 
@@ -165,7 +175,7 @@ class Loop:
             raise ValueError("a loop with lanes cannot prefetch the rows that an index picks")
 
 
-Step: TypeAlias = Temporary | Compute | Loop | Feed | Finish | Write | Prefetch
+Step: TypeAlias = Temporary | Compute | Loop | Feed | Finish | Write | WriteTransposed | Prefetch
 
 
 @dataclass(frozen=True)
@@ -290,6 +300,8 @@ def _described(step: Step, kernel: Kernel, blocks: Blocks) -> str | None:
             return f"feed {name}"
         case Write(store):
             return f"write {buffer(store.access)}"
+        case WriteTransposed(store, across, along, lanes):
+            return f"write {buffer(store.access)}, transposed from {across} to {along}: {lanes} lanes"
         case FetchRows(axis, rows, distance):
             amounts = ["by lines" if row.nbytes is None else f"{row.nbytes} bytes" for row in rows]
             named = [f"{buffer(row.access)} ({amount})" for row, amount in zip(rows, amounts, strict=True)]

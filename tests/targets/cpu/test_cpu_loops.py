@@ -1,5 +1,6 @@
 """The loop forms of the CPU target that only some sizes get."""
 
+import itertools
 import math
 import re
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import gk_backend
 from gk_backend.targets.cpu.scheduling import loops
 from support import check, compile_strictly
 
@@ -49,6 +51,32 @@ def test_transposed_tiles_of_any_size(rows, columns, dtype, dynamic):
     a, b = (torch.randint(-99, 99, shape).clamp(min=0).to(dtype) for shape in [(rows, columns), (2, columns, rows)])
     report = check(lambda a, b: a + b[0].t() * b[1].t(), a, b, exact=True, dynamic=dynamic)
     assert "load_transposed" in source(report)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.bool], ids=str)
+@pytest.mark.slow("torch.float16|bool")
+def test_a_transposed_copy_of_any_size_goes_straight_to_its_place(dtype):
+    def fn(x, wide):
+        wide[:, :, 1:-1] = x.mT  # its neighbours must stay as they are
+        return x.mT.contiguous()
+
+    compiled = compile_strictly(fn, dynamic=True)
+    with gk_backend.record() as report:
+        for rows, columns in [(40, 19), *itertools.product((2, 3, 4, 5, 8, 9, 17, 35, 67), repeat=2)]:
+            x = torch.randint(-99, 99, (6, rows, columns)).clamp(min=0).to(dtype)
+            got, want = (torch.ones(6, columns, rows + 2, dtype=dtype) for _ in range(2))
+            assert torch.equal(compiled(x, got), fn(x, want)) and torch.equal(got, want), (rows, columns)
+    assert "load_transposed" in source(report)
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 15, 15), (2, 150, 2, 2), (2, 131, 7, 7)], ids=str)
+def test_changes_of_memory_format(shape):
+    def fn(first, last):
+        turned = first.contiguous(memory_format=torch.channels_last)
+        return turned, last.contiguous(), first.bfloat16().flatten(2).mT.contiguous(), (last * 2).contiguous()
+
+    last = torch.randn(shape).contiguous(memory_format=torch.channels_last)
+    assert "load_transposed" in source(check(fn, torch.randn(shape), last, exact=True))
 
 
 @both_kinds_of_size

@@ -90,8 +90,8 @@ def test_segments_are_taken_on_demand_and_their_rows_fetched_ahead():
 def test_a_transposed_load_goes_through_a_padded_tile():
     (nest,) = scheduled(add_transposed, torch.empty(2048, 2048), torch.empty(2048, 2048)).nests
     (tile,) = every(Temporary, nest.steps)
-    assert list(nest.blocks.values()) == [32, 2048]
-    assert (tile.role, tile.shape(nest.blocks), tile.on_stack) == (Role.TRANSPOSED, [32, 2048 + 8], False)
+    assert list(nest.blocks.values()) == [128, 128]
+    assert (tile.role, tile.shape(nest.blocks), tile.on_stack) == (Role.TRANSPOSED, [128, 128 + 8], False)
 
 
 @pytest.mark.parametrize(

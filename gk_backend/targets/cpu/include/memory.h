@@ -249,43 +249,106 @@ template <int N, class T> GK_INLINE void take_back(const T* high, T* low) {
     store<N>(low, load<N>(high) + load<N>(low));
 }
 
-// Copies `rows` x `columns` elements, whose columns are contiguous, to table[column * pitch + row].
-template <int N, class T, class S>
-GK_INLINE void load_transposed(T* table, i64 pitch, const S* p, i64 stride, i64 rows, i64 columns) {
-    // Two bfloat16s travel in one lane, which halves the shuffles.
-    constexpr int packed = detail::same<S, bf16> ? 2 : 1, M = packed * N;
-    if (rows < N || columns < M) {
-        for (i64 row = 0; row < rows; ++row)
-            for (i64 column = 0; column < columns; ++column)
-                table[column * pitch + row] = load<1>(p + row * stride + column);
-        return;
+namespace detail {
+
+// Lanes 0 to 3 from p, the next four from p + step, and so on.
+template <int N, class S, int... I> GK_INLINE Loaded<S, N> load_quads(const S* p, i64 step, Indices<I...>) {
+    if constexpr (N == 4) {
+        return load<4>(p);
+    } else {
+        constexpr UpTo<N / 2> half;
+        return shuffle<I...>(load_quads<N / 2>(p, step, half), load_quads<N / 2>(p + N / 8 * step, step, half));
     }
-    // The hardware follows no stride this long. After a few rows, the next task takes the columns beside these.
-    i64 ahead = rows > 128 ? 48 * stride : columns;
-    for (i64 r = 0; r < rows; r += N) {
-        for (i64 c = 0; c < columns; c += M) {
-            // A last square overlaps its neighbour.
-            i64 row = r + N < rows ? r : rows - N, column = c + M < columns ? c : columns - M;
-            Vec<T, N> tile[N];
-#pragma GCC unroll 16
-            for (int i = 0; i < N; ++i) {
-                const S* start = p + (row + i) * stride + column;
-                __builtin_prefetch(start + ahead, 0, 2);
-                tile[i] = load<N>((const detail::If<packed == 2, f32, S>*)start);
-            }
-            transpose<N>(tile);
-#pragma GCC unroll 16
-            for (int i = 0; i < N; ++i) {
-                T* start = table + (column + packed * i) * pitch + row;
-                if constexpr (packed == 2) {
-                    store<N>(start, bitcast<f32>(bitcast<u32>(tile[i]) << 16));
-                    store<N>(start + pitch, bitcast<f32>(bitcast<u32>(tile[i]) & 0xffff0000));
-                } else {
-                    store<N>(start, tile[i]);
-                }
-            }
+}
+
+// Transposes the 4 x 4 square in each run of four lanes, which needs only the cheapest shuffles.
+template <class V, int... I> GK_INLINE void transpose_quads(V (&v)[4], Indices<I...>) {
+    constexpr int N = lanes<V>;
+    V a = shuffle<(I / 4 * 4 + I % 4 / 2 + I % 2 * N)...>(v[0], v[1]);
+    V b = shuffle<(I / 4 * 4 + I % 4 / 2 + I % 2 * N + 2)...>(v[0], v[1]);
+    V c = shuffle<(I / 4 * 4 + I % 4 / 2 + I % 2 * N)...>(v[2], v[3]);
+    V d = shuffle<(I / 4 * 4 + I % 4 / 2 + I % 2 * N + 2)...>(v[2], v[3]);
+    v[0] = shuffle<(I / 4 * 4 + I % 2 + I % 4 / 2 * N)...>(a, c);
+    v[1] = shuffle<(I / 4 * 4 + I % 2 + I % 4 / 2 * N + 2)...>(a, c);
+    v[2] = shuffle<(I / 4 * 4 + I % 2 + I % 4 / 2 * N)...>(b, d);
+    v[3] = shuffle<(I / 4 * 4 + I % 2 + I % 4 / 2 * N + 2)...>(b, d);
+}
+
+// N rows of four lanes, of which the first `kept` are written. With `pairs`, a lane carries two 16-bit elements.
+template <int N, bool pairs, class T, class S>
+GK_INLINE void transpose_piece(T* to, i64 pitch, const S* p, i64 stride, i64 kept) {
+    using Lane = If<pairs, f32, S>;
+    Loaded<Lane, N> v[4];
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) v[i] = load_quads<N>((const Lane*)(p + i * stride), (pairs ? 2 : 4) * stride, UpTo<N>{});
+    transpose_quads(v, UpTo<N>{});
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) {
+        if constexpr (!pairs) {
+            if (i < kept) store<N>(to + i * pitch, v[i]);
+        } else if constexpr (same<S, T>) {
+            write(to + 2 * i * pitch, upper_halves(bitcast<u32>(v[i]) << 16));
+            write(to + (2 * i + 1) * pitch, upper_halves(bitcast<u32>(v[i])));
+        } else {
+            store<N>(to + 2 * i * pitch, bitcast<f32>(bitcast<u32>(v[i]) << 16));
+            store<N>(to + (2 * i + 1) * pitch, bitcast<f32>(bitcast<u32>(v[i]) & 0xffff0000));
         }
     }
+}
+
+// At least N rows. It writes whole cache lines at a time, and a last piece overlaps its neighbour.
+template <int N, bool pairs, class T, class S>
+GK_INLINE void transpose_many_rows(T* to, i64 pitch, const S* p, i64 stride, i64 rows, i64 columns) {
+    constexpr i64 M = pairs ? 8 : 4, line = 64 / sizeof(T) < N ? N : sizeof(T) == 1 ? 32 : 64 / sizeof(T);
+    for (i64 r = 0; r < rows; r += line)
+        for (i64 c = 0; c < columns; c += M) {
+            i64 column = c + M < columns || columns < M ? c : columns - M;
+#pragma GCC unroll 2
+            for (i64 next = r; next < r + line; next += N) {
+                i64 row = next + N < rows ? next : rows - N;
+                transpose_piece<N, pairs>(to + column * pitch + row, pitch, p + row * stride + column, stride, columns);
+                if (next + N >= rows) break;
+            }
+        }
+}
+
+// At least N columns. With fewer than four rows, each column spills into the next.
+template <int N, class T, class S, int... Quad>
+GK_INLINE void transpose_few_rows(T* to, i64 pitch, const S* p, i64 stride, i64 rows, i64 columns, Indices<Quad...>) {
+    for (i64 c = 0; c < columns; c += N)
+        for (i64 r = 0; r < rows; r += 4) {
+            i64 column = c + N < columns ? c : columns - N, row = r + 4 < rows || rows < 4 ? r : rows - 4;
+            Loaded<S, N> v[4];
+#pragma GCC unroll 4
+            for (int i = 0; i < 4; ++i) v[i] = load<N>(p + (row + (i < rows ? i : 0)) * stride + column);
+            transpose_quads(v, UpTo<N>{});
+            auto put = [&](i64 first, auto... quads) { (store<4>(to + first++ * pitch + row, quads), ...); };
+            (put(column + 4 * Quad, slice<4 * Quad, 1>(v[0], UpTo<4>{}), slice<4 * Quad, 1>(v[1], UpTo<4>{}),
+                 slice<4 * Quad, 1>(v[2], UpTo<4>{}), slice<4 * Quad, 1>(v[3], UpTo<4>{})), ...);
+        }
+}
+
+}  // namespace detail
+
+// Copies `rows` x `columns` elements, whose columns are contiguous, to to[column * pitch + row].
+template <int N, class T, class S>
+GK_INLINE void load_transposed(T* to, i64 pitch, const S* p, i64 stride, i64 rows, i64 columns) {
+    using namespace detail;
+    i64 first_row = 0, first_column = 0;  // of what is left to copy one by one
+    if constexpr (N >= 4) {
+        if constexpr (same<S, bf16> || (sizeof(S) == 2 && same<S, T>))
+            if (rows >= N && columns >= 8) return transpose_many_rows<N, true>(to, pitch, p, stride, rows, columns);
+        // Fewer than four lanes reach into the next row or column, so the last one is left out.
+        i64 whole_rows = rows - (columns < 4), whole_columns = columns - (rows < 4);
+        if (whole_rows >= N && (columns >= 4 || (columns > 1 && stride >= 2))) {
+            transpose_many_rows<N, false>(to, pitch, p, stride, first_row = whole_rows, columns);
+        } else if (whole_columns >= N && (rows >= 4 || (rows > 1 && pitch == rows))) {
+            transpose_few_rows<N>(to, pitch, p, stride, rows, first_column = whole_columns, UpTo<N / 4>{});
+        }
+    }
+    for (i64 row = first_row; row < rows; ++row)
+        for (i64 column = first_column; column < columns; ++column)
+            store<1>(to + column * pitch + row, load<1>(p + row * stride + column));
 }
 
 }  // namespace gk

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from gk_backend.kernel.scalar_ops import Check
-from gk_backend.kernel.values import Buffer
+from gk_backend.kernel.scalar_ops import Access, Check
+from gk_backend.kernel.values import Buffer, Value
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Axis
 from gk_backend.symbolic.sizes import Size
@@ -25,6 +25,7 @@ from gk_backend.targets.cpu.schedule import (
     Step,
     Temporary,
     Write,
+    WriteTransposed,
 )
 
 
@@ -70,6 +71,8 @@ class NestPrinter:
                     self._finish(self.variables[name])
                 case Write(store):
                     self.values.store(store)
+                case WriteTransposed():
+                    self._write_transposed(step)
                 case _:
                     self.prefetches.print(step)
 
@@ -107,14 +110,28 @@ class NestPrinter:
 
     def _transpose(self, table: Variable) -> None:
         load, (across, along) = table.temporary.value, table.temporary.axes
+        self._copy_transposed(f"{table.name}, {table.steps[across]}", load, across, along, table.temporary.width)
+        self.values.known[load] = table
+
+    def _write_transposed(self, step: WriteTransposed) -> None:
+        target = self._block_of(step.store.access, step.across)
+        self._copy_transposed(target, step.store.value, step.across, step.along, step.lanes)
+
+    def _copy_transposed(self, target: str, load: Value, across: Axis, along: Axis, lanes: int) -> None:
         with self._block():
             self.code.line(f"i64 {across} = {across}_start, {along} = {along}_start;")
-            start = f"{self.values.pointer(load.access.slot)} + {self.values.index(load.access.address)}"
-            source = f"{start}, {self.code.size(load.access.address.stride(along))}"
-            extents = f"{along}_stop - {along}, {across}_stop - {across}"
-            target = f"{table.name}, {table.steps[across]}"
-            self.code.line(f"load_transposed<{table.temporary.width}>({target}, {source}, {extents});")
-        self.values.known[load] = table
+            extents = ", ".join(map(self._length_of_block, (along, across)))
+            self.code.line(f"load_transposed<{lanes}>({target}, {self._block_of(load.access, along)}, {extents});")
+
+    def _block_of(self, access: Access, rows: Axis) -> str:
+        """Its start, and the step from one of its rows to the next."""
+        start = f"{self.values.pointer(access.slot)} + {self.values.index(access.address)}"
+        return f"{start}, {self.code.size(access.address.coefficient(rows))}"
+
+    def _length_of_block(self, axis: Axis) -> str:
+        """A constant where it can be, so that only one way of copying is built."""
+        is_whole = isinstance(axis.extent, int) and axis.extent <= self.blocks[axis]
+        return str(axis.extent) if is_whole else f"{axis}_stop - {axis}"
 
     def _feed(self, variable: Variable) -> None:
         values, value = self.values, variable.temporary.value

@@ -25,6 +25,7 @@ from gk_backend.targets.cpu.schedule import (
     Step,
     Temporary,
     Write,
+    WriteTransposed,
     element_bytes,
     span,
 )
@@ -32,7 +33,7 @@ from gk_backend.targets.cpu.scheduling import loops
 from gk_backend.targets.cpu.scheduling.abreast import abreast
 from gk_backend.targets.cpu.scheduling.prefetch import Prefetcher
 from gk_backend.targets.cpu.scheduling.tiles import choose_homes, choose_streams
-from gk_backend.targets.cpu.scheduling.tiling import COSTLY, ENOUGH_TASKS, Tiling, choose_tiling
+from gk_backend.targets.cpu.scheduling.tiling import COSTLY, ENOUGH_TASKS, Tiling, choose_tiling, is_copy
 
 #: Tables up to this size live on the stack, where small ones become registers; the rest live in scratch memory.
 STACK_BYTES = 1 << 14
@@ -80,6 +81,10 @@ class _Steps:
         self.temporaries: dict[str, Temporary] = {}
 
     def of_a_task(self, hubs: Hubs | None) -> tuple[Step, ...]:
+        if self.tiling.transposed and is_copy(self.nest, self.tiling.loops[-1]):
+            ((load, across),) = self.tiling.transposed.items()
+            lanes = self.vector_bytes // element_bytes(load)
+            return (WriteTransposed(self.nest.stores[0], across, self.tiling.loops[-1], lanes),)
         steps: list[Step] = []
         if hubs:
             self._learn(loaded_in(limits_of(hubs.axes)))  # the test for a hub comes first

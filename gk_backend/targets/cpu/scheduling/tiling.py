@@ -29,8 +29,10 @@ NARROWEST_BLOCK = 32
 LONG_RUN = 128
 #: A row this short is too little work for a task.
 SHORT_ROW = 8
-#: A tile is long, so that the other operands stream; all the tiles of a nest should fit the second-level cache.
-TILE_LENGTH = 2048
+#: The side of a tile, where both axes are long enough; all the tiles of a nest should fit the second-level cache.
+TILE_SIDE = LONG_RUN
+#: Shorter sides waste too much of their last vector.
+SHORTEST_TILE = 16
 #: From this cost on, a value is worth a trip through a table.
 COSTLY = 16
 #: ... and from this one, if many rows then share it.
@@ -95,9 +97,13 @@ def _for_full_vectors(nest: Nest, kernel: Kernel, order: list[Axis]) -> list[Axi
 
 
 def _tile(across: list[Axis], along: Axis, kernel: Kernel) -> dict[Axis, int]:
-    longest = max(NARROWEST_BLOCK, TILE_LENGTH >> (len(across) - 1).bit_length())
-    length = min(longest, 1 << (kernel.hint(along.extent) - 1).bit_length())
-    return {across[0]: max(NARROWEST_BLOCK, TILE_LENGTH // length), along: length}
+    """If one side is short, the other grows until the task is full."""
+    side = max(NARROWEST_BLOCK, TILE_SIDE >> (len(across) - 1).bit_length() // 2)
+    width, length = (1 << (max(2, kernel.hint(axis.extent)) - 1).bit_length() for axis in (across[0], along))
+    return {
+        across[0]: min(width, max(side, TASK_ELEMENTS // length)),
+        along: min(length, max(side, TASK_ELEMENTS // width)),
+    }
 
 
 def _loops_of_a_task(nest: Nest, kernel: Kernel, order: list[Axis]) -> tuple[list[Axis], dict[Axis, int]]:
@@ -131,20 +137,33 @@ def _blocked(axis: Axis, extent: int, room: int, other_tasks: int, reduces: bool
     return {} if isinstance(axis.extent, int) and axis.extent <= block else {axis: block}
 
 
+def is_copy(nest: Nest, along: Axis) -> bool:
+    """Whether a nest only moves elements, to a place that is contiguous along an axis."""
+    if len(nest.values) != 1 or len(nest.stores) != 1 or nest.stores[0].combiner or nest.stores[0].guard:
+        return False
+    address = nest.stores[0].access.address
+    return address.stride(along) == 1 and all(address.stride(axis) is not None for axis in nest.owner)
+
+
 def _transposed_loads(nest: Nest, kernel: Kernel, order: list[Axis]) -> dict[Value, Axis]:
     """In an elementwise nest, the loads to pass through a tile; all are contiguous along the same other axis."""
-    if nest.inner or len(order) < 2 or kernel.hint(order[-1].extent) < 16:
+    if nest.inner or len(order) < 2:
         return {}
+    along, copies = order[-1], is_copy(nest, order[-1])
+
+    def pays(across: Axis) -> bool:
+        length, width = kernel.hint(along.extent), kernel.hint(across.extent)
+        if copies:
+            return min(length, width) >= 2 and max(length, width) >= SHORTEST_TILE
+        return min(length, width) >= SHORTEST_TILE or (length >= LONG_RUN and width >= 3)
+
     found: dict[Value, Axis] = {}
     for value in nest.values:
-        if (
-            isinstance(value.op, Load)
-            and not value.operands
-            and step_along(value.access.address, order[-1], kernel) >= 16
-        ):
+        if isinstance(value.op, Load) and not value.operands and value.access.address.stride(along):
             address = value.access.address
-            across = next((a for a in order[:-1] if address.stride(a) == 1 and kernel.hint(a.extent) >= 16), None)
-            if across and address.stride(order[-1]) is not None and set(found.values()) <= {across}:
+            across = next((a for a in order[:-1] if address.stride(a) == 1 and pays(a)), None)
+            is_apart = across and step_along(address, along, kernel) >= min(SHORTEST_TILE, kernel.hint(across.extent))
+            if across and is_apart and set(found.values()) <= {across}:
                 found[value] = across
     return found
 
