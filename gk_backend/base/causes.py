@@ -118,6 +118,7 @@ class Hazard(Cause):
     STEPS_BETWEEN = "other steps must run between them"
     MERGE_DISABLED = "merge is listed in disable_passes", _ENABLE_PASS
     OTHER_ROWS = "one does not work on each row of the other's tiles by itself"
+    OTHER_ELEMENTS = "the second does not work on each element of the product by itself"
     NOT_IN_REGISTERS = "a GPU can pass on only whole rows of a tile"
     # Writing over a buffer, which the clause calls "that"
     RETURNED = (
@@ -155,6 +156,7 @@ class Drawback(Cause):
     BASE_IS_READ = "the scatter could then not write into its base, which the other reads"
     FEEDS_A_PRODUCT = "one feeds a matrix product, whose kernel may have to wait for the other's scatter"
     LEAVES_TILES = "one could then not join a matrix product, on each tile of its rows"
+    ACROSS_COLUMNS = "the second needs another layout, which a kernel of its own makes faster"
     WOULD_SPILL = "their tiles and running products would not fit in a GPU's registers"
     FAR_APART = "they run far apart, and moving one would keep buffers alive"
     LITTLE_SHARED = "they share too little to be worth holding both results at once"
@@ -180,6 +182,8 @@ class Motive(Cause):
     FEWER_TO_TURN = "the nodes have fewer rows to cut and turn than the edges"
     TINY_MATRICES = "its matrices are tiny, or vectors"
     MANY_ROWS = "many rows meet one small matrix"
+    EPILOGUE_IN_CACHE = "what follows it can then be done while its result is in the cache"
+    NO_REORDERING = "the library then need not reorder them at every layer"
     STAYS_IN_CACHE = "what they pass on then stays in the cache"
     # Checks and updates
     WRITE_FOLLOWS = "an error must stop a later write to an input"

@@ -18,6 +18,7 @@ class Rule(Word):
     MERGE_PRODUCTS = "merge_products"
     ORDER_CONTRACTIONS = "order_contractions"
     TURN_CHANNELS = "turn_channels"
+    PLACE_CONVOLUTIONS = "place_convolutions"
     PLACE_PRODUCTS = "place_products"
     CHECK_INDICES = "check_indices"
     ABSORB_UPDATES = "absorb_updates"
@@ -28,6 +29,7 @@ class Rule(Word):
     JOIN = "join_in_place"
     INLINE = "inline"
     MERGE = "merge"
+    SLABS = "slabs"
     TILE = "tile"
     REUSE = "tensor_inplace"
     PACK = "pack"
@@ -39,7 +41,7 @@ class Rule(Word):
     @property
     def phase(self) -> str:
         """The pass that applies it."""
-        return "partition" if self in (Rule.INLINE, Rule.MERGE, Rule.TILE) else self.value
+        return "partition" if self in (Rule.INLINE, Rule.SLABS, Rule.MERGE, Rule.TILE) else self.value
 
 
 class Verdict(Word):
@@ -48,6 +50,8 @@ class Verdict(Word):
     LIBRARY = "a library call"
     ARITHMETIC = "plain arithmetic"
     IN_TILES = "in tiles"
+    IN_SLABS = "in slabs"
+    CHANNELS_LAST = "a library call on channels-last images"
     CHECKED = "checked by itself"
     ABSORBS = "absorbs an add"
     COMPACT = "touches only its own rows"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from gk_backend.compat.ambient import allows_tf32
+from gk_backend.compat.ambient import allows_tf32, convolves_in_tf32
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,9 @@ class Machine:
     has_fma: bool = True
     prefers_onednn: bool = False  # to BLAS, for large float32 matrix products
     allows_tf32: bool = False  # in a GPU's float32 matrix products
+    convolves_in_tf32: bool = False
+    slab_cost: float = 1  # of a multiply-add in a CPU's own large products, where that of its BLAS is 1
+    native_halves: tuple[torch.dtype, ...] = ()  # that a CPU's libraries multiply with instructions made for them
 
 
 #: The card that other cards are scaled from. `tools/calibrate.py` writes this file from a card's measurements.
@@ -47,6 +50,8 @@ def cpu_with(threads: int) -> Machine:
         cache_bytes=1 << 20,
         has_fma=_has_fma(),
         prefers_onednn=_prefers_onednn(),
+        slab_cost=_slab_cost(),
+        native_halves=_native_halves(),
     )
 
 
@@ -64,11 +69,25 @@ def _prefers_onednn() -> bool:
     return has_both and all(processor.get(feature) for feature in ("sse4a", "avx512_f", "avx_vnni"))  # SSE4a is AMD's
 
 
+@cache
+def _slab_cost() -> float:
+    """Measured against MKL on AMD's AVX2. The microkernel is not tuned for more registers, nor against other libraries."""
+    processor = torch.cpu.get_capabilities()
+    is_measured = torch.backends.mkl.is_available() and processor.get("sse4a") and not processor.get("avx512_f")
+    return 0.93 if is_measured else 1.15
+
+
+@cache
+def _native_halves() -> tuple[torch.dtype, ...]:
+    features = {torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"), torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith")}
+    return tuple(dtype for dtype, names in features.items() if any(map(torch.cpu.get_capabilities().get, names)))
+
+
 def machine_for(device: torch.device, target: str) -> Machine:
     """Triton kernels that have no GPU are planned for an H100."""
     if device.type == "cpu" and target == "auto":
         return cpu_with(max(2, torch.get_num_threads()))
-    model = replace(H100, allows_tf32=allows_tf32())
+    model = replace(H100, allows_tf32=allows_tf32(), convolves_in_tf32=convolves_in_tf32())
     if device.type != "cuda" or not torch.cuda.is_available():
         return model
     card = torch.cuda.get_device_properties(device)

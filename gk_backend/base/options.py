@@ -15,6 +15,7 @@ OPTIONAL_PASSES = (
     "merge_products",
     "order_contractions",
     "turn_channels",
+    "place_convolutions",
     "place_products",
     "absorb_updates",
     "compact_updates",

@@ -1,4 +1,4 @@
-"""What a matrix product costs in a library, as plain arithmetic, and in tiles. Sizes here are hints."""
+"""What a matrix product costs in a library, as plain arithmetic, in tiles and in slabs. Sizes here are hints."""
 
 from __future__ import annotations
 
@@ -45,6 +45,13 @@ GPU_STRIPS = 4, 12
 SHORT_STRIP = 4
 #: Of a multiprocessor's 65,536 registers, those that a kernel's tiles and running products may fill.
 MOST_REGISTER_WORDS = 32_768
+#: Fewer multiply-adds than this do not repay the building of a kernel that works in slabs.
+FEWEST_IN_SLABS = 1 << 22
+#: Starting and storing a sum takes a slab's microkernel as long as this many of its steps.
+STEPS_PER_SUM = 8
+#: The time of a product in slabs whose left operand must be transposed, and that of one whose half types are widened
+#: as they are packed, beside a library that has no instructions for them.
+TURNED_LEFT, WIDENED_HALVES = 1.08, 0.25
 #: A kernel must be built, so it has to be expected to take at most this share of the library's time.
 MARGIN = 0.85
 #: Repeating a product may take this many times as long as storing its result and reading it back.
@@ -127,8 +134,13 @@ def has_few_vectors(shape: Shape, machine: Machine) -> bool:
     return not machine.is_gpu and is_large and shape.batch == 1 and count <= most
 
 
-def estimates(shape: Shape, dtype: torch.dtype, machine: Machine, fusable: int) -> dict[Outcome, float]:
-    """For the places that a product can go to. `fusable` elements of its tensors come from kernels or go to them."""
+def estimates(
+    shape: Shape, dtype: torch.dtype, machine: Machine, fusable: int, feeds_a_kernel: bool = False, is_turned: bool = False
+) -> dict[Outcome, float]:
+    """For the places that a product can go to. `fusable` elements of its tensors come from kernels or go to them.
+
+    If it `is_turned`, the rows of its left operand are not contiguous.
+    """
     call = product_work(shape.rows, shape.depth, shape.columns, dtype, machine, shape.batch)
     call = call._replace(operations=call.operations + (not machine.is_gpu) * shape.batch * PER_MATRIX)
     passed = Work(bool(fusable), fusable * dtype.itemsize)
@@ -142,7 +154,22 @@ def estimates(shape: Shape, dtype: torch.dtype, machine: Machine, fusable: int) 
         found[Verdict.ARITHMETIC] = Work(1, traffic, shape.multiply_adds * PLAIN_MULTIPLY_ADD).seconds(machine)
     elif fits_tiles(shape, dtype, machine) or is_batch_for_tiles(shape, machine):
         found[Verdict.IN_TILES] = Work(1, traffic, _operations_in_tiles(shape, dtype, machine)).seconds(machine)
+    elif suits_slabs(shape, dtype, machine):
+        saved = Work(traffic=2 * feeds_a_kernel * shape.rows * shape.columns * dtype.itemsize).seconds(machine)
+        found[Verdict.IN_SLABS] = found[Verdict.LIBRARY] * _cost_in_slabs(shape, dtype, machine, is_turned) - saved
     return found
+
+
+def suits_slabs(shape: Shape, dtype: torch.dtype, machine: Machine) -> bool:
+    is_large = shape.batch == 1 and shape.multiply_adds >= FEWEST_IN_SLABS
+    return is_large and not machine.is_gpu and dtype not in machine.native_halves
+
+
+def _cost_in_slabs(shape: Shape, dtype: torch.dtype, machine: Machine, is_turned: bool) -> float:
+    """As a share of the library's time."""
+    if dtype.itemsize < 4:
+        return WIDENED_HALVES
+    return machine.slab_cost * (1 + STEPS_PER_SUM / shape.depth) * (TURNED_LEFT if is_turned else 1)
 
 
 def _operations_in_tiles(shape: Shape, dtype: torch.dtype, machine: Machine) -> float:
@@ -155,7 +182,7 @@ def _operations_in_tiles(shape: Shape, dtype: torch.dtype, machine: Machine) -> 
 
 
 def best_place(found: dict[Outcome, float]) -> Outcome:
-    return min(found, key=lambda place: found[place] * (MARGIN if place is Verdict.LIBRARY else 1))
+    return min(found, key=lambda place: found[place] * (MARGIN if place in (Verdict.LIBRARY, Verdict.IN_SLABS) else 1))
 
 
 def is_worth_repeating(shape: Shape, dtype: torch.dtype, machine: Machine) -> bool:

@@ -71,6 +71,11 @@ def allows_tf32() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32" if kept is None else kept
 
 
+def convolves_in_tf32() -> bool:
+    """The same for cuDNN's convolutions. It steers only their layout, so it needs no guard."""
+    return torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+
+
 @contextmanager
 def keeping_tf32(allowed: bool) -> Iterator[None]:
     """For what is compiled late, but kept under the guards of an earlier call. PyTorch's own setting stays."""

@@ -24,7 +24,7 @@ FEW_OPS = 8
 
 def in_memory(node: Node) -> bool:
     """Whether a value gets into memory without a nest of loops."""
-    kinds = ops.Call, ops.Contract, ops.AsStrided, ops.Joined, ops.Parameter, ops.Tensor, ops.Tuple
+    kinds = ops.Call, ops.Contract, ops.SlabProduct, ops.AsStrided, ops.Joined, ops.Parameter, ops.Tensor, ops.Tuple
     return isinstance(node.op, kinds)
 
 
@@ -134,7 +134,7 @@ def _share(graph: LiteGraph, node: Node, position: int) -> float:
 
 def _crowds_memory(graph: LiteGraph, node: Node, expression: _Expression, kernels: set[Hashable]) -> bool:
     """Whether many kernels, each reading a part of it, would keep its larger operands alive beside their results."""
-    held = _bytes(graph, (load for load in expression.loads if isinstance(load.op, (ops.Call, ops.Contract))))
+    held = _bytes(graph, (load for load in expression.loads if isinstance(load.op, (ops.Call, ops.Contract, ops.SlabProduct))))
     made = _bytes(graph, (kernel for kernel in kernels if isinstance(kernel, Node)))
     own = _bytes(graph, [node])
     return len(kernels) > MOST_READINGS and made > own and held >= 2 * own

@@ -1,4 +1,4 @@
-"""Step 2: merge groups, of the pairs that are legal and profitable the most profitable first."""
+"""Step 3: merge groups, of the pairs that are legal and profitable the most profitable first."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class _Merging:
         self.refusals: dict[tuple[Group, Group], Decision] = {}
 
     def run(self) -> None:
-        for group in self.groups.values():
+        for group in dict.fromkeys(self.groups.values()):
             self._offer(group, only_earlier=True)
         while self.queue:
             offer = heapq.heappop(self.queue)

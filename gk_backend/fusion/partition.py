@@ -14,6 +14,7 @@ from gk_backend.fusion.inline import choose_roots
 from gk_backend.fusion.layouts import choose_layouts
 from gk_backend.fusion.merge import merge_groups
 from gk_backend.fusion.order import ordered
+from gk_backend.fusion.slabs import slab_groups
 from gk_backend.fusion.tiles import tile_groups
 from gk_backend.ir import ops
 from gk_backend.ir.graph import LiteGraph, Node
@@ -28,7 +29,7 @@ class Fused:
     """One kernel's subgraph, and the values of the whole graph that are its inputs and outputs."""
 
     graph: LiteGraph
-    stages: list[Frame | Node]  # one frame; or, for a kernel that works in tiles, frames and matrix products
+    stages: list[Frame | Node]  # one frame; or, for a kernel that works in tiles or slabs, frames and matrix products
     inputs: list[Node]
     outputs: list[Node]
     layouts: list[Shape]  # of the outputs
@@ -39,12 +40,13 @@ def partition(graph: LiteGraph, context: Context) -> list[Fused | Node]:
     """The steps that compute a graph: fused subgraphs, library calls and views."""
     roots = choose_roots(graph, context)
     group_of = single_groups(graph, roots)
+    layouts = choose_layouts(graph)
+    slab_groups(graph, group_of, layouts, context)
     if context.options.runs("merge"):
         merge_groups(graph, group_of, context)
     tile_groups(graph, group_of, context)
     groups = ordered(graph, list(dict.fromkeys(group_of.values())))
     stored = {node for group in groups for node in group.operands()} | set(graph.results)
-    layouts = choose_layouts(graph)
     places = {node: place for place, node in enumerate(graph.ops)}
     steps: list[Fused | Node] = []
     for group in groups:

@@ -30,7 +30,7 @@ FEW_SEAMS = 3
 _numbers = count()
 
 
-def _axis(extent: Size) -> Axis:
+def new_axis(extent: Size) -> Axis:
     return Axis(next(_numbers), extent)
 
 
@@ -108,7 +108,7 @@ def space_of(root: Node, leaves: Container[Node], keeps_seams: bool = False) -> 
     nest = Nest.of(
         owner, lowering.stores(root, at, tuple(a for a in axes if a not in owner), lambda _: Access(-1, ZERO))
     )
-    new = {axis: _axis(axis.extent) for axis in (*axes, *nest.owner, *nest.inner)}
+    new = {axis: new_axis(axis.extent) for axis in (*axes, *nest.owner, *nest.inner)}
     ragged = [axis for axis in new if axis.ragged]
     strip = Strip(new[ragged[0]], new[number], chunk) if number and ragged else None
     renamed = {old: Index(((axis, 1),)) for old, axis in new.items()}
@@ -126,7 +126,7 @@ def space_of(root: Node, leaves: Container[Node], keeps_seams: bool = False) -> 
     whole = {*(strip[:2] if strip else ()), *(new[axis] for axis, n in seams.items() if keeps_seams or n > FEW_SEAMS)}
     while split := split_for_division((at for _, at, _ in space.reads if at), whole):
         axis, factor, times = split
-        space = space.with_axes({axis: Index.of(_axis(times)) * factor + Index.of(_axis(factor))})
+        space = space.with_axes({axis: Index.of(new_axis(times)) * factor + Index.of(new_axis(factor))})
     return space, nest
 
 
@@ -217,4 +217,4 @@ def _splits(edges: Iterable[tuple[Index, Index]]) -> Iterator[dict[Axis, Index]]
                     factor = sizes.exact_div(other, step)
                     times = sizes.exact_div(axis.extent, factor) if factor and sizes.known_le(0, factor) else None
                     if factor != 1 and times not in (None, 0, 1):
-                        yield {axis: Index.of(_axis(times)) * factor + Index.of(_axis(factor))}
+                        yield {axis: Index.of(new_axis(times)) * factor + Index.of(new_axis(factor))}

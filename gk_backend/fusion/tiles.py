@@ -1,4 +1,4 @@
-"""Step 3: join the groups around a matrix product into one kernel, which takes them in turn on each tile of rows.
+"""Step 4: join the groups around a matrix product into one kernel, which takes them in turn on each tile of rows.
 
     gather -> product -> activation -> product -> scatter
 

@@ -2,8 +2,9 @@
 
 Two graphs may fuse one sum differently, and so add its terms in another order. The gradient of `amax` finds its
 winner by `==`, and would then find none. Such a sum is saved. A norm or a softmax is as large as its operand, and
-saving it would undo a checkpoint, so both graphs leave it to the same library kernel. So they do a matrix product,
-unless only the kink of a ReLU hangs on it: within a rounding of its kink, either slope is as right as eager's.
+saving it would undo a checkpoint, so both graphs leave it to the same library kernel. So they do a matrix product
+or a convolution, unless only the kink of a ReLU hangs on it: within a rounding of its kink, either slope is as right
+as eager's.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ NORMS = {
 
 PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.dot}
 #: A library gives these the same bits in every graph.
-PINNED = PRODUCTS | NORMS
+PINNED = {*PRODUCTS, *NORMS, aten.convolution}
 
 #: The slopes of functions that have no jump themselves.
 KINKS = {aten.threshold_backward, aten.leaky_relu_backward, aten.elu_backward, aten._prelu_kernel_backward}

@@ -22,6 +22,7 @@ from gk_backend.gradients.names import Namer, add_names, names_of
 from gk_backend.gradients.reads import Readable, save_copies, whole_of
 from gk_backend.gradients.recompute import advise
 from gk_backend.gradients.repeats import branches, pin_originals, pin_repeats, repeat_exactly
+from gk_backend.gradients.saved_images import save_channels_last
 from gk_backend.gradients.unused import Reach
 from gk_backend.pipeline.driver import is_too_large
 
@@ -78,6 +79,7 @@ def partition(
             node.meta = {**node.meta, LENT: True}
     # The partitioner leaves forward's draws in backward too, where they would only advance the generator.
     backward.graph.eliminate_dead_code(lambda node: node.is_impure(impure_random=False))
+    save_channels_last(forward.graph, backward.graph, count, options)
     forward.meta[FINDINGS] = findings
     for half in forward, backward:
         half.recompile()

@@ -185,7 +185,7 @@ class Flow:
             op.marks.update([Mark.ATOMIC] * (name in atomic) + [Mark.IN_STRIPS] * in_strips)
             op.marks.update([Mark.IN_PLACE] if reuse and (reuse.as_is or not isinstance(node.op, ops.Scatter)) else [])
             self.block_of_node[own[node].name] = block
-        for node in part.graph.ops if launch.unit.kernel.tiles else ():  # a refusal may name any root of a stage
+        for node in part.graph.ops if launch.unit.kernel.staged else ():  # a refusal may name any root of a stage
             self.block_of_node.setdefault(own[node].name, block)
         self._add(block)
 

@@ -66,7 +66,7 @@ def _kernel_traffic(launch: Launch, operands: dict[str, int], program: Program) 
         reads = [*nest.loads(), *(store.access for store in nest.stores if store.combiner)]
         for access, is_write in [*((load, False) for load in reads), *((s.access, True) for s in nest.stores)]:
             touch(access.slot, is_write, sizes.hint(points(access.address.axes), hints))
-    for product in kernel.products:
+    for product in kernel.staged.products if kernel.staged else ():
         for slot in product.left, product.right, product.result:
             touch(slot, slot == product.result, sys.maxsize)
     return sum(min(size, operands[name]) for (name, _), size in touched.items())

@@ -29,12 +29,12 @@ def specialised(kernel: Kernel, fixed: Mapping[sympy.Symbol, int]) -> Kernel:
     # Splitting an axis would hide its seams.
     pieces = [_cut_at_seams(nest if _seams(nest) else without_divisions(nest)) for nest in nests]
     kernel = replace(kernel, nests=tuple(_merged(without_divisions(piece)) for each in pieces for piece in each))
-    if kernel.tiles is None:
+    if (staged := kernel.staged) is None:
         return kernel
-    products = tuple(replace(product, after=sum(map(len, pieces[: product.after]))) for product in kernel.products)
-    tiles = replace(kernel.tiles, products=products).resized(lambda size: sizes.substitute(size, fixed))
+    products = tuple(replace(product, after=sum(map(len, pieces[: product.after]))) for product in staged.products)
+    cut = replace(staged, products=products).resized(lambda size: sizes.substitute(size, fixed))
     buffers = (replace(b, within_tile=b.within_tile and sizes.substitute(b.within_tile, fixed)) for b in kernel.buffers)
-    return replace(kernel, tiles=tiles, buffers=tuple(buffers))
+    return replace(kernel, tiles=kernel.tiles and cut, slabs=kernel.slabs and cut, buffers=tuple(buffers))
 
 
 def without_divisions(nest: Nest) -> Nest:

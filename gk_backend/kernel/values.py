@@ -8,12 +8,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 import sympy
 import torch
 
 from gk_backend.ir.dtypes import Number
-from gk_backend.ir.ops import Cut
+from gk_backend.ir.ops import Cut, SlabProduct
 from gk_backend.ir.primitives import Combiner
 from gk_backend.ir.spec import Elementwise
 from gk_backend.kernel.scalar_ops import Access, Check, Const, Load, Negative, Reduction, Running, ScalarOp
@@ -129,7 +130,7 @@ class Buffer:
     written: bool = False
     on_host: bool = False  # a one-element CPU tensor in a GPU kernel, to be passed by value
     aliased: bool = False  # an output that some launch writes over an input, or that input
-    #: Of a buffer that holds only one tile, and so is no argument: the elements of a row.
+    #: Of a buffer that holds only one tile or slab, and so is no argument: the elements of a row.
     within_tile: Size | None = None
 
 
@@ -164,13 +165,58 @@ class Tiles(Cut):
 
     def stages(self, nests: int) -> list[Product | int]:
         """The products and the numbers of the nests, in their order."""
-        stages: list[Product | int] = [*self.products, *range(nests)]
-        return sorted(stages, key=lambda stage: stage.after if isinstance(stage, Product) else stage)
+        return _in_order(self.products, nests)
+
+
+@dataclass(frozen=True)
+class Factors(sizes.Record):
+    """Where the operands of a product in slabs lie."""
+
+    op: SlabProduct
+    left: int  # a slot, as are the next two
+    right: int
+    result: int
+    left_shape: sizes.Shape
+    left_steps: sizes.Shape
+    right_steps: sizes.Shape
+    depth: Size
+    after: int  # how many nests run before it
+
+    def copies_left(self, buffers: Sequence[Buffer]) -> bool:
+        """Whether a matrix product cannot read its left operand where that lies."""
+        return self.left_steps[1] != 1 or buffers[self.left].dtype != buffers[self.result].dtype
+
+    def text(self, buffers: Sequence[Buffer]) -> str:
+        left, right, result = (buffers[slot].name for slot in (self.left, self.right, self.result))
+        return f"{result} = {self.op.name}({', '.join([left, right, *map(str, self.op.shown().values())])})"
+
+
+@dataclass(frozen=True)
+class Slabs(sizes.Record):
+    """Slabs of some rows by some columns are independent. On each, the kernel's nests and these products run in turn.
+
+    The owner axes of each nest are the row and the column.
+    """
+
+    rows: Size
+    columns: Size
+    products: tuple[Factors, ...]
+
+    def stages(self, nests: int) -> list[Factors | int]:
+        return _in_order(self.products, nests)
+
+
+_Stage = TypeVar("_Stage", Product, Factors)
+
+
+def _in_order(products: Sequence[_Stage], nests: int) -> list[_Stage | int]:
+    stages: list[_Stage | int] = [*products, *range(nests)]
+    return sorted(stages, key=lambda stage: stage if isinstance(stage, int) else stage.after)
 
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """One launch. Every size in it is a polynomial in `sizes`. Without `tiles`, its nests are independent.
+    """One launch. Every size in it is a polynomial in `sizes`. Without stages, its nests are independent.
 
     Two `aliased` buffers may be the same memory, when a store overwrites a dead input. That input is then read only
     at the store's own address, so it is enough to emit the stores last: after the earlier sweeps, and after every
@@ -185,6 +231,7 @@ class Kernel:
     device: torch.device
     sources: tuple[str, ...] = ()  # the user's lines
     tiles: Tiles | None = None
+    slabs: Slabs | None = None
 
     def hint(self, size: Size) -> int:
         return size if isinstance(size, int) else sizes.hint(size, dict(zip(self.sizes, self.hints, strict=True)))
@@ -193,6 +240,11 @@ class Kernel:
     def arguments(self) -> tuple[Buffer, ...]:
         """The buffers that a launch passes. They come first."""
         return tuple(buffer for buffer in self.buffers if buffer.within_tile is None)
+
+    @property
+    def staged(self) -> Tiles | Slabs | None:
+        """How it is cut, if its nests and products are stages that run in turn."""
+        return self.tiles or self.slabs
 
     @property
     def products(self) -> tuple[Product, ...]:

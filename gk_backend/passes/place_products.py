@@ -4,6 +4,7 @@
     y = mm(messages, weights)    ->   y = contract(store(messages), weights)      many rows go through tiles
     y = mm(messages.T, seeds)    ->   y = reduce_sum(contract(store(messages), store(seeds), across), 0)
     y = bmm(bags, bags.mT)       ->   y = contract(store(bags), store(bags), transposed)   so do many small matrices
+    y = addmm(bias, x, large)    ->   y = slab_product(x, large) + bias           a CPU takes large ones in slabs
 
 The stores cost nothing once `fusion/tiles.py` has put them in one kernel with their product.
 """
@@ -11,7 +12,7 @@ The stores cost nothing once `fusion/tiles.py` has put them in one kernel with t
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from functools import partial
 
 from gk_backend.base import placement
 from gk_backend.base.causes import Drawback, Motive
@@ -21,8 +22,9 @@ from gk_backend.base.machine import Machine
 from gk_backend.ir import ops, primitives
 from gk_backend.ir.composer import Composer
 from gk_backend.ir.graph import LiteGraph, Node
+from gk_backend.passes.calls import reads_memory, replace_calls, value_of
 from gk_backend.passes.common_factors import MATRIX_TRANSPOSE, without_common_factors
-from gk_backend.passes.product_form import ProductForm, value_of
+from gk_backend.passes.product_form import ProductForm
 from gk_backend.passes.vector_products import times_vectors
 from gk_backend.symbolic import sizes
 
@@ -34,6 +36,7 @@ _CAUSES = {
     Verdict.LIBRARY: Drawback.LIBRARY_IS_FASTER,
     Verdict.ARITHMETIC: Motive.TINY_MATRICES,
     Verdict.IN_TILES: Motive.MANY_ROWS,
+    Verdict.IN_SLABS: Motive.EPILOGUE_IN_CACHE,
 }
 
 
@@ -50,23 +53,15 @@ def place_products(graph: LiteGraph, context: Context) -> LiteGraph:
         tile = placement.SHORT_TILE if rows in batches else placement.tile_rows(machine)
         return ops.Cut.of(rows, placement.strip_count(graph.hint(rows), machine), tile)
 
-    def rule(b: Composer, node: Node, inputs: list[Node]) -> Node | None:
-        if node in taken:
-            in_tiles = places[node] is Verdict.IN_TILES
-            total = _computed(b, node, forms[node], inputs, cut if in_tiles else None, context.machine(node.device))
-            return b.store(total, node.strides, private=True)
-        if _reads_memory(node) or taken.isdisjoint(node.inputs):
-            return None
-        return b.copy(
-            node, [new.inputs[0] if old in taken else new for old, new in zip(node.inputs, inputs, strict=True)]
-        )
+    def computed(b: Composer, node: Node) -> Node:
+        inputs, cutter = [b.rebuilt[x] for x in node.inputs], cut if places[node] is Verdict.IN_TILES else None
+        if places[node] is Verdict.IN_SLABS:
+            return _with_addends(b, node, b.node(ops.SlabProduct(), inputs[-2:]), inputs[:-2])
+        return _with_addends(b, node, _computed(b, node, forms[node], inputs, cutter, context.machine(node.device)), inputs[:-2])
 
-    with_dead_ops = replace(graph, effects=graph.ops)  # `check_indices` checks their indices too
-    return without_common_factors(Composer().rebuild(with_dead_ops, rule)) if taken else graph
-
-
-def _reads_memory(node: Node) -> bool:
-    return isinstance(node.op, (ops.Call, ops.AsStrided))
+    if not taken:
+        return graph
+    return without_common_factors(replace_calls(graph, {node: partial(computed, node=node) for node in taken}))
 
 
 def _hinted(graph: LiteGraph | Composer, form: ProductForm) -> placement.Shape:
@@ -77,15 +72,18 @@ def _place(graph: LiteGraph, node: Node, form: ProductForm, users: Users, contex
     shape = _hinted(graph, form)
     fusable = [x for x in node.inputs[-2:] if _is_computed(x.beneath(ops.AsStrided))]
     fusable += [node] if _may_feed_a_kernel(node, users) else []
+    is_turned = (node.inputs[-2].strides or (1,))[-1] != 1
     count = sum(graph.hint(x.numel) for x in fusable)
     machine = context.machine(node.device)
-    estimates = placement.estimates(shape, node.dtype, machine, count)
+    estimates = placement.estimates(shape, node.dtype, machine, count, node in fusable, is_turned)
     if machine.is_gpu and sizes.symbols_in([form.columns, form.rows if shape.is_across else form.depth]):
         estimates.pop(Verdict.IN_TILES, None)  # nothing says that wider rows would fit in registers
     if shape.batch > 1 and sizes.symbols_in([form.rows, form.depth, form.columns]):
         estimates.pop(Verdict.IN_TILES, None)  # nor that a tile of larger matrices would fit in the cache
     if placement.has_few_vectors(shape, machine) and sizes.symbols(min(form.rows, form.columns, key=graph.hint)):
         estimates.pop(Verdict.ARITHMETIC, None)  # each vector has its own registers, so their number must be known
+    if any(x.rank != 2 for x in node.inputs[-2:]):
+        estimates.pop(Verdict.IN_SLABS, None)
     place = placement.best_place(estimates)
     if len(estimates) > 1:
         assert isinstance(place, Verdict)
@@ -97,7 +95,7 @@ def _may_feed_a_kernel(node: Node, users: Users) -> bool:
     return any(
         _may_feed_a_kernel(user, users)
         if isinstance(user.op, ops.AsStrided)
-        else not _reads_memory(user) or ProductForm.of(user)
+        else not reads_memory(user) or ProductForm.of(user)
         for user in users[node]
     )
 
@@ -109,7 +107,7 @@ def _is_computed(node: Node) -> bool:
 def _computed(
     b: Composer, node: Node, form: ProductForm, inputs: list[Node], cut: Cutter | None, machine: Machine
 ) -> Node:
-    *addends, left, right = (value_of(b, operand) for operand in inputs)
+    left, right = (value_of(b, operand) for operand in inputs[-2:])
     if cut and _is_batch(b, node):
         total = _batch_in_tiles(b, left, right, cut(form.batch, machine))
     elif cut:
@@ -120,9 +118,13 @@ def _computed(
     else:
         left = b.reshape(b.widen(left), (form.batch, form.rows, form.depth, 1))
         total = _as_arithmetic(b, left, b.reshape(b.widen(right), (form.batch, 1, form.depth, form.columns)))
+    return total
+
+
+def _with_addends(b: Composer, node: Node, total: Node, addends: Sequence[Node]) -> Node:
     total = b.reshape(total, node.shape)
     for addend in addends:
-        total = b.add(total, b.widen(addend))
+        total = b.add(total, b.widen(value_of(b, addend)))
     return b.cast(total, node.dtype)
 
 

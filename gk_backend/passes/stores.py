@@ -64,14 +64,19 @@ def settle_stores(graph: LiteGraph, context: Context) -> LiteGraph:
         if not node.op.private:
             return _in_place(b, inputs[0], node)
         # The buffer of such an op belongs to no other result until one claims it.
-        source = inputs[0].inputs[0] if isinstance(inputs[0].op, ops.Reshape) and node not in written else inputs[0]
-        owners = ops.Scatter, ops.Scan, *(() if node in written else (ops.Joined, ops.Spread))
+        source = inputs[0] if node in written else _all_of(inputs[0])
+        owners = ops.Scatter, ops.Scan, *(() if node in written else (ops.Joined, ops.Spread, ops.SlabProduct))
         is_free = isinstance(source.op, owners) and source not in claimed
         view = _in_place(b, inputs[0], node) if is_free else None
         claimed.update([source] if view else [])
         return view
 
     return Composer().rebuild(graph, rule)
+
+
+def _all_of(view: Node) -> Node:
+    """The first value that has the same elements, in whatever order."""
+    return _all_of(view.inputs[0]) if isinstance(view.op, (ops.Reshape, ops.Transpose)) else view
 
 
 def _in_place(b: Composer, value: Node, store: Node) -> Node | None:

@@ -13,6 +13,7 @@ from gk_backend.passes.checks import check_indices
 from gk_backend.passes.compact_updates import compact_updates
 from gk_backend.passes.integer_extremes import integer_extremes
 from gk_backend.passes.join_in_place import join_in_place
+from gk_backend.passes.place_convolutions import place_convolutions
 from gk_backend.passes.place_products import place_products
 from gk_backend.passes.segment_atomic_add import segment_atomic_add
 from gk_backend.passes.split_reductions import split_reductions
@@ -28,6 +29,7 @@ from gk_backend.program.steps import Program
 from gk_backend.program.tensor_inplace import tensor_inplace
 
 GRAPH_PASSES = (
+    place_convolutions,
     place_products,
     check_indices,
     absorb_updates,

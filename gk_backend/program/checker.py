@@ -92,7 +92,7 @@ class _Replay:
                 self.reuse(node, self.read(base) if as_is else self.find(base), as_is)
             case Call(node, operands):
                 self.call(node, operands)
-            case Launch(unit) if unit.kernel.tiles:
+            case Launch(unit) if unit.kernel.staged:
                 self.launch_in_tiles(step)
             case Launch():
                 self.launch(step)

@@ -64,13 +64,13 @@ def pack(program: Program, context: Context) -> Program:
         return Work(traffic=nbytes).seconds(machine) <= Work(launches=SMALL_LAUNCHES).seconds(machine)
 
     def may_move(launch: Launch) -> bool:
-        return is_small(launch, lasting) and not writes_input(launch) and not launch.unit.kernel.tiles
+        return is_small(launch, lasting) and not writes_input(launch) and not launch.unit.kernel.staged
 
     def joins(launch: Launch) -> bool:
         kernel, machine = launch.unit.kernel, launch.unit.machine
         if not bundle or len(bundle) >= MOST_PARTS or bundle[0].unit.kernel.device != kernel.device:
             return False
-        if kernel.tiles or bundle[0].unit.kernel.tiles:
+        if kernel.staged or bundle[0].unit.kernel.staged:
             return False
         if sum(len(other.buffers) for other in (*bundle, launch)) > MOST_BUFFERS:
             return False

@@ -168,7 +168,7 @@ class _Planner:
             return Hazard.LATER_STEP_MAY_RAISE
         if source not in launch.buffers:
             return None
-        if launch.unit.kernel.tiles:
+        if launch.unit.kernel.staged:
             return Hazard.IN_TILES
         slots = launch.buffers.index(source), launch.buffers.index(output)
         return _overlap(launch.unit.kernel.nests[0], *slots, tabulates=not launch.unit.machine.is_gpu)
@@ -218,7 +218,7 @@ def _sweeps_apart(store: Store, other: Store) -> bool:
 
 def _is_copy_of(launch: Launch, source: str) -> bool:
     kernel = launch.unit.kernel
-    if kernel.tiles:
+    if kernel.staged:
         return False
     store, *others = kernel.nests[0].stores
     if others or not isinstance(store.value.op, Load) or store.value.args:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from functools import partial
 
 from gk_backend.base.context import Context
@@ -17,7 +18,7 @@ from gk_backend.ir.writes import buffer_of
 from gk_backend.kernel.lowering import Frame, Lowering
 from gk_backend.kernel.scalar_ops import Access
 from gk_backend.kernel.tiles import channels_last
-from gk_backend.kernel.values import Buffer, Kernel, Nest, Product, Tiles
+from gk_backend.kernel.values import Buffer, Factors, Kernel, Nest, Product, Slabs, Tiles
 from gk_backend.program.steps import Part, Unit
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Coordinates, flatten
@@ -55,17 +56,18 @@ class Units:
             for node, slot in slots.items()
         ]
         machine = self._context.machine(device)
-        nests, tiles, within_tile = _lowered_stages(fused, slots, machine)
+        nests, cut, within_tile = _lowered_stages(fused, slots, machine)
         sources = dict.fromkeys(_comment(node.origin.source) for node in graph.ops if node.origin.source)
         symbols, hints = tuple(graph.hints), tuple(graph.hints.values())
-        kernel = Kernel(graph.name, (*buffers, *within_tile), nests, symbols, hints, device, tuple(sources), tiles)
+        kernel = Kernel(graph.name, (*buffers, *within_tile), nests, symbols, hints, device, tuple(sources))
+        kernel = replace(kernel, slabs=cut) if isinstance(cut, Slabs) else replace(kernel, tiles=cut)
         part = Part(graph, tuple(range(len(graph.inputs))), outputs, tuple(range(len(graph.hints))))
         return Unit(kernel, (part,), machine)
 
 
 def _lowered_stages(
     fused: Fused, arguments: dict[Node, int], machine: Machine
-) -> tuple[tuple[Nest, ...], Tiles | None, list[Buffer]]:
+) -> tuple[tuple[Nest, ...], Tiles | Slabs | None, list[Buffer]]:
     """`arguments` has the slots of the inputs and outputs. The buffers that only stages pass on follow those."""
     passed_on = [node for stage in fused.stages for node in _results(stage) if node not in fused.graph.outputs]
     slots = arguments | {node: slot for slot, node in enumerate(passed_on, len(arguments))}
@@ -80,23 +82,35 @@ def _lowered_stages(
         return Access(slots[node], flatten(at, strides))
 
     nests: list[Nest] = []
-    products: list[Product] = []
-    leaves, cut = set(fused.graph.inputs), None
+    products: dict[Node, int] = {}  # with the number of nests before each
+    leaves = set(fused.graph.inputs)
     for stage in fused.stages:
         if isinstance(stage, Node):
-            cut = stage.op_as(ops.Contract).cut
-            products.append(_product(stage, slots, layouts, after=len(nests)))
+            products[stage] = len(nests)
         else:
             destinations = {node: partial(locate, buffer_of(node)) for node in stage.coordinates}
             nests.append(Lowering(leaves, locate).nest(stage, destinations))
         leaves.update(_results(stage))
-    if cut is None:
+    if not products:
         return tuple(nests), None, []
+    cut: Tiles | Slabs
+    if isinstance((first := next(iter(products))).op, ops.Contract):
+        each = (_product(node, slots, layouts, after) for node, after in products.items())
+        cut = Tiles(first.op.cut.rows, first.op.cut.strips, first.op.cut.strip, first.op.cut.tile, tuple(each))
+    else:
+        cut = Slabs(first.shape[0], first.shape[1], tuple(_factors(node, slots, n) for node, n in products.items()))
+    widths = (cut.columns if isinstance(cut, Slabs) else sizes.exact_div(node.numel, cut.rows) for node in passed_on)
     buffers = [
-        Buffer(f"tile{number}", node.dtype, written=True, within_tile=sizes.exact_div(node.numel, cut.rows))
-        for number, node in enumerate(passed_on)
+        Buffer(f"tile{number}", node.dtype, written=True, within_tile=width)
+        for number, (node, width) in enumerate(zip(passed_on, widths, strict=True))
     ]
-    return tuple(nests), Tiles(cut.rows, cut.strips, cut.strip, cut.tile, tuple(products)), buffers
+    return tuple(nests), cut, buffers
+
+
+def _factors(node: Node, slots: dict[Node, int], after: int) -> Factors:
+    op, (left, right) = node.op_as(ops.SlabProduct), node.inputs
+    layouts = left.shape, left.strides or (), right.strides or ()
+    return Factors(op, slots[left], slots[right], slots[node], *layouts, op.depth(left.shape, right.shape), after)
 
 
 def _results(stage: Frame | Node) -> list[Node]:

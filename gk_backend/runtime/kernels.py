@@ -69,6 +69,8 @@ def _point_counter(kernel: Kernel) -> Callable[..., int]:
     counts = {code(points(axes)) for axes in spans if not any(axes < other for other in spans)}
     if kernel.tiles:
         counts |= {code(mul(kernel.tiles.rows, product.width)) for product in kernel.products}
+    if kernel.slabs:
+        counts.add(code(mul(kernel.slabs.rows, kernel.slabs.columns)))
     return function_of(kernel.sizes, " + ".join(sorted(counts)) or "0")
 
 

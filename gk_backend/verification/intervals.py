@@ -85,7 +85,7 @@ def _range(node: Node, op: Op, operands: list[Range]) -> Range:
     value = apply(*(x.value for x in operands))
     if isinstance(op, ops.Elementwise):
         return _mapped(op, apply, operands, value)
-    if isinstance(op, ops.Contract):
+    if isinstance(op, (ops.Contract, ops.SlabProduct)):
         return _multiplied(op, apply, operands, value)
     combiner = op.combiner if isinstance(op, ops.COMBINING) else None
     if not (value.is_floating_point() and combiner in _ROUNDING_COMBINERS) and all(x.is_exact for x in operands):
@@ -131,14 +131,17 @@ def _combined(op: Op, combiner: Combiner, total: Apply, dtype: torch.dtype) -> t
     return centre - slack, centre + slack, (grown > info.max) | (shrunk < info.tiny)
 
 
-def _multiplied(op: ops.Contract, apply: Apply, operands: list[Range], value: Tensor) -> Range:
+def _multiplied(op: ops.Contract | ops.SlabProduct, apply: Apply, operands: list[Range], value: Tensor) -> Range:
     """A matrix product, in any order of its terms."""
     left, right = operands
     largest = [_size(x).double().nan_to_num(0, 0) for x in operands]
     size = apply(*largest)
-    depth = op.cut.strip if op.across else len(right.value)
-    if isinstance(op, ops.BatchContract):
+    if isinstance(op, ops.SlabProduct):
+        depth = op.depth(left.value.shape, right.value.shape)
+    elif isinstance(op, ops.BatchContract):
         depth = right.value.shape[1 + op.transposed[1]]
+    else:
+        depth = op.cut.strip if op.across else len(right.value)
     slack = min(depth, LONGEST_CHAIN) * torch.finfo(value.dtype).eps * size
     if left.value.dtype == torch.float32 and allows_tf32():
         slack += TF32_ERROR * size

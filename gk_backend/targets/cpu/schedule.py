@@ -27,7 +27,7 @@ import torch
 
 from gk_backend.ir import ops
 from gk_backend.kernel.scalar_ops import Access, Position
-from gk_backend.kernel.values import Kernel, Nest, Product, Store, Value
+from gk_backend.kernel.values import Kernel, Nest, Store, Value
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Axis, Index
 from gk_backend.symbolic.sizes import Size
@@ -221,6 +221,15 @@ class Stream(NamedTuple):
     length: Size
 
 
+class SlabSize(NamedTuple):
+    """The largest slab of a kernel. All of these are choices."""
+
+    height: int  # whole groups of rows
+    width: int  # whole panels of columns
+    pitch: int  # from one row of a buffer within the slab to the next
+    slice: int | None  # how much of the depth is packed at a time; None for all of it
+
+
 @dataclass(frozen=True)
 class Schedule:
     kernel: Kernel = field(repr=False)  # specialised
@@ -228,12 +237,16 @@ class Schedule:
     #: For each buffer within a tile, the slot of the first one in its memory.
     homes: Mapping[int, int] = field(default_factory=dict)
     streams: tuple[Stream, ...] = ()  # which the products prefetch for the next tile
+    slab: SlabSize | None = None
 
     def dump(self) -> str:
         kernel, count = self.kernel, len(self.nests)
         lines = [f"{kernel.tiles.strips} strips; on each tile of {kernel.tiles.tile} rows:"] if kernel.tiles else []
-        for stage in kernel.tiles.stages(count) if kernel.tiles else range(count):
-            if isinstance(stage, Product):
+        if self.slab:
+            slices = f", with the depth in slices of {self.slab.slice}" if self.slab.slice else ""
+            lines.append(f"on each slab of up to {self.slab.height} rows by {self.slab.width} columns{slices}:")
+        for stage in kernel.staged.stages(count) if kernel.staged else range(count):
+            if not isinstance(stage, int):
                 lines.append(stage.text(kernel.buffers))
             else:
                 nest = self.nests[stage]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -12,6 +13,7 @@ from gk_backend.base.errors import CompileError
 from gk_backend.compat.tensors import empty_cpu
 from gk_backend.kernel.axes import specialised
 from gk_backend.kernel.scalar_ops import Check
+from gk_backend.kernel.slabs import on_one_slab
 from gk_backend.kernel.tiles import on_one_tile
 from gk_backend.kernel.values import Kernel
 from gk_backend.runtime.target import Fit, Source, Variant
@@ -20,6 +22,7 @@ from gk_backend.symbolic.sizes import code
 from gk_backend.targets.cpu.printing.functions import Entry, print_kernel
 from gk_backend.targets.cpu.schedule import Schedule
 from gk_backend.targets.cpu.scheduling.nests import schedule_kernel
+from gk_backend.targets.cpu.scheduling.slabs import choose_slabs
 from gk_backend.targets.cpu.toolchain import Toolchain
 
 #: A width up to this is a constant of a close variant.
@@ -49,7 +52,9 @@ class CpuTarget:
     def schedule(self, kernel: Kernel, variant: tuple[int | None, ...]) -> Schedule:
         fixed = {symbol: size for symbol, size in zip(kernel.sizes, variant, strict=True) if size is not None}
         kernel = on_one_tile(kernel) if kernel.tiles else kernel
-        return schedule_kernel(specialised(kernel, fixed), self.toolchain.vector_bytes)
+        slab = choose_slabs(kernel, self.toolchain.vector_bytes) if kernel.slabs else None
+        kernel = on_one_slab(kernel, slab.height, slab.width, slab.pitch) if slab else kernel
+        return replace(schedule_kernel(specialised(kernel, fixed), self.toolchain.vector_bytes), slab=slab)
 
     def generate(self, kernel: Kernel, variant: tuple[int | None, ...]) -> Source:
         return Source(*print_kernel(self.schedule(kernel, variant)))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import sympy
 
 from gk_backend.kernel.scalar_ops import Check
+from gk_backend.kernel.slabs import SLAB_SIZES
 from gk_backend.kernel.tiles import COUNT, STRIP, TILE
 from gk_backend.kernel.values import Kernel
 from gk_backend.symbolic import sizes
@@ -14,6 +15,7 @@ from gk_backend.symbolic.sizes import Size
 from gk_backend.targets.cpu.printing.code import Code
 from gk_backend.targets.cpu.printing.expressions import STORAGE
 from gk_backend.targets.cpu.printing.nests import NestPrinter
+from gk_backend.targets.cpu.printing.slabs import SlabPrinter
 from gk_backend.targets.cpu.printing.tiles import TilePrinter
 from gk_backend.targets.cpu.schedule import NestSchedule, Schedule
 
@@ -34,10 +36,11 @@ class Entry:
 def print_kernel(schedule: Schedule) -> tuple[str, Entry]:
     kernel, functions, entry = schedule.kernel, _Functions(schedule.kernel), Code()
     headers, symbols = ["maths", "memory", "parallel"], kernel.sizes
-    if kernel.tiles:
+    if kernel.staged:
         calls = [functions.define(f"{kernel.name}_nest{n}", nest, False) for n, nest in enumerate(schedule.nests)]
-        scratch = TilePrinter(entry, schedule).print(calls), 0
-        headers, symbols = [*headers, "tiles"], tuple(each for each in symbols if each not in (STRIP, TILE, COUNT))
+        scratch = (TilePrinter if kernel.tiles else SlabPrinter)(entry, schedule).print(calls), 0
+        headers.append("tiles" if kernel.tiles else "filter_gradients")
+        symbols = tuple(each for each in symbols if each not in (STRIP, TILE, COUNT, *SLAB_SIZES))
     else:
         scratch = _print_nests(schedule, functions, entry)
     includes = [f'#include "{header}.h"' for header in headers]

@@ -91,7 +91,7 @@ def choose_copies(sweep: Sweep, lanes: int, tiling: Tiling, kernel: Kernel, vect
     elements = kernel.hint(points(frozenset([sweep.axis]).union(*(value.axes for value in sweep.computed))))
     copies = 4 if vector_bytes == 64 else 2  # AVX-512 has twice the registers
     has_room = kernel.hint(span(sweep.axis, tiling.blocks)) >= 2 * copies * lanes
-    return copies if has_room and (kernel.tiles or elements >= LONG_RUNNING) else 1
+    return copies if has_room and (kernel.staged or elements >= LONG_RUNNING) else 1
 
 
 def choose_run(sweep: Sweep, lanes: int, copies: int, tiling: Tiling, kernel: Kernel) -> int:

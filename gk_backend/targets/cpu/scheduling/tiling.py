@@ -59,6 +59,9 @@ def choose_tiling(nest: Nest, kernel: Kernel) -> Tiling:
     order = memory_order(nest, kernel)
     if kernel.tiles:
         return _as_a_stage(nest, kernel, kernel.tiles.tile, order)
+    if kernel.slabs:  # one task, whose block is the slab
+        blocks = {axis: kernel.hint(axis.extent) for axis in nest.owner}
+        return Tiling((), blocks, nest.owner, _staged(nest, kernel, list(nest.owner)), {})
     transposed = _transposed_loads(nest, kernel, order)
     if transposed:
         blocks = _tile(list(transposed.values()), order[-1], kernel)

@@ -1,0 +1,55 @@
+"""Where a graph's convolutions run. They choose together, since each change of layout between them costs a copy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from gk_backend.base.decisions import Verdict
+from gk_backend.base.machine import Machine
+
+
+class Convolution(NamedTuple):
+    inputs: int  # channels, as are the outputs
+    outputs: int
+    groups: int
+    multiply_adds: int  # a hint
+    dtype: torch.dtype
+    is_flat: bool  # its operand is a signal, and no image
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.inputs == self.outputs == self.groups > 1
+
+    @property
+    def is_grouped(self) -> bool:
+        return self.groups > 1 and not self.is_depthwise
+
+
+def convolution_places(convolutions: Sequence[Convolution], machine: Machine) -> list[Verdict]:
+    """A library changes the layout of a lone convolution's operands as fast as a kernel would."""
+    shares_layout = len(convolutions) > 1 and (not machine.is_gpu or _cudnn_prefers_channels_last(convolutions, machine))
+
+    def place(each: Convolution) -> Verdict:
+        if _suits_slabs(each, machine):
+            return Verdict.IN_SLABS
+        has_channels = max(each.inputs, each.outputs) > 1
+        return Verdict.CHANNELS_LAST if shares_layout and has_channels and not each.is_flat else Verdict.LIBRARY
+
+    return list(map(place, convolutions))
+
+
+def _suits_slabs(each: Convolution, machine: Machine) -> bool:
+    """Vectors run along the channels."""
+    if machine.is_gpu or not machine.has_fma or each.is_grouped or each.inputs == each.outputs == 1:
+        return False
+    return each.is_depthwise or each.dtype not in machine.native_halves
+
+
+def _cudnn_prefers_channels_last(convolutions: Sequence[Convolution], machine: Machine) -> bool:
+    """Its matrix units read that layout, and it turns any other for them. Its grouped kernels are slower in it."""
+    on_matrix_units = [torch.float16, torch.bfloat16, *[torch.float32] * machine.convolves_in_tf32]
+    suited = (each for each in convolutions if each.dtype in on_matrix_units and not each.is_grouped)
+    return 4 * sum(each.multiply_adds for each in suited) > 3 * sum(each.multiply_adds for each in convolutions)

@@ -1,0 +1,132 @@
+"""The large products and convolutions that a CPU computes in slabs: some rows by some columns of the result at a time.
+
+Their operands are in memory. Each result is a dense matrix in the wide dtype; that of a convolution has a row for each pixel.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn import functional, grad
+
+from gk_backend.ir import dtypes
+from gk_backend.ir.spec import Equate, Op, Type, require
+from gk_backend.symbolic import sizes
+from gk_backend.symbolic.sizes import Record, Shape, Size
+
+#: The axes of an image, from outermost to innermost.
+CHANNELS_LAST = 0, 2, 3, 1
+
+
+@dataclass(frozen=True)
+class Window(Record):
+    """Each pair is for the height and the width."""
+
+    taps: Shape
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    outputs: Shape  # the extents of the result
+    transposed: bool = False
+    depthwise: bool = False
+
+    def __repr__(self) -> str:
+        kind = "transposed " * self.transposed + "depthwise " * self.depthwise
+        return f"{kind}{self.taps[0]}x{self.taps[1]}, stride {self.stride}, padding {self.padding}"
+
+
+@dataclass(frozen=True)
+class SlabProduct(Op):
+    """`left @ right`, with any strides."""
+
+    name = "slab_product"
+
+    def infer(self, equate: Equate, left: Type, right: Type) -> Type:
+        require(left.rank == right.rank == 2, "an operand is not a matrix")
+        require(left.dtype == right.dtype, "the dtypes differ")
+        equate(left.shape[1], right.shape[0])
+        return _matrix(left.shape[0], right.shape[1], left, right)
+
+    def reference(self, device: torch.device, left: Tensor, right: Tensor) -> Tensor:
+        return _wide(left) @ _wide(right)
+
+    def depth(self, left: Shape, right: Shape) -> Size:
+        """The most terms in one element, from the shapes of the operands."""
+        return right[0]
+
+
+@dataclass(frozen=True)
+class SlabConvolution(SlabProduct):
+    """Of a channels-last image in the wide dtype. The filters have any strides, and the axes that PyTorch gives them."""
+
+    name = "slab_convolution"
+    window: Window
+
+    def infer(self, equate: Equate, image: Type, filters: Type) -> Type:
+        _require_image(image)
+        window = self.window
+        by_inputs = window.transposed and not window.depthwise
+        equate(image.shape[1], filters.shape[0 if by_inputs or window.depthwise else 1])
+        return _matrix(sizes.product([image.shape[0], *window.outputs]), filters.shape[by_inputs], image, filters)
+
+    def reference(self, device: torch.device, image: Tensor, filters: Tensor) -> Tensor:
+        window, groups = self.window, image.shape[1] if self.window.depthwise else 1
+        if not window.transposed:
+            found = functional.conv2d(image, _wide(filters), None, window.stride, window.padding, window.dilation, groups)
+            return found.permute(CHANNELS_LAST).flatten(0, 2)
+        whole = functional.conv_transpose2d(image, _wide(filters), None, window.stride, 0, 0, groups, window.dilation)
+        (top, left), (height, width) = window.padding, window.outputs
+        found = functional.pad(whole, (0, left + width, 0, top + height))[..., top : top + height, left : left + width]
+        return found.permute(CHANNELS_LAST).flatten(0, 2)
+
+    def depth(self, left: Shape, right: Shape) -> Size:
+        return sizes.product([*self.window.taps, 1 if self.window.depthwise else left[1]])
+
+
+@dataclass(frozen=True)
+class SlabFilterGradient(SlabConvolution):
+    """The gradient of the filters, from the image and the seeds, for each of some strips of the seeds' lines.
+
+    A column is one filter. It lies in memory as a whole: strip after strip, each with the taps of channel after channel.
+    """
+
+    name = "slab_filter_gradient"
+    strips: int
+
+    def infer(self, equate: Equate, image: Type, seeds: Type) -> Type:
+        _require_image(image)
+        _require_image(seeds)
+        equate(image.shape[0], seeds.shape[0])
+        rows = sizes.mul(self.strips, super().depth(image.shape, seeds.shape))
+        return Type((rows, seeds.shape[1]), image.dtype, (1, rows))
+
+    def reference(self, device: torch.device, image: Tensor, seeds: Tensor) -> Tensor:
+        window, (count, columns, height, _) = self.window, seeds.shape
+        shape = columns, 1 if window.depthwise else image.shape[1], *window.taps
+        settings = window.stride, window.padding, window.dilation, columns if window.depthwise else 1
+        line = torch.arange(count * height, device=device).view(count, 1, height, 1)
+        ends = [count * height * number // self.strips for number in range(self.strips + 1)]
+        parts = (seeds.where((line >= start) & (line < stop), 0) for start, stop in pairwise(ends))
+        return torch.cat([grad.conv2d_weight(image, shape, part, *settings).flatten(1) for part in parts], 1).T
+
+    def depth(self, left: Shape, right: Shape) -> Size:
+        return sizes.product([right[0], *right[2:]])
+
+
+def _require_image(x: Type) -> None:
+    require(x.rank == 4 and x.dtype == dtypes.wide(x.dtype), "an image has four axes and a wide dtype")
+    channels_last = sizes.dense_strides(x.shape, CHANNELS_LAST)
+    require(sizes.same_layout(x.shape, x.strides or x.shape, channels_last), "an image is not channels-last")
+
+
+def _matrix(rows: Size, columns: Size, left: Type, right: Type) -> Type:
+    require(left.strides is not None and right.strides is not None, "an operand is not in memory")
+    require(left.dtype in dtypes.FLOATS and dtypes.wide(left.dtype) == dtypes.wide(right.dtype), "they are not floats")
+    return Type((rows, columns), dtypes.wide(left.dtype), (columns, 1))
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(dtypes.wide(x.dtype))

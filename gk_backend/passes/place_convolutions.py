@@ -1,0 +1,148 @@
+"""Run convolutions on channels-last images, and on a CPU in its own kernels.
+
+    y = convolution(x, w, b)   ->   y = slab_convolution(store(x, channels-last), w) + b
+                               ->   y = convolution(store(x, channels-last), ...)         where a library keeps it
+
+The values between two convolutions have no layout, so whatever makes one's image writes it channels-last, and reads
+the other's result so. Only what the program can see is stored with eager's strides.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+from gk_backend.base.causes import Motive
+from gk_backend.base.context import Context
+from gk_backend.base.convolution_places import Convolution, convolution_places
+from gk_backend.base.decisions import Decision, Rule, Verdict
+from gk_backend.base.machine import Machine
+from gk_backend.ir import ops
+from gk_backend.ir.composer import Composer
+from gk_backend.ir.graph import LiteGraph, Node
+from gk_backend.ir.ops import CHANNELS_LAST
+from gk_backend.ir.spec import NO_TENSOR, Declaration
+from gk_backend.passes.calls import Replacement, replace_calls, value_of
+from gk_backend.passes.convolution_form import ConvolutionForm
+from gk_backend.symbolic import sizes
+from gk_backend.symbolic.sizes import Shape
+
+IMAGE, FILTERS, BIAS = range(3)  # the gradients that backward gives
+#: Threads share out the gradient of filters if each gets this many elements. Otherwise they share out the pixels, in
+#: strips of at least this many, and each sums all of it.
+SHARE_OF_FILTERS, SHORT_STRIP = 1 << 16, 64
+
+
+def place_convolutions(graph: LiteGraph, context: Context) -> LiteGraph:
+    forms = {node: form for node in graph.ordered_nodes() if (form := ConvolutionForm.of(node))}
+    if not forms or context.options.opt_level < 2:
+        return graph
+    users, replacements = graph.users(), dict[Node, Replacement]()
+    for (node, form), place in zip(forms.items(), _places(graph, list(forms.values()), context), strict=True):
+        if place is Verdict.LIBRARY:
+            continue
+        cause = Motive.EPILOGUE_IN_CACHE if place is Verdict.IN_SLABS else Motive.NO_REORDERING
+        context.record(Decision(Rule.PLACE_CONVOLUTIONS, (node.name,), place, cause))
+        in_slabs = place is Verdict.IN_SLABS
+        if form.seeds is None:
+            replacements[node] = partial(_in_slabs, form=form) if in_slabs else partial(_by_library, call=node, form=form)
+        for item in (item for item in users[node] if form.seeds and not item.opaque):
+            replacements[item] = partial(_gradient, call=node, form=form, item=item, in_slabs=in_slabs, machine=context.machine(item.device))
+    return replace_calls(graph, replacements) if replacements else graph
+
+
+def _places(graph: LiteGraph, forms: list[ConvolutionForm], context: Context) -> list[Verdict]:
+    def described(form: ConvolutionForm) -> Convolution:
+        inputs, outputs = graph.hint(form.image.shape[1]), graph.hint(form.result[1])
+        count = graph.hint(sizes.product([*form.result, *form.filters.shape[1:]]))
+        return Convolution(inputs, outputs, form.groups, count, form.image.dtype, is_flat=form.image.rank == 3)
+
+    places: dict[ConvolutionForm, Verdict] = {}
+    for device in dict.fromkeys(form.image.device for form in forms):
+        own = [form for form in forms if form.image.device == device]
+        places.update(zip(own, convolution_places(list(map(described, own)), context.machine(device)), strict=True))
+    return [places[form] for form in forms]
+
+
+def _in_slabs(b: Composer, form: ConvolutionForm) -> Node:
+    total = _convolved(b, form.image, form.filters, form.window, form.result)
+    return b.cast(_with_bias(b, total, form), form.image.dtype)
+
+
+def _with_bias(b: Composer, total: Node, form: ConvolutionForm) -> Node:
+    if form.bias is None:
+        return total
+    return b.add(b.widen(total), b.along(b.widen(value_of(b, b.rebuilt[form.bias])), 1, total.rank))
+
+
+def _convolved(b: Composer, image: Node, filters: Node, window: ops.Window, shape: Shape) -> Node:
+    """Takes the old graph's nodes."""
+    pixels, filters = _channels_last(b, image, widens=True), b.rebuilt[filters]
+    if filters.rank == 3:
+        (first, second, last), strides = filters.shape, filters.strides or ()
+        filters = _view(b, filters, (first, second, 1, last), (*strides[:2], 0, strides[2]))
+    is_pointwise = window.taps == window.stride == (1, 1) and window.padding == (0, 0) and not window.depthwise
+    if is_pointwise and pixels.dtype == filters.dtype and pixels.shape[2:] == window.outputs:
+        turn = slice(None, None, 1 if window.transposed else -1)
+        weights = _view(b, filters, filters.shape[:2][turn], (filters.strides or ())[:2][turn])
+        total = b.node(ops.SlabProduct(), [_as_rows(b, pixels), weights])
+    else:
+        total = b.node(ops.SlabConvolution(window), [pixels, filters])
+    return b.reshape(b.transpose(b.reshape(total, (shape[0], *window.outputs, shape[1])), (0, 3, 1, 2)), shape)
+
+
+def _channels_last(b: Composer, old: Node, widens: bool = False) -> Node:
+    x = value_of(b, b.rebuilt[old])
+    x = b.reshape(b.widen(x) if widens else x, (*x.shape[:2], *(1, *x.shape[2:])[-2:]))
+    return b.store(x, sizes.dense_strides(x.shape, CHANNELS_LAST))
+
+
+def _view(b: Composer, x: Node, shape: Shape, strides: Shape) -> Node:
+    return b.node(ops.AsStrided(Declaration(shape, x.dtype, strides), 0), [x])
+
+
+def _as_rows(b: Composer, image: Node) -> Node:
+    count, channels, height, width = image.shape
+    return _view(b, image, (sizes.product([count, height, width]), channels), (channels, 1))
+
+
+def _gradient(b: Composer, call: Node, form: ConvolutionForm, item: Node, in_slabs: bool, machine: Machine) -> Node:
+    assert form.seeds
+    which, window = item.op_as(ops.TupleGetItem).index, form.window
+    if which == BIAS:
+        return b.reduce_sum(b.reshape(_channels_last(b, form.seeds, in_slabs), form.result), [0, *range(2, len(form.result))])
+    if which == IMAGE and in_slabs:
+        back = replace(window, outputs=(1, *form.image.shape[2:])[-2:], transposed=not window.transposed)
+        return b.cast(_convolved(b, form.seeds, form.filters, back, item.shape), item.dtype)
+    if in_slabs:
+        return b.cast(b.reshape(_filter_gradient(b, form, machine), item.shape), item.dtype)
+    return _by_library(b, call, form, item)
+
+
+def _filter_gradient(b: Composer, form: ConvolutionForm, machine: Machine) -> Node:
+    assert form.seeds
+    image, seeds = (_channels_last(b, x, widens=True) for x in (form.image, form.seeds))
+    image, seeds = (seeds, image) if form.window.transposed else (image, seeds)
+    window = replace(form.window, outputs=seeds.shape[2:], transposed=False)
+    lines, width = b.hint(sizes.mul(seeds.shape[0], seeds.shape[2])), b.hint(seeds.shape[3])
+    wanted = machine.workers * SHARE_OF_FILTERS // b.hint(form.filters.numel)
+    strips = max(1, min(lines, lines * width // SHORT_STRIP, wanted, machine.workers))
+    totals = b.transpose(b.node(ops.SlabFilterGradient(window, strips), [image, seeds]), (1, 0))
+    return b.reduce_sum(b.reshape(totals, (totals.shape[0], strips, -1)), [1]) if strips > 1 else totals
+
+
+def _by_library(b: Composer, call: Node, form: ConvolutionForm, item: Node | None = None) -> Node:
+    """The same call on channels-last images. In backward, it gives only one item."""
+    wanted, op = item or call, call.op_as(ops.Extern)
+    is_flat = wanted.rank == 3
+    operands = [
+        b.rebuilt[x] if x is form.bias or is_flat else _channels_last(b, x) for x in call.inputs
+    ]
+    strides = wanted.strides if is_flat else sizes.dense_strides(wanted.shape, CHANNELS_LAST)
+    result = Declaration(wanted.shape, wanted.dtype, strides)
+    if item is None:
+        return b.node(replace(op, result=result), operands, call.name)
+    which = item.op_as(ops.TupleGetItem).index
+    mask = [index == which for index in (IMAGE, FILTERS, BIAS)]
+    results = b.node(replace(op, result=NO_TENSOR, args=(*op.args[:-1], mask)), operands, call.name)
+    return b.node(ops.TupleGetItem(result, which), [results], call.name)

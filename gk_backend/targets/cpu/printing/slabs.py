@@ -1,0 +1,112 @@
+"""Print the entry of a kernel that works in slabs: each thread takes its share of them, and the stages in turn."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from gk_backend.ir import ops
+from gk_backend.kernel.slabs import HEIGHT, LEFT, TOP, WIDTH
+from gk_backend.kernel.values import Factors
+from gk_backend.symbolic import sizes
+from gk_backend.symbolic.sizes import Size
+from gk_backend.targets.cpu.printing.code import Code
+from gk_backend.targets.cpu.printing.expressions import STORAGE
+from gk_backend.targets.cpu.schedule import Schedule
+
+#: See slabs.h and filter_gradients.h.
+COPIED_ROWS, WIDEST_PANEL, PACKED_PIXELS = 48, 32, 256
+#: Multiply-adds that take as long as one of the simple operations by which threads are woken.
+MULTIPLY_ADDS_PER_OPERATION = 4
+
+
+class SlabPrinter:
+    def __init__(self, code: Code, schedule: Schedule) -> None:
+        assert schedule.kernel.slabs and schedule.slab
+        self.code, self.schedule, self.slab = code, schedule, schedule.slab
+        self.buffers, self.slabs = schedule.kernel.buffers, schedule.kernel.slabs
+        self.dtype = self.buffers[self.slabs.products[0].result].dtype
+        self.type = STORAGE[self.dtype]
+
+    def print(self, calls: Sequence[tuple[str, Size]]) -> Size:
+        """Takes the start of each nest's call with the scratch memory that it needs. Gives that of a thread."""
+        code, slabs, slab = self.code, self.slabs, self.slab
+        places = [code.reserve(scratch) for _, scratch in calls]
+        declarations = self._lay_out()
+        head = f"parallel(threads, 0, {self._work()}, threads, [&](i64 begin, i64 end, i64 thread)"
+        with code.braces(head, "});"):
+            code.line(f"char* own = scratch + thread * {code.size(code.scratch_bytes)};")
+            for line in declarations:
+                code.line(line)
+            shape = self._listed([slabs.rows, slabs.columns, slab.height, slab.width])
+            with code.braces(f"for (Slabs<{self.type}> slab({shape}, begin, end, threads); slab.next();)"):
+                code.line(f"i64 {TOP} = slab.top, {LEFT} = slab.left, {HEIGHT} = slab.rows, {WIDTH} = slab.columns;")
+                for stage in slabs.stages(len(calls)):
+                    if isinstance(stage, Factors):
+                        code.line(self._product(stage))
+                    else:
+                        tasks = code.size(sizes.product(self.schedule.nests[stage].task_digits()))
+                        code.line(f"{calls[stage][0]}own + {code.size(places[stage])}, failure, 0, {tasks});")
+        return code.scratch_bytes
+
+    def _lay_out(self) -> list[str]:
+        """Declarations of the buffers within a slab, of each product's packed weights, and of room for a left operand."""
+        slab = self.slab
+
+        def reserved(count: Size, itemsize: int = self.dtype.itemsize) -> str:
+            return f"(own + {self.code.size(self.code.reserve(sizes.mul(count, itemsize)))})"
+
+        lines = [
+            f"auto {each.name} = ({STORAGE[each.dtype]}*){reserved(slab.height * slab.pitch, each.dtype.itemsize)};"
+            for each in self.buffers
+            if each.within_tile is not None
+        ]
+        for number, product in enumerate(self.slabs.products):
+            if isinstance(product.op, ops.SlabFilterGradient):
+                lines.append(f"auto sums{number} = ({self.type}*){reserved(slab.height * slab.pitch)};")
+                lines.append(f"auto seeds{number} = ({self.type}*){reserved(PACKED_PIXELS * slab.width)};")
+            else:
+                panels = reserved(sizes.mul(self._slice(product), slab.width))
+                lines.append(f"Packed<{self.type}> weights{number} = {{({self.type}*){panels}}};")
+            if not isinstance(product.op, ops.SlabConvolution):
+                count = sizes.mul(COPIED_ROWS * product.copies_left(self.buffers), sizes.add(self._slice(product), 2 * WIDEST_PANEL))
+                lines.append(f"auto spare{number} = ({self.type}*){reserved(count)};")
+        return lines
+
+    def _slice(self, product: Factors) -> Size:
+        return self.slab.slice or product.depth
+
+    def _work(self) -> str:
+        """Packing a weight counts as a few rows."""
+        depth = sum(product.depth for product in self.slabs.products)
+        count = sizes.product([sizes.add(self.slabs.rows, 16), self.slabs.columns, sizes.add(depth, 16)])
+        return f"{self.code.size(count)} / {MULTIPLY_ADDS_PER_OPERATION}"
+
+    def _product(self, product: Factors) -> str:
+        op, number, size = product.op, self.slabs.products.index(product), self.code.size
+        left, right, result = (self.buffers[slot] for slot in (product.left, product.right, product.result))
+        pitch = size(self.slabs.columns)
+        to = f"{result.name} + {TOP} * {pitch} + {LEFT}, {pitch}, slab"
+        to = to if result.within_tile is None else f"{result.name}, {self.slab.pitch}, slab"
+        storage = STORAGE[right.dtype]
+        if not isinstance(op, ops.SlabConvolution):
+            a, b = (
+                f"Matrix<{storage}>{{{buffer.name}, {self._listed(steps)}}}"
+                for buffer, steps in ((left, product.left_steps), (right, product.right_steps))
+            )
+            depths = self._listed([product.depth, self._slice(product)])
+            return f"multiply_slab({to}, {a}, {b}, {depths}, weights{number}, spare{number});"
+        window, (count, channels, *extents) = op.window, product.left_shape
+        axes = zip(extents, window.outputs, window.taps, window.stride, window.padding, window.dilation, strict=True)
+        slides = ", ".join(f"{{{self._listed(axis)}}}" for axis in axes)
+        windows = f"{{{left.name}, {size(channels)}, {slides}, {int(window.transposed)}}}"
+        kind = str(window.depthwise).lower()
+        if isinstance(op, ops.SlabFilterGradient):
+            seeds, room = f"{{{right.name}, {size(count)}, {op.strips}}}", f"sums{number}, {self.slab.pitch}, seeds{number}"
+            return f"filter_gradient_slab<{kind}>({result.name}, slab, {windows}, {seeds}, {room});"
+        first, second, *taps = product.right_steps
+        steps = [second, first] if window.transposed and not window.depthwise else [first, second]
+        filters = f"Filters<{storage}>{{{right.name}, {self._listed([*steps, *taps])}}}"
+        return f"convolve_slab<{kind}>({to}, {windows}, {filters}, weights{number});"
+
+    def _listed(self, numbers: Iterable[Size]) -> str:
+        return ", ".join(map(self.code.size, numbers))
