@@ -1,6 +1,6 @@
 """Random convolutions and large matrix products, with what follows them, on whole numbers that any order sums alike.
 
-    python tests/fuzz_convolutions.py FIRST_SEED COUNT [--target triton]
+python tests/fuzz_convolutions.py FIRST_SEED COUNT [--target triton]
 """
 
 import argparse
@@ -56,7 +56,8 @@ def _convolution(rng, dtype):
     groups = rng.choice([1, 1, 1, inputs, inputs, 2 - inputs % 2])
     outputs = inputs if groups == inputs and rng.random() < 0.9 else groups * rng.choice(CHANNELS)
     taps, stride, padding, dilation = (
-        [rng.choice(choices) for _ in range(axes)] for choices in ((1, 1, 2, 3, 3, 5, 9), (1, 1, 2, 3), (0, 1, 2, 4), (1, 1, 2, 3))
+        [rng.choice(choices) for _ in range(axes)]
+        for choices in ((1, 1, 2, 3, 3, 5, 9), (1, 1, 2, 3), (0, 1, 2, 4), (1, 1, 2, 3))
     )
     if rng.random() < 0.2:
         taps, stride, padding = [1] * axes, [1] * axes, [0] * axes

@@ -30,7 +30,9 @@ class Convolution(NamedTuple):
 
 def convolution_places(convolutions: Sequence[Convolution], machine: Machine) -> list[Verdict]:
     """A library changes the layout of a lone convolution's operands as fast as a kernel would."""
-    shares_layout = len(convolutions) > 1 and (not machine.is_gpu or _cudnn_prefers_channels_last(convolutions, machine))
+    shares_layout = len(convolutions) > 1 and (
+        not machine.is_gpu or _cudnn_prefers_channels_last(convolutions, machine)
+    )
 
     def place(each: Convolution) -> Verdict:
         if _suits_slabs(each, machine):

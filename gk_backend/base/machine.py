@@ -71,7 +71,7 @@ def _prefers_onednn() -> bool:
 
 @cache
 def _slab_cost() -> float:
-    """Measured against MKL on AMD's AVX2. The microkernel is not tuned for more registers, nor against other libraries."""
+    """Measured against MKL on AMD's AVX2. Elsewhere it is a cautious guess."""
     processor = torch.cpu.get_capabilities()
     is_measured = torch.backends.mkl.is_available() and processor.get("sse4a") and not processor.get("avx512_f")
     return 0.93 if is_measured else 1.15
@@ -79,7 +79,10 @@ def _slab_cost() -> float:
 
 @cache
 def _native_halves() -> tuple[torch.dtype, ...]:
-    features = {torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"), torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith")}
+    features = {
+        torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
+        torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
+    }
     return tuple(dtype for dtype, names in features.items() if any(map(torch.cpu.get_capabilities().get, names)))
 
 

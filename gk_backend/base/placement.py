@@ -47,6 +47,8 @@ SHORT_STRIP = 4
 MOST_REGISTER_WORDS = 32_768
 #: Fewer multiply-adds than this do not repay the building of a kernel that works in slabs.
 FEWEST_IN_SLABS = 1 << 22
+#: Threads share out the result and never the depth, so each needs this many of its elements.
+SMALLEST_SHARE = 1024
 #: Starting and storing a sum takes a slab's microkernel as long as this many of its steps.
 STEPS_PER_SUM = 8
 #: The time of a product in slabs whose left operand must be transposed, and that of one whose half types are widened
@@ -135,7 +137,12 @@ def has_few_vectors(shape: Shape, machine: Machine) -> bool:
 
 
 def estimates(
-    shape: Shape, dtype: torch.dtype, machine: Machine, fusable: int, feeds_a_kernel: bool = False, is_turned: bool = False
+    shape: Shape,
+    dtype: torch.dtype,
+    machine: Machine,
+    fusable: int,
+    feeds_a_kernel: bool = False,
+    is_turned: bool = False,
 ) -> dict[Outcome, float]:
     """For the places that a product can go to. `fusable` elements of its tensors come from kernels or go to them.
 
@@ -169,7 +176,8 @@ def _cost_in_slabs(shape: Shape, dtype: torch.dtype, machine: Machine, is_turned
     """As a share of the library's time."""
     if dtype.itemsize < 4:
         return WIDENED_HALVES
-    return machine.slab_cost * (1 + STEPS_PER_SUM / shape.depth) * (TURNED_LEFT if is_turned else 1)
+    idling = max(1, machine.workers * SMALLEST_SHARE / (shape.rows * shape.columns))
+    return machine.slab_cost * (1 + STEPS_PER_SUM / shape.depth) * (TURNED_LEFT if is_turned else 1) * idling
 
 
 def _operations_in_tiles(shape: Shape, dtype: torch.dtype, machine: Machine) -> float:

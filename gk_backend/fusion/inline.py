@@ -134,7 +134,9 @@ def _share(graph: LiteGraph, node: Node, position: int) -> float:
 
 def _crowds_memory(graph: LiteGraph, node: Node, expression: _Expression, kernels: set[Hashable]) -> bool:
     """Whether many kernels, each reading a part of it, would keep its larger operands alive beside their results."""
-    held = _bytes(graph, (load for load in expression.loads if isinstance(load.op, (ops.Call, ops.Contract, ops.SlabProduct))))
+    held = _bytes(
+        graph, (load for load in expression.loads if isinstance(load.op, (ops.Call, ops.Contract, ops.SlabProduct)))
+    )
     made = _bytes(graph, (kernel for kernel in kernels if isinstance(kernel, Node)))
     own = _bytes(graph, [node])
     return len(kernels) > MOST_READINGS and made > own and held >= 2 * own

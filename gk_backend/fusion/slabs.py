@@ -72,7 +72,7 @@ class _Slabs:
                 self.positions[root] = space.positions[root]
 
     def _as_a_stage(self, root: Node, group: Group, source: Group) -> Space | Cause:
-        """The root's space along the rows and columns, if it then reads each of the source's results where it is made."""
+        """The root's space along the rows and columns, if it then reads each element where that is made."""
         shape = source.stages[0].nodes[0].shape
         space = group.space or next(stage.space for stage in group.stages if stage.nodes == (root,))
         assert space
@@ -89,7 +89,9 @@ class _Slabs:
             digits = {axis: place // at.coefficient(axis) % axis.extent for axis in space.owner}
             moved = space.with_axes(digits)
             space = Space((row, column), moved.positions, moved.reads)
-        if space.owner != (row, column) or any(at != self.positions[node] for node, at, _ in space.reads if node in source.nodes):
+        if space.owner != (row, column) or any(
+            at != self.positions[node] for node, at, _ in space.reads if node in source.nodes
+        ):
             return Hazard.OTHER_ELEMENTS
         _, touched = nest_of(space, Stage((root,), space).operands())
         addresses = (flatten(at, self.layouts[node]) for node, places in touched.items() for at in places)

@@ -28,7 +28,7 @@ aten = torch.ops.aten
 
 def save_channels_last(forward: fx.Graph, backward: fx.Graph, result_count: int, options: Options) -> None:
     """Changes only what is private to the graph, since eager's backward would check the version of all else."""
-    if not options.runs(Rule.PLACE_CONVOLUTIONS) or options.opt_level < 2:
+    if not options.runs(Rule.PLACE_CONVOLUTIONS.value) or options.opt_level < 2:
         return
     images, outputs = _around(_turned_convolutions(forward, options)), outputs_of(forward)
     visible = [*forward.find_nodes(op="placeholder"), *outputs[:result_count]]

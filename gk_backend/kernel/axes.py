@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 from itertools import pairwise, permutations
+from typing import Any
 
 import sympy
 
@@ -29,7 +30,8 @@ def specialised(kernel: Kernel, fixed: Mapping[sympy.Symbol, int]) -> Kernel:
     # Splitting an axis would hide its seams.
     pieces = [_cut_at_seams(nest if _seams(nest) else without_divisions(nest)) for nest in nests]
     kernel = replace(kernel, nests=tuple(_merged(without_divisions(piece)) for each in pieces for piece in each))
-    if (staged := kernel.staged) is None:
+    staged: Any = kernel.staged
+    if staged is None:
         return kernel
     products = tuple(replace(product, after=sum(map(len, pieces[: product.after]))) for product in staged.products)
     cut = replace(staged, products=products).resized(lambda size: sizes.substitute(size, fixed))

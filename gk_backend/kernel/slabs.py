@@ -15,7 +15,7 @@ TOP, LEFT, HEIGHT, WIDTH = SLAB_SIZES = tuple(map(sizes.symbol, ("top", "left", 
 
 
 def on_one_slab(kernel: Kernel, height: int, width: int, pitch: int) -> Kernel:
-    """Its nests cover one slab, of at most that size. A buffer that is `within_tile` holds only that, in rows of `pitch`."""
+    """Its nests cover one slab of at most that size. A buffer `within_tile` holds only that, in rows of `pitch`."""
     nests = tuple(_OnOneSlab(kernel, nest, pitch).nest(nest) for nest in kernel.nests)
     return replace(kernel, nests=nests, sizes=(*kernel.sizes, *SLAB_SIZES), hints=(*kernel.hints, 0, 0, height, width))
 

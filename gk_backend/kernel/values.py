@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
 
 import sympy
 import torch
@@ -165,7 +164,7 @@ class Tiles(Cut):
 
     def stages(self, nests: int) -> list[Product | int]:
         """The products and the numbers of the nests, in their order."""
-        return _in_order(self.products, nests)
+        return sorted([*self.products, *range(nests)], key=_turn)
 
 
 @dataclass(frozen=True)
@@ -203,15 +202,11 @@ class Slabs(sizes.Record):
     products: tuple[Factors, ...]
 
     def stages(self, nests: int) -> list[Factors | int]:
-        return _in_order(self.products, nests)
+        return sorted([*self.products, *range(nests)], key=_turn)
 
 
-_Stage = TypeVar("_Stage", Product, Factors)
-
-
-def _in_order(products: Sequence[_Stage], nests: int) -> list[_Stage | int]:
-    stages: list[_Stage | int] = [*products, *range(nests)]
-    return sorted(stages, key=lambda stage: stage if isinstance(stage, int) else stage.after)
+def _turn(stage: Product | Factors | int) -> int:
+    return stage if isinstance(stage, int) else stage.after
 
 
 @dataclass(frozen=True, eq=False)

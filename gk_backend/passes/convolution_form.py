@@ -36,9 +36,15 @@ class ConvolutionForm:
         image, filters, _, *steps, transposed, _, groups = args[:9]
         result = (seeds or node).shape
         tensors = [x for x in (image, filters, bias, seeds) if x is not None]
-        if image.rank not in (3, 4) or not image.rank == filters.rank == len(result) or image.dtype not in dtypes.FLOATS:
+        if (
+            image.rank not in (3, 4)
+            or not image.rank == filters.rank == len(result)
+            or image.dtype not in dtypes.FLOATS
+        ):
             return None
-        if 0 in result or any(x.opaque or (x.dtype, x.device) != (image.dtype, image.device) or 0 in x.shape for x in tensors):
+        if 0 in result or any(
+            x.opaque or (x.dtype, x.device) != (image.dtype, image.device) or 0 in x.shape for x in tensors
+        ):
             return None
         if not all(type(n) is int for n in (groups, *filters.shape, *(n for each in steps for n in each))):
             return None
@@ -48,7 +54,8 @@ class ConvolutionForm:
         if (bias and bias.shape != result[1:2]) or any(len(each) not in (1, image.rank - 2) for each in steps):
             return None
         stride, padding, dilation = (
-            _pair(each * (image.rank - 2) if len(each) == 1 else each, unit) for each, unit in zip(steps, (1, 0, 1), strict=True)
+            _pair(each * (image.rank - 2) if len(each) == 1 else each, unit)
+            for each, unit in zip(steps, (1, 0, 1), strict=True)
         )
         if min(*stride, *dilation) < 1 or min(padding) < 0:
             return None

@@ -45,9 +45,13 @@ def place_convolutions(graph: LiteGraph, context: Context) -> LiteGraph:
         context.record(Decision(Rule.PLACE_CONVOLUTIONS, (node.name,), place, cause))
         in_slabs = place is Verdict.IN_SLABS
         if form.seeds is None:
-            replacements[node] = partial(_in_slabs, form=form) if in_slabs else partial(_by_library, call=node, form=form)
+            replacements[node] = (
+                partial(_in_slabs, form=form) if in_slabs else partial(_by_library, call=node, form=form)
+            )
         for item in (item for item in users[node] if form.seeds and not item.opaque):
-            replacements[item] = partial(_gradient, call=node, form=form, item=item, in_slabs=in_slabs, machine=context.machine(item.device))
+            replacements[item] = partial(
+                _gradient, call=node, form=form, item=item, in_slabs=in_slabs, machine=context.machine(item.device)
+            )
     return replace_calls(graph, replacements) if replacements else graph
 
 
@@ -110,7 +114,9 @@ def _gradient(b: Composer, call: Node, form: ConvolutionForm, item: Node, in_sla
     assert form.seeds
     which, window = item.op_as(ops.TupleGetItem).index, form.window
     if which == BIAS:
-        return b.reduce_sum(b.reshape(_channels_last(b, form.seeds, in_slabs), form.result), [0, *range(2, len(form.result))])
+        return b.reduce_sum(
+            b.reshape(_channels_last(b, form.seeds, in_slabs), form.result), [0, *range(2, len(form.result))]
+        )
     if which == IMAGE and in_slabs:
         back = replace(window, outputs=(1, *form.image.shape[2:])[-2:], transposed=not window.transposed)
         return b.cast(_convolved(b, form.seeds, form.filters, back, item.shape), item.dtype)
@@ -135,9 +141,7 @@ def _by_library(b: Composer, call: Node, form: ConvolutionForm, item: Node | Non
     """The same call on channels-last images. In backward, it gives only one item."""
     wanted, op = item or call, call.op_as(ops.Extern)
     is_flat = wanted.rank == 3
-    operands = [
-        b.rebuilt[x] if x is form.bias or is_flat else _channels_last(b, x) for x in call.inputs
-    ]
+    operands = [b.rebuilt[x] if x is form.bias or is_flat else _channels_last(b, x) for x in call.inputs]
     strides = wanted.strides if is_flat else sizes.dense_strides(wanted.shape, CHANNELS_LAST)
     result = Declaration(wanted.shape, wanted.dtype, strides)
     if item is None:

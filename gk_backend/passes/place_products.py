@@ -57,7 +57,9 @@ def place_products(graph: LiteGraph, context: Context) -> LiteGraph:
         inputs, cutter = [b.rebuilt[x] for x in node.inputs], cut if places[node] is Verdict.IN_TILES else None
         if places[node] is Verdict.IN_SLABS:
             return _with_addends(b, node, b.node(ops.SlabProduct(), inputs[-2:]), inputs[:-2])
-        return _with_addends(b, node, _computed(b, node, forms[node], inputs, cutter, context.machine(node.device)), inputs[:-2])
+        return _with_addends(
+            b, node, _computed(b, node, forms[node], inputs, cutter, context.machine(node.device)), inputs[:-2]
+        )
 
     if not taken:
         return graph

@@ -1,6 +1,6 @@
 """The large products and convolutions that a CPU computes in slabs: some rows by some columns of the result at a time.
 
-Their operands are in memory. Each result is a dense matrix in the wide dtype; that of a convolution has a row for each pixel.
+Their operands are in memory. Each result is a dense matrix in the wide dtype. A convolution's has a row for each pixel.
 """
 
 from __future__ import annotations
@@ -60,7 +60,7 @@ class SlabProduct(Op):
 
 @dataclass(frozen=True)
 class SlabConvolution(SlabProduct):
-    """Of a channels-last image in the wide dtype. The filters have any strides, and the axes that PyTorch gives them."""
+    """Of a channels-last image in the wide dtype. The filters have PyTorch's axes, and any strides."""
 
     name = "slab_convolution"
     window: Window
@@ -75,7 +75,9 @@ class SlabConvolution(SlabProduct):
     def reference(self, device: torch.device, image: Tensor, filters: Tensor) -> Tensor:
         window, groups = self.window, image.shape[1] if self.window.depthwise else 1
         if not window.transposed:
-            found = functional.conv2d(image, _wide(filters), None, window.stride, window.padding, window.dilation, groups)
+            found = functional.conv2d(
+                image, _wide(filters), None, window.stride, window.padding, window.dilation, groups
+            )
             return found.permute(CHANNELS_LAST).flatten(0, 2)
         whole = functional.conv_transpose2d(image, _wide(filters), None, window.stride, 0, 0, groups, window.dilation)
         (top, left), (height, width) = window.padding, window.outputs
@@ -90,7 +92,7 @@ class SlabConvolution(SlabProduct):
 class SlabFilterGradient(SlabConvolution):
     """The gradient of the filters, from the image and the seeds, for each of some strips of the seeds' lines.
 
-    A column is one filter. It lies in memory as a whole: strip after strip, each with the taps of channel after channel.
+    A column is one filter, and is contiguous: strip after strip, each with the taps of channel after channel.
     """
 
     name = "slab_filter_gradient"

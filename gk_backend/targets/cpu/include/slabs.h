@@ -218,7 +218,7 @@ GK_SHARED void multiply_slab(
     a = from_on(a, slab.top, 0), b = from_on(b, 0, slab.left);
     const bool in_place = same<S, T> && a.column_step == 1;
     const i64 at_once = in_place ? slab.rows : COPIED_ROWS;
-    for (i64 start = 0; start == 0 || start < depth; start += slice) {
+    for (i64 start = 0; start == 0 || start < depth; start += most(1, slice)) {
         const i64 length = least(slice, depth - start), chains = most(1, ceil_div(length, LONGEST_CHAIN));
         if (packed.left != slab.left || packed.start != start)
             copy_rows(packed.panels, PANEL<T>, length * PANEL<T>, from_on(b, start, 0), length, slab.columns);

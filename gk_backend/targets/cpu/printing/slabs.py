@@ -49,7 +49,7 @@ class SlabPrinter:
         return code.scratch_bytes
 
     def _lay_out(self) -> list[str]:
-        """Declarations of the buffers within a slab, of each product's packed weights, and of room for a left operand."""
+        """Declarations of the buffers within a slab, and of the copies that each product makes."""
         slab = self.slab
 
         def reserved(count: Size, itemsize: int = self.dtype.itemsize) -> str:
@@ -68,7 +68,9 @@ class SlabPrinter:
                 panels = reserved(sizes.mul(self._slice(product), slab.width))
                 lines.append(f"Packed<{self.type}> weights{number} = {{({self.type}*){panels}}};")
             if not isinstance(product.op, ops.SlabConvolution):
-                count = sizes.mul(COPIED_ROWS * product.copies_left(self.buffers), sizes.add(self._slice(product), 2 * WIDEST_PANEL))
+                count = sizes.mul(
+                    COPIED_ROWS * product.copies_left(self.buffers), sizes.add(self._slice(product), 2 * WIDEST_PANEL)
+                )
                 lines.append(f"auto spare{number} = ({self.type}*){reserved(count)};")
         return lines
 
@@ -101,7 +103,10 @@ class SlabPrinter:
         windows = f"{{{left.name}, {size(channels)}, {slides}, {int(window.transposed)}}}"
         kind = str(window.depthwise).lower()
         if isinstance(op, ops.SlabFilterGradient):
-            seeds, room = f"{{{right.name}, {size(count)}, {op.strips}}}", f"sums{number}, {self.slab.pitch}, seeds{number}"
+            seeds, room = (
+                f"{{{right.name}, {size(count)}, {op.strips}}}",
+                f"sums{number}, {self.slab.pitch}, seeds{number}",
+            )
             return f"filter_gradient_slab<{kind}>({result.name}, slab, {windows}, {seeds}, {room});"
         first, second, *taps = product.right_steps
         steps = [second, first] if window.transposed and not window.depthwise else [first, second]
