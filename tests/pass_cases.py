@@ -58,7 +58,7 @@ class Case:
         set_threads(THREADS)
         machines_of = {}
         for machine in self.machines:
-            with mock.patch("gk_backend.base.machine._prefers_onednn", lambda: True):
+            with mock.patch.multiple("gk_backend.base.machine", _prefers_onednn=lambda: True, _slab_cost=lambda: 1.15):
                 machines_of.setdefault(self._before_and_after(machine), []).append(machine)
         changes = any(before != after for before, after in machines_of)
         assert changes == self.changes, f"{self.pass_name} {'changes' if changes else 'leaves'} {self.fn.__name__}"

@@ -43,12 +43,12 @@ def test_query_key_and_value_share_a_kernel_and_reach_attention_without_a_copy()
 
 
 def test_a_deep_product_is_summed_in_short_chains():
-    a, b = torch.rand(50, 40_000), torch.rand(40_000, 60)
+    a, b = torch.rand(200, 40_000), torch.rand(40_000, 200)
     with slabs_everywhere(), gk_backend.record() as report:
         got = compile_strictly(torch.mm)(a, b)
     exact = a.double() @ b.double()
     assert not library_ops(report)
-    assert ((got - exact) / exact).abs().max() < 1e-6  # one chain would lose 8e-6
+    assert ((got - exact) / exact).abs().max() < 1e-6  # one chain would lose 1e-5
 
 
 def test_the_bits_do_not_depend_on_the_threads(set_threads):

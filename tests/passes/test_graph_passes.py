@@ -49,6 +49,21 @@ def large_matrices_stay_with_the_library(x, weight):
     return (x.exp() @ weight).relu()
 
 
+@cases.of("place_products", floats(256, 32), floats(4096, 32), floats(4096))
+def what_follows_a_wide_product(x, weight, bias):
+    return F.linear(x, weight, bias).relu()
+
+
+@cases.of("place_convolutions", floats(2, 3, 8, 8), floats(16, 3, 3, 3), floats(16), floats(4, 16, 1, 1))
+def two_layers(x, first, bias, second):
+    return F.conv2d(F.conv2d(x, first, bias, padding=1).relu(), second)
+
+
+@cases.of("place_convolutions", floats(2, 8, 8, 8), floats(16, 4, 3, 3), changes=False)
+def a_lone_grouped_convolution(x, filters):
+    return F.conv2d(x, filters, groups=2).relu()
+
+
 @cases.of("absorb_updates", integers(10), integers(6), integers(6))
 def integers_are_summed_into_the_base(base, index, counts):
     return base + torch.zeros_like(base).index_add(0, index, counts)
