@@ -173,6 +173,11 @@ def joined_biases(weights: Sequence[Tensor], biases: Sequence[Tensor | None]) ->
     return torch.cat(list(map(_with_own_gradient, filled)))
 
 
+@composite("(Tensor x, Tensor weight, Tensor? bias, ScalarType dtype) -> Tensor")
+def projection(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return _times(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+
+
 @composite("(Tensor[] weights) -> Tensor")
 def joined_weights(weights: Sequence[Tensor]) -> Tensor:
     """In the layout of the first."""

@@ -2,8 +2,8 @@
 
 (x @ a)[i], (x @ b)[j]    ->     h = x @ cat([a, b], 1); h[:, :k][i], h[:, k:][j]
 
-Only products whose results are gathered are merged: a gather reads a slice as cheaply as a whole, and the program
-never sees the slices' strides or their shared storage.
+A gather reads a slice as cheaply as a whole, and the program never sees the slices' strides or their shared storage.
+`projections.py` finds the other products of which that holds.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from gk_backend.base.causes import Hazard, Motive
 from gk_backend.base.decisions import Rule, Verdict
 from gk_backend.compat import effects, traced
 from gk_backend.ir import dtypes
-from gk_backend.products import formulas, spellings
+from gk_backend.products import formulas, projections, spellings
 from gk_backend.products.rewriter import Estimate, Rewriter, gradients
 from gk_backend.products.spellings import Product
 
@@ -36,11 +36,14 @@ class Candidate(NamedTuple):
     written: Product  # the one that it comes from
     table: fx.Node
     result: torch.dtype
+    is_gathered: bool = True  # and so is computed in the wide dtype
 
     @staticmethod
-    def of(product: Product) -> Candidate | None:
+    def of(rewriter: Rewriter, product: Product) -> Candidate | None:
         is_gathered = bool(spellings.readers(product.node)) and _is_only_gathered(product.node)
-        return Candidate(product, product, product.x, traced.value(product.node).dtype) if is_gathered else None
+        if not (is_gathered or projections.may_have_gaps(rewriter, product)):
+            return None
+        return Candidate(product, product, product.x, traced.value(product.node).dtype, is_gathered)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -50,7 +53,8 @@ class Candidate(NamedTuple):
     def kind(self) -> tuple[Any, ...]:
         """Equal for candidates that could be merged."""
         weight = traced.value(self.written.weight)
-        return self.product.x, self.dtype, traced.has_gradient(self.written.node), weight.dtype, weight.requires_grad
+        trains = traced.has_gradient(self.written.node), weight.requires_grad
+        return self.product.x, self.dtype, weight.dtype, *trains, self.is_gathered
 
 
 def _is_reshape(node: fx.Node) -> bool:
@@ -149,7 +153,7 @@ def _hides_gradients(user: fx.Node) -> bool:
 
 def _estimate(rewriter: Rewriter, group: Sequence[Candidate]) -> Estimate:
     first = group[0]
-    costs, wide = rewriter.costs([first.table]), dtypes.wide(first.dtype)
+    costs, wide = rewriter.costs([first.table]), dtypes.wide(first.dtype) if first.is_gathered else first.dtype
     rows, depth = rewriter.rows(first.table), rewriter.shape(first.table)[-1]
     widths = [rewriter.shape(each.written.node)[-1] for each in group]
     trains = traced.has_gradient(first.written.node)
@@ -169,7 +173,8 @@ def _merge(rewriter: Rewriter, group: Sequence[Candidate]) -> None:
         place.prepend(view)
     weights, biases = [rewriter.matrix(place, each) for each in products], [each.bias for each in products]
     bias = call(formulas.joined_biases, weights, biases) if any(biases) else None
-    whole = call(formulas.table_product, products[0].x, call(formulas.joined_weights, weights), bias, group[0].dtype)
+    formula = formulas.table_product if group[0].is_gathered else formulas.projection
+    whole = call(formula, products[0].x, call(formulas.joined_weights, weights), bias, group[0].dtype)
     parts = call(aten.split_with_sizes.default, whole, [call(aten.sym_size.int, each, 1) for each in weights], -1)
     for at, each in enumerate(group):
         columns = rewriter.call(each.product.node, operator.getitem, parts, at)
@@ -179,6 +184,5 @@ def _merge(rewriter: Rewriter, group: Sequence[Candidate]) -> None:
 
 def _allow_gaps(node: fx.Node) -> None:
     """Not every view of a whole tensor is one of a slice."""
-    for user in filter(_is_reshape, spellings.readers(node)):
-        user.target = "reshape" if user.target == "view" else user.target
-        _allow_gaps(user)
+    for view in projections.views_of(node):
+        view.target = "reshape" if view.target == "view" else view.target

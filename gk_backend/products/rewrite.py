@@ -59,11 +59,13 @@ def _move_all(rewriter: Rewriter, nodes: list[fx.Node]) -> list[Candidate]:
     for node in nodes:
         if (product := spellings.product_of(node)) and rewriter.eager_accepts(node, product.operands):
             with selected_first(rewriter, product) as selected:
-                candidates += _move(product, Hoist.of(rewriter, selected), Sink.of(rewriter, product), tables)
+                candidates += _move(rewriter, product, Hoist.of(rewriter, selected), Sink.of(rewriter, product), tables)
     return candidates
 
 
-def _move(product: Product, hoist: Hoist | None, sink: Sink | None, tables: dict[fx.Node, fx.Node]) -> list[Candidate]:
+def _move(
+    rewriter: Rewriter, product: Product, hoist: Hoist | None, sink: Sink | None, tables: dict[fx.Node, fx.Node]
+) -> list[Candidate]:
     """Make the move that saves more, if either saves anything."""
     moves = [move for move in (hoist, sink) if move]
     best = max((move for move in moves if move.chosen), key=lambda move: move.estimate.saving, default=None)
@@ -71,7 +73,7 @@ def _move(product: Product, hoist: Hoist | None, sink: Sink | None, tables: dict
         for move in moves:
             move.guard()
             move.refuse()
-        return list(filter(None, [Candidate.of(product)]))
+        return list(filter(None, [Candidate.of(rewriter, product)]))
     best.guard()
     if isinstance(best, Hoist):
         return best.apply(tables)

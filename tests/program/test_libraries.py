@@ -25,7 +25,8 @@ PROCESSORS = {
 def test_only_a_large_product_on_a_zen_5_goes_to_onednn(name, monkeypatch):
     assert PROCESSORS["Zen 5"].keys() <= torch.cpu.get_capabilities().keys()
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: PROCESSORS[name])
-    monkeypatch.setattr(machine, "_prefers_onednn", machine._prefers_onednn.__wrapped__)
+    for fact in "_has_fma", "_prefers_onednn", "_slab_cost", "_native_halves":
+        monkeypatch.setattr(machine, fact, getattr(machine, fact).__wrapped__)
     monkeypatch.setattr(onednn, "onednn_linear", mock.Mock(wraps=onednn.onednn_linear))
     compiled = compile_strictly(lambda x: x @ x, dynamic=True)
     for size in 256, 16:
