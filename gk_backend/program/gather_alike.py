@@ -1,14 +1,16 @@
 """Bring together the launches that one line of the program makes over and over, so that `pack` finds them side by side.
 
 count(a), pool(a), count(b), pool(b)     ->     count(a), count(b), pool(a), pool(b)
+step(a), update(a), step(b), update(b)   ->     step(a), step(b), update(a), update(b)
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 
-from gk_backend.program.steps import Alloc, Call, Launch, Reuse, Step, View, is_idle_call, names_used
+from gk_backend.program.steps import Alloc, Call, Launch, Reuse, Step, Unit, View, is_idle_call, names_used
 
 #: Whether either of two lists of values has memory that the other has.
 Overlap = Callable[[Sequence[str], Sequence[str]], bool]
@@ -38,9 +40,9 @@ def are_alike(a: Launch, b: Launch) -> bool:
 
 def gather_alike(steps: Sequence[Step], may_move: Callable[[Launch], bool], overlap: Overlap) -> list[Step]:
     """A launch that may move goes up to the last one like it, past others of its line that may move too."""
-    tasks, task = list[_Task](), _Task()
+    tasks: list[_Task] = []
 
-    def place(launch: Launch) -> int | None:
+    def place(task: _Task, launch: Launch) -> int | None:
         for position in reversed(range(len(tasks))):
             earlier, last = tasks[position], tasks[position].steps[-1]
             if isinstance(last, Launch):
@@ -55,10 +57,48 @@ def gather_alike(steps: Sequence[Step], may_move: Callable[[Launch], bool], over
                 break
         return None
 
+    for task in _tasks(steps):
+        last = task.steps[-1]
+        found = place(task, last) if isinstance(last, Launch) and may_move(last) else None
+        tasks.insert(found or len(tasks), task)
+    return [step for task in tasks for step in task.steps]
+
+
+def gather_updates(
+    steps: Sequence[Step], is_update: Callable[[Launch], bool], storage: Mapping[str, str]
+) -> list[Step]:
+    """Sort each run of updates, such as an optimiser's, into rounds that are independent, and those by their kernels.
+
+    Equal kernels then share a launch, and are built once for it.
+    """
+
+    def updates(task: _Task) -> bool:
+        return isinstance(task.steps[-1], Launch) and is_update(task.steps[-1])
+
+    runs = (_in_rounds(list(run), storage) if is_run else run for is_run, run in groupby(_tasks(steps), updates))
+    return [step for run in runs for task in run for step in task.steps]
+
+
+def _in_rounds(tasks: list[_Task], storage: Mapping[str, str]) -> list[_Task]:
+    written: dict[str, int] = {}  # for each piece of memory, the last round that does so
+    used: dict[str, int] = {}
+    kernels: dict[Unit, int] = {}
+    keys = []
+    for task in tasks:
+        uses, writes = ({storage.get(n, n) for n in names} for names in (task.uses, [*task.writes, *task.defines]))
+        turn = 1 + max([written.get(name, 0) for name in uses] + [used.get(name, 0) for name in writes])
+        written |= dict.fromkeys(writes, turn)
+        used |= {name: max(turn, used.get(name, 0)) for name in uses | writes}
+        launch = task.steps[-1]
+        assert isinstance(launch, Launch)
+        keys.append((turn, kernels.setdefault(launch.unit, len(kernels))))
+    return [tasks[position] for position in sorted(range(len(tasks)), key=keys.__getitem__)]
+
+
+def _tasks(steps: Sequence[Step]) -> list[_Task]:
+    tasks = [_Task()]
     for step in steps:
-        task.add(step)
+        tasks[-1].add(step)
         if not isinstance(step, (Alloc, Reuse, View)):
-            found = place(step) if isinstance(step, Launch) and may_move(step) else None
-            tasks.insert(found or len(tasks), task)
-            task = _Task()
-    return [step for each in (*tasks, task) for step in each.steps]
+            tasks.append(_Task())
+    return [task for task in tasks if task.steps]

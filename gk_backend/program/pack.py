@@ -12,7 +12,7 @@ from gk_backend.base.decisions import Decision, Rule, Verdict
 from gk_backend.ir.writes import errors_are_caught
 from gk_backend.kernel.dag import Dag, Rewriter
 from gk_backend.kernel.values import Buffer, Kernel, Nest
-from gk_backend.program.gather_alike import are_alike, gather_alike
+from gk_backend.program.gather_alike import are_alike, gather_alike, gather_updates
 from gk_backend.program.steps import (
     Alloc,
     Call,
@@ -66,6 +66,10 @@ def pack(program: Program, context: Context) -> Program:
     def may_move(launch: Launch) -> bool:
         return is_small(launch, lasting) and not writes_input(launch) and not launch.unit.kernel.staged
 
+    def is_update(launch: Launch) -> bool:
+        """One that cannot fail, so that nobody can tell when it ran."""
+        return bool(launch.writes) and updates.issuperset(launch.writes) and not launch.unit.kernel.may_fail
+
     def joins(launch: Launch) -> bool:
         kernel, machine = launch.unit.kernel, launch.unit.machine
         if not bundle or len(bundle) >= MOST_PARTS or bundle[0].unit.kernel.device != kernel.device:
@@ -86,7 +90,7 @@ def pack(program: Program, context: Context) -> Program:
         # A CPU saves little on a launch, and would build a kernel again for each of its neighbours.
         return is_small(launch) and (machine.is_gpu or kernel.sources[-1:] == bundle[-1].unit.kernel.sources[-1:])
 
-    for step in gather_alike(program.steps, may_move, overlap):
+    for step in gather_alike(gather_updates(program.steps, is_update, storage), may_move, overlap):
         if isinstance(step, Launch) and joins(step):
             steps.append(steps.pop(next(i for i in reversed(range(len(steps))) if steps[i] is bundle)))
             bundle.append(step)

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from pass_cases import Cases, floats, integers
+from support import check, launches, whole
 
 cases = Cases()
 
@@ -106,3 +107,26 @@ def test_before_and_after(case, expected, set_threads):
 
 def test_every_file_has_a_case(expected):
     expected.check_no_others(cases.files)
+
+
+def adam_like(weights, gradients, steps):
+    for weight, gradient, step in zip(weights, gradients, steps, strict=True):
+        step += 1
+        weight -= gradient / step
+
+
+@pytest.mark.parametrize("target", ["auto", "triton"])
+def test_an_optimisers_counters_share_one_launch_and_its_updates_another(target):
+    weights, gradients = ([torch.randn(size) for size in (5, 70, 5, 70, 9)] for _ in range(2))
+    steps = [torch.tensor(float(count)) for count in range(5)]
+    assert launches(check(adam_like, weights, gradients, steps, target=target, exact=True)) == 2
+
+
+def test_updates_that_read_each_other_keep_their_order():
+    def fn(a, b, c, step):
+        b += a.sum() + step
+        step += 1
+        a *= c[:3] + step
+        c -= b[:1]
+
+    check(fn, whole(3), whole(40), whole(7), whole(), exact=True)
