@@ -93,6 +93,8 @@ class Finish:
 @dataclass(frozen=True)
 class Write:
     store: Store
+    # Choices
+    overflow: Size | None = None  # whole vectors go around the cache in the calls where this is not negative
 
 
 @dataclass(frozen=True)
@@ -311,8 +313,8 @@ def _described(step: Step, kernel: Kernel, blocks: Blocks) -> str | None:
             )
         case Feed(name):
             return f"feed {name}"
-        case Write(store):
-            return f"write {buffer(store.access)}"
+        case Write(store, overflow):
+            return f"write {buffer(store.access)}" + " around the cache" * (overflow is not None)
         case WriteTransposed(store, across, along, lanes):
             return f"write {buffer(store.access)}, transposed from {across} to {along}: {lanes} lanes"
         case FetchRows(axis, rows, distance):

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 import gk_backend
-from gk_backend.targets.cpu.scheduling import loops
-from support import check, compile_strictly
+from gk_backend.targets.cpu.scheduling import loops, prefetch, streaming
+from support import check, compile_strictly, whole
 
 both_kinds_of_size = pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 EVERY_BFLOAT16 = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16)
@@ -140,3 +140,27 @@ def test_a_kernel_that_reads_one_input_in_two_orders_is_not_optimised_away(dtype
         return power, x - power.permute(2, 3, 1, 0)
 
     check(fn, torch.randn(2, 2, 2, 2, dtype=dtype), exact=True)
+
+
+@pytest.mark.parametrize(("dtype", "dynamic"), [(torch.float32, False), (torch.bfloat16, True)], ids=str)
+def test_results_that_overflow_the_cache_go_around_it(monkeypatch, dtype, dynamic):
+    def fn(x, state):
+        state += 1
+        return x - x.amax(1, keepdim=True)
+
+    x, state = whole(8, 1027, dtype=dtype), whole(9, 1024)  # only some rows are aligned
+    monkeypatch.setattr(streaming, "last_cache_bytes", lambda: 2 * x.nbytes)
+    monkeypatch.setattr(prefetch, "DISTANT_BYTES", 0)
+    text = source(check(fn, x, state, exact=True, dynamic=dynamic))
+    assert [text.count(word) for word in ("stream<", "finish_streams", "__builtin_prefetch")] == [1, 1, 1]
+
+
+def test_costly_updates_of_a_row_are_computed_before_they_take_turns():
+    def fn(base, index, x):
+        return base.scatter_add(-1, index, x.sigmoid())
+
+    base, index, x = torch.randn(70, 20), torch.randint(20, (70, 131)), torch.randn(70, 131)
+    assert "load<1>(table" in source(check(fn, base, index, x))
+    index[3, 130] = 20
+    with pytest.raises(IndexError, match="index 20 is out of range"):
+        compile_strictly(fn)(base, index, x)

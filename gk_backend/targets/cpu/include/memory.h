@@ -230,6 +230,26 @@ template <int N, class S, class V> GK_INLINE void store(S* p, V v, i64 count) {
         write_first(p, 1, encode<S>(v), count);
 }
 
+// A store that goes around the cache, if that is wanted and the address allows it.
+template <int N, class S, class V> GK_INLINE void stream(S* p, V v, bool wanted) {
+    auto raw = detail::encode<S>(v);
+#ifdef GK_MASKED_MOVES
+    if constexpr (sizeof(raw) >= 16)
+        if (__builtin_expect(wanted && u64(p) % sizeof(raw) == 0, true)) {
+            asm volatile("vmovntps %1, %0" : "=m"(*(detail::Unaligned<decltype(raw)>*)p) : "v"(raw));
+            return;
+        }
+#endif
+    detail::write(p, raw);
+}
+
+// Other threads see such stores only after this.
+GK_INLINE void finish_streams() {
+#ifdef GK_MASKED_MOVES
+    asm volatile("sfence" ::: "memory");
+#endif
+}
+
 template <int N, class S, class V> GK_INLINE void store_strided(S* p, i64 stride, V v, i64 count) {
     using namespace detail;
     static_assert(lanes<V> == N);

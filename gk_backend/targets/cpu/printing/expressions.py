@@ -128,6 +128,7 @@ class Expressions:
         self.running: dict[Value, Variable] = {}  # the total of each scan
         self.keeping: dict[Value, Variable] = {}  # the table to write a value to once it is computed
         self.lanes: Lanes | None = None
+        self.has_streamed = False
 
     @contextmanager
     def scope(self, lanes: Lanes | None = None) -> Iterator[None]:
@@ -319,7 +320,7 @@ class Expressions:
             parts.append(f"({position} - {axis}_start)*{step}" if axis in self.blocks else f"{position}*{step}")
         return " + ".join(parts)
 
-    def store(self, store: Store) -> None:
+    def store(self, store: Store, overflow: Size | None = None) -> None:
         pointer, address = self.pointer(store.access.slot), store.access.address
         combine = store.combiner.primitive.name if store.combiner and store.combiner is not Combiner.REPLACE else None
         if self._storage(self.buffers[store.access.slot].dtype, store.value) == "tame_bf16" and not combine:
@@ -334,6 +335,10 @@ class Expressions:
             return self.code.line(guard + put(1, f"{pointer} + {self.index(address)}", self.name(store.value)))
         width, tail, step = self.lanes.width, self.lanes.count, address.stride(self.lanes.axis)
         text, masked = self.spread(store.value), store.guard is not None and self.varies(store.guard)
+        if step == 1 and overflow is not None and not (tail or combine or store.guard):
+            self.has_streamed = True
+            start = f"{pointer} + {self.index(address)}"
+            return self.code.line(f"stream<{width}>({start}, {text}, {self.code.size(overflow)} >= 0);")
         if step == 1 and not masked:
             return self.code.line(
                 guard + put(width, f"{pointer} + {self.index(address)}", text, f", {tail}" if tail else "")

@@ -51,6 +51,8 @@ class NestPrinter:
             if self.schedule.hubs:
                 self._sort_out(self.schedule.hubs)
             self._steps(self.schedule.steps)
+        if self.values.has_streamed:
+            self.code.line("finish_streams();")
 
     def _steps(self, steps: Iterable[Step]) -> None:
         hubs = self.schedule.hubs
@@ -69,8 +71,8 @@ class NestPrinter:
                     self._feed(self.variables[name])
                 case Finish(name):
                     self._finish(self.variables[name])
-                case Write(store):
-                    self.values.store(store)
+                case Write(store, overflow):
+                    self.values.store(store, overflow)
                 case WriteTransposed():
                     self._write_transposed(step)
                 case _:

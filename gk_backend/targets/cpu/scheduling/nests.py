@@ -32,6 +32,7 @@ from gk_backend.targets.cpu.schedule import (
 from gk_backend.targets.cpu.scheduling import loops
 from gk_backend.targets.cpu.scheduling.abreast import abreast
 from gk_backend.targets.cpu.scheduling.prefetch import Prefetcher
+from gk_backend.targets.cpu.scheduling.streaming import streamed_stores
 from gk_backend.targets.cpu.scheduling.tiles import choose_homes, choose_streams
 from gk_backend.targets.cpu.scheduling.tiling import COSTLY, ENOUGH_TASKS, Tiling, choose_tiling, is_copy
 
@@ -75,7 +76,8 @@ class _Steps:
     def __init__(self, nest: Nest, kernel: Kernel, tiling: Tiling, vector_bytes: int) -> None:
         self.nest, self.kernel, self.tiling, self.vector_bytes = nest, kernel, tiling, vector_bytes
         self.sweeps = Sweeps(tiling.loops, True, tiling.staged)
-        self.prefetcher = Prefetcher(nest, kernel, tiling)
+        self.streamed = streamed_stores(nest, kernel, tiling)
+        self.prefetcher = Prefetcher(nest, kernel, tiling, self.streamed)
         self.known: set[Value] = set()
         self.keeping: set[Value] = set()  # those whose kept tables are being filled
         self.temporaries: dict[str, Temporary] = {}
@@ -129,7 +131,7 @@ class _Steps:
         for axis, tasks in phase.loops().items():
             steps += self._compute(self.sweeps.invariants(axis, tasks, self.known))
             steps.append(self._loop(axis, tasks, filling))
-        return steps + [Write(sink) if isinstance(sink, Store) else Feed(filling[sink]) for sink in sinks]
+        return steps + [Write(s, self.streamed.get(s)) if isinstance(s, Store) else Feed(filling[s]) for s in sinks]
 
     def _loop(self, axis: Axis, tasks: Sequence[Task], filling: dict[Value, str]) -> Loop:
         phases = self.sweeps.phases(tasks, self.known)

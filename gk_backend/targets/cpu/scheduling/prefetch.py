@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 
 from gk_backend.ir import ops
@@ -11,7 +11,7 @@ from gk_backend.kernel.sweeps import Task
 from gk_backend.kernel.tiles import COUNT
 from gk_backend.kernel.values import Kernel, Nest, Store, Value, loaded_in, reachable
 from gk_backend.symbolic import sizes
-from gk_backend.symbolic.index import Axis, Loaded
+from gk_backend.symbolic.index import Axis, Loaded, points
 from gk_backend.targets.cpu.schedule import Fetch, FetchRows, FetchWithinRow, Prefetch, Row, span
 from gk_backend.targets.cpu.scheduling.loops import Sweep
 from gk_backend.targets.cpu.scheduling.tiling import COSTLY, Tiling
@@ -20,13 +20,17 @@ from gk_backend.targets.cpu.scheduling.tiling import COSTLY, Tiling
 AHEAD, MOST_FETCHED_BYTES = 12, 256
 #: A tensor smaller than this stays in the cache by itself.
 CACHED_BYTES = 1 << 19
+#: From this size on, even cheap sweeps over its rows repay a prefetch.
+DISTANT_BYTES = 1 << 22
 
 
 class Prefetcher:
     """Is asked about the loops of a nest from the outside in."""
 
-    def __init__(self, nest: Nest, kernel: Kernel, tiling: Tiling) -> None:
+    def __init__(self, nest: Nest, kernel: Kernel, tiling: Tiling, streamed: Container[Store] = ()) -> None:
         self.nest, self.kernel, self.tiling = nest, kernel, tiling
+        self._cached_stores = [store.access for store in nest.stores if store not in streamed]
+        self._has_swept = False
         self._long_rows: dict[Value, Row] = {}  # by their loads; the start of a later one is at hand
 
     def for_task(self, tasks: Sequence[Task]) -> tuple[Prefetch, ...]:
@@ -43,18 +47,29 @@ class Prefetcher:
                 yield FetchWithinRow(row.access)
 
     def _next_row(self, sweep: Sweep) -> Iterator[Fetch]:
-        """While a sweep computes on a row that is in the cache, memory would lie idle."""
-        axis, outer = sweep.axis, self.tiling.outer
-        if not outer or axis not in self.nest.inner or self.tiling.members:
+        """While a sweep works on a row that is in the cache, memory would lie idle."""
+        axis, tiling = sweep.axis, self.tiling
+        if not tiling.outer or axis not in self.nest.inner or tiling.members:
             return
-        if not sweep.results or all(value.cost < COSTLY for value in sweep.computed):
-            return
-        accesses = [(load, 1) for load in self.nest.loads()] + [(store.access, 0) for store in self.nest.stores]
+        in_strip = [each for each in tiling.loops[: tiling.loops.index(axis)] if each.ragged]
+        rows = in_strip[-1:] if any(value.axes.intersection(in_strip) for value in sweep.computed) else tiling.outer
+        is_first, self._has_swept = not self._has_swept, True
+        loads, stores = [(load, 1) for load in self.nest.loads()], [(store, 0) for store in self._cached_stores]
+        if any(value.cost >= COSTLY for value in sweep.computed):
+            accesses = loads + stores if sweep.results else []
+        elif any(value.cost >= COSTLY and axis in value.axes for value in self.nest.values):
+            accesses = []
+        else:  # the first sweep waits for the row's operands, and the last for its results
+            accesses = [] if is_first == bool(sweep.stores) else stores if is_first else loads
+            accesses = [pair for pair in accesses if self._bytes(pair[0]) >= DISTANT_BYTES]
         for access, rows_on in dict.fromkeys(accesses):
-            address, step = access.address, access.address.stride(outer[-1])
-            plain = all(atom is axis or atom in outer for atom, _ in address.terms)
-            if plain and step and address.stride(axis) == 1 and address.axes.issuperset(outer):
+            address, step = access.address, access.address.stride(rows[-1])
+            plain = all(atom is axis or atom in rows for atom, _ in address.terms)
+            if plain and step and address.stride(axis) == 1 and address.axes.issuperset(rows):
                 yield Fetch(replace(access, address=address + sizes.mul(step, rows_on)))
+
+    def _bytes(self, access: Access) -> int:
+        return self.kernel.hint(points(access.address.axes)) * self.kernel.buffers[access.slot].dtype.itemsize
 
     def _gathered(self, axis: Axis, tasks: Sequence[Task]) -> Iterator[FetchRows]:
         """Rows that an index picks lie anywhere. A load that leads to another is fetched earlier than that one."""

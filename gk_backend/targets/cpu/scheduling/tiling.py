@@ -12,11 +12,11 @@ from functools import cached_property
 
 from gk_backend.ir import primitives
 from gk_backend.kernel.axes import memory_order, step_along
-from gk_backend.kernel.scalar_ops import Load, Reduction
+from gk_backend.kernel.scalar_ops import After, Load, Reduction
 from gk_backend.kernel.tiles import COUNT
-from gk_backend.kernel.values import Kernel, Nest, Value, loaded_in
+from gk_backend.kernel.values import Kernel, Nest, Store, Value, loaded_in
 from gk_backend.symbolic import sizes
-from gk_backend.symbolic.index import Axis
+from gk_backend.symbolic.index import Axis, points
 from gk_backend.targets.cpu.schedule import Blocks
 
 #: Owner elements in one task; their accumulators should stay in the first-level cache.
@@ -194,4 +194,13 @@ def _staged(nest: Nest, kernel: Kernel, loops: list[Axis]) -> frozenset[Value]:
         own = store.value.axes & regular
         if repeats and own and costs[store.value] >= COSTLY:
             staged.add(store.value)
+        update = store.value.args[0] if isinstance(store.value.op, After) else store.value
+        if _scatters_a_row(store, update.axes & regular, loops, kernel) and costs[update] >= COSTLY:
+            staged.add(update)
     return frozenset(staged)
+
+
+def _scatters_a_row(store: Store, row: frozenset[Axis], loops: list[Axis], kernel: Kernel) -> bool:
+    """Its lanes take turns, and beside an index of 64 bits it has only half as many."""
+    is_plain = not any(axis.ragged for axis in loops) and LONG_RUN <= kernel.hint(points(row)) <= TASK_ELEMENTS
+    return is_plain and loops[-1] in row and store.access.address.stride(loops[-1]) is None
