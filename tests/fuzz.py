@@ -27,7 +27,9 @@ from torch.utils._pytree import tree_leaves
 
 from gk_backend import constant_index
 from gk_backend.base import context
+from gk_backend.gradients import cheap_values
 from gk_backend.passes import scatter_strategy, segments, split_reductions
+from gk_backend.program import tensor_inplace
 from gk_backend.targets.cpu.scheduling import loops
 from gk_backend.targets.cpu.toolchain import find_toolchain
 from support import assert_same, compile_strictly, copy_arguments, deterministic
@@ -241,11 +243,13 @@ def observe(fn, inputs, grad, declares_indices=False):
 
 @contextlib.contextmanager
 def plans_as_if_large(on=True):
-    """Make small tensors get the plans of large ones: segments, strips and fusion by traffic alone."""
+    """Make small tensors get the plans of large ones: segments, strips, little saved, and fusion by traffic alone."""
     real = context.machine_for
     with contextlib.ExitStack() as stack:
         if on:
             stack.enter_context(mock.patch.multiple(scatter_strategy, FEW_UPDATES=0, SCATTERED_READS=0))
+            stack.enter_context(mock.patch.multiple(cheap_values, LEAST_BYTES=0, SMALL=2, MOST_ADDED_TIME=1e9))
+            stack.enter_context(mock.patch.object(tensor_inplace, "LEAST_LENT_BYTES", 0))
             stack.enter_context(mock.patch.object(segments, "SHORTEST_PIECE", 1))
             stack.enter_context(mock.patch.multiple(loops, LONG_RUNNING=0, SUM_TERMS=2))
             stack.enter_context(

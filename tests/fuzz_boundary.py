@@ -62,6 +62,7 @@ def stopped(p, name, x):
 
 def curved(p, name, x):
     forms = ["F.silu({})", "F.softplus({})", "F.log_softmax({}, -1)", "F.elu_({} * 0.3 + 0.01)", "({} * 0.1) ** 3"]
+    forms.append("F.silu(F.layer_norm({0}, {0}.shape[-1:], eps=1.0))")
     return p.rng.choice(forms).format(name), False, False
 
 

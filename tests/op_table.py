@@ -21,7 +21,7 @@ overloads are expanded, they follow the name.
 Attention is generated only on a CPU and for a single query, as in decoding.
 
 `native_dropout` becomes `graphkernel.dropout_mask` and a product. The values of a bag's sparse gradient come from
-`graphkernel.spread_over_bags`.
+`graphkernel.spread_over_bags`, and a norm's result that backward repeats comes from `graphkernel.normalised`.
 
 `python tests/op_table.py` writes this page from `gk_backend/frontend/expanders/`. `make opinfo` compares every
 operator in PyTorch's OpInfo database with eager.

@@ -15,6 +15,7 @@ from gk_backend.frontend.importer import view_chain
 from gk_backend.frontend.registry import expander_for
 from gk_backend.gradients.joint import is_tensor, maker, packet, reads_a_size
 from gk_backend.gradients.names import Names, names_of
+from gk_backend.gradients.norm_results import follow_forward
 from gk_backend.gradients.repeats import NORMS, branches, pin_repeats, repeat_exactly, rounds_by_order
 from gk_backend.gradients.tape import Tape
 
@@ -33,6 +34,7 @@ def extract(tape: Tape, saved: Sequence[Names], keeps: bool) -> Extract:
     """`saved` has the names of the values at hand. With `keeps`, the graph also returns what a later step needs."""
     nodes, gradients = tape.module.graph.nodes, tape.gradients
     positions = {name: position for position, names in enumerate(saved) for name in names}
+    follow_forward(tape.module.graph, positions)
     at_hand = {
         node: positions[name] for node in filter(_can_be_read, nodes) for name in positions.keys() & names_of(node)
     }

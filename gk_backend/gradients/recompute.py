@@ -77,7 +77,7 @@ def _is_worth_repeating(
         # The index always counts: a gathered column is cheaper to read back than to gather again.
         added = [operand for operand in kept if operand is not node.args[0] or not _is_read(operand, joint.backward)]
         return sum(map(occupied_bytes, added)) < occupied_bytes(node) and not partitioner.defines_a_size(node)
-    if (len(kept) == len(operands) and not on_edges.is_in_tiles(node)) or not (is_view(node) or _is_elementwise(node)):
+    if (len(kept) == len(operands) and not on_edges.is_in_tiles(node)) or not (is_view(node) or is_elementwise(node)):
         return False
     if packet(node) is aten.add and any(on_edges.is_a_factor(operand) for operand in operands):
         return False  # a skip connection: backward would redo all the layers before it, and hold their results
@@ -100,6 +100,6 @@ def _needed(wide: list[fx.Node], backward: set[fx.Node]) -> list[fx.Node]:
     return needed
 
 
-def _is_elementwise(node: fx.Node) -> bool:
+def is_elementwise(node: fx.Node) -> bool:
     tags = getattr(node.target, "tags", ())
     return packet(node) in ELEMENTWISE or (torch.Tag.pointwise in tags and not operators.is_random(node.target))

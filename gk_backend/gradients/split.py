@@ -15,6 +15,7 @@ from gk_backend.base.options import Options
 from gk_backend.compat import operators, partitioner, patches, symbols
 from gk_backend.compat.traced import ancestors
 from gk_backend.frontend.importer import LENT
+from gk_backend.gradients.cheap_values import without_cheap_values
 from gk_backend.gradients.dropout import seed_dropouts
 from gk_backend.gradients.extras import read_extras, stop_reading_extras
 from gk_backend.gradients.joint import Joint, is_tensor, is_view, maker, outputs_of, reads_a_size, tensors
@@ -68,7 +69,8 @@ def partition(
         settings["static_lifetime_input_indices"] = sorted({*static} & {*free})
     copied: set[str] = set()
     private: set[str] = set()
-    with partitioner.amending(partial(_settled, count=count, readable=readable, copied=copied, private=private)):
+    settle = partial(_settled, count=count, readable=readable, options=options, copied=copied, private=private)
+    with partitioner.amending(settle):
         forward, backward = (partitioner.default_partition if too_large else partitioner.min_cut)(
             module, inputs, **settings
         )
@@ -87,7 +89,13 @@ def partition(
 
 
 def _settled(
-    graph: fx.Graph, proposed: list[fx.Node], count: int, readable: Readable, copied: set[str], private: set[str]
+    graph: fx.Graph,
+    proposed: list[fx.Node],
+    count: int,
+    readable: Readable,
+    options: Options,
+    copied: set[str],
+    private: set[str],
 ) -> list[fx.Node]:
     """The values to save. The names of those that need a copy go into `copied`, and of private ones into `private`."""
     joint = Joint(graph, count)
@@ -97,6 +105,9 @@ def _settled(
     saved, repeated = _cut(joint, stops)
     if replacements := readable.replacements(saved, repeated):
         saved, repeated = _cut(joint, {node for node in saved if node in readable} | replacements)
+    if (kept := without_cheap_values(joint, saved, repeated, readable, options)) != saved:
+        joint = Joint(graph, count)
+        saved, repeated = _cut(joint, kept)
     unseeded = repeated | (joint.backward - joint.seeded.keys())
     pinned = pin_repeats([node for node in graph.nodes if node in repeated or node in joint.backward], unseeded)
     pin_originals(joint.forward, pinned & joint.backward)

@@ -39,6 +39,10 @@ def _affine(x: Term, weight: MaybeTerm, bias: MaybeTerm = None) -> Term:
     return x if bias is None else x + bias
 
 
+def _scaled(x: Term, mean: Term, rstd: Term, weight: MaybeTerm, bias: MaybeTerm) -> Term:
+    return _affine(x - mean, _affine(rstd, weight), bias)
+
+
 def _wanted(mask: Sequence[bool], *gradients: Term) -> Results:
     return tuple(gradient if wanted else None for wanted, gradient in zip(mask, gradients, strict=True))
 
@@ -58,7 +62,11 @@ def layer_norm(x: Term, shape: Sequence[Size], weight: MaybeTerm, bias: MaybeTer
         raise Unsupported("an empty row has no statistics")
     mean, variance = _moments(x, _outer_and_inner(x, shape)[1])
     rstd = rsqrt(variance + eps)
-    return _affine((x - mean) * rstd, weight, bias), mean, rstd
+    return by_layer(x, mean, rstd, weight, bias), mean, rstd
+
+
+def by_layer(x: Term, mean: MaybeTerm, rstd: Term, weight: MaybeTerm, bias: MaybeTerm) -> Term:
+    return _affine((x if mean is None else x - mean) * rstd, weight, bias)
 
 
 @formula("native_layer_norm_backward")
@@ -76,7 +84,7 @@ def layer_norm_backward(
 def rms_norm(x: Term, shape: Sequence[Size], weight: MaybeTerm, eps: Scalar | None) -> Results:
     square = (x * x).mean(_outer_and_inner(x, shape)[1])
     rstd = rsqrt(square + (torch.finfo(x.dtype).eps if eps is None else eps))
-    return _affine(x * rstd, weight), rstd
+    return by_layer(x, None, rstd, weight, None), rstd
 
 
 @formula("_fused_rms_norm_backward")
@@ -89,7 +97,7 @@ def rms_norm_backward(
     return _wanted(mask, (scaled - normal * (scaled * normal).mean(inner)) * rstd, (grad * normal).sum(outer))
 
 
-def _grouped(x: Term, groups: int) -> Term:
+def _grouped(x: Term, groups: Size) -> Term:
     """(batch, group, channel within the group, ...)"""
     return x.reshape((x.shape[0], groups, sizes.floor_div(x.shape[1], groups), *x.shape[2:]))
 
@@ -111,8 +119,14 @@ def group_norm(
     grouped = _grouped(x, groups)
     mean, variance = _moments(grouped, range(2, grouped.rank))
     rstd = rsqrt(variance + eps)
-    y = _affine(grouped - mean, _affine(rstd, _per_group_channel(weight, grouped)), _per_group_channel(bias, grouped))
-    return y.reshape(x.shape), mean, rstd
+    return by_group(x, mean, rstd, weight, bias), mean, rstd
+
+
+def by_group(x: Term, mean: Term, rstd: Term, weight: MaybeTerm, bias: MaybeTerm) -> Term:
+    grouped = _grouped(x, mean.shape[1])
+    mean, rstd = _per_row(mean, grouped, range(2)), _per_row(rstd, grouped, range(2))
+    weight, bias = _per_group_channel(weight, grouped), _per_group_channel(bias, grouped)
+    return _scaled(grouped, mean, rstd, weight, bias).reshape(x.shape)
 
 
 @formula("native_group_norm_backward")
@@ -149,6 +163,10 @@ def _per_channel(x: Term, *parameters: MaybeTerm) -> list[Any]:
     return [None if parameter is None else parameter.along(1, x.rank) for parameter in parameters]
 
 
+def by_batch(x: Term, mean: Term, rstd: Term, weight: MaybeTerm, bias: MaybeTerm) -> Term:
+    return _scaled(x, *_per_channel(x, mean, rstd, weight, bias))
+
+
 def _empty(x: Term, position: int) -> Term:
     """A result that only the library's backward reads, where that needs nothing from it."""
     shape = x.b.result_shape(position)
@@ -174,7 +192,7 @@ def batch_norm(
         raise Unsupported("an empty batch has no statistics")
     mean, variance = _batch_moments(x) if training else (old_mean, old_var)
     mean, rstd = x.like(mean), x.like(rsqrt(variance + variance.like(eps)))
-    y = _affine(x - mean, _affine(rstd, weight), bias)
+    y = _scaled(x, mean, rstd, weight, bias)
     if training and old_mean is not None:
         count = variance.like(x.count(_across_batch(x)))
         running_mean = mean * momentum + old_mean * (1 - momentum)
