@@ -55,8 +55,10 @@ def without_cheap_values(
     choice = _Choice(joint, saved, repeated, readable, options)
     ops = {op for node in joint.graph.nodes if node in saved for op in choice.drop_if_cheap(node)}
     for node in list(joint.graph.nodes):
-        if node in ops and norm_results.operands_of(node):
+        if node in ops and (operands := norm_results.operands_of(node)):
             norm_results.make_elementwise(node)
+            if operands.bias is not None:
+                readable.note_unread(operands.bias)
     return choice.kept
 
 

@@ -51,6 +51,10 @@ class Readable:
         if replaced in self._eager_saves:
             self._eager_saves.add(staying)
 
+    def note_unread(self, node: fx.Node) -> None:
+        """Eager saves it but never looks at its values, so a write through `.data` does no harm there."""
+        self._eager_saves.discard(whole_of(node))
+
     def is_private(self, node: fx.Node) -> bool:
         return self._visible.isdisjoint(partitioner.storages(node) + partitioner.storages(base_of(node)))
 
