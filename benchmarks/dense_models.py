@@ -1,9 +1,10 @@
-"""Vision models whose random weights behave as trained ones do, so that every layer shows in the result."""
+"""A small GPT, and vision models whose random weights let every layer show in the result, as trained ones do."""
 
 from __future__ import annotations
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 IMAGE = (3, 128, 128)
 
@@ -38,3 +39,31 @@ def _gather_statistics(model: nn.Module) -> None:
             model.eval()(torch.randn(2, *IMAGE))
     for hook in hooks:
         hook.remove()
+
+
+class DecoderBlock(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads, self.output = heads, nn.Linear(width, width)
+        self.project = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.mix = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in self.project(x).chunk(3, -1))
+        x = x + self.output(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+        return x + self.mix(x)
+
+
+class SmallGpt(nn.Module):
+    """It returns its loss."""
+
+    def __init__(self, vocabulary: int, length: int, width: int) -> None:
+        super().__init__()
+        self.token, self.position = nn.Embedding(vocabulary, width), nn.Parameter(torch.randn(length, width))
+        blocks = (DecoderBlock(width, heads=4) for _ in range(4))
+        self.layers = nn.Sequential(*blocks, nn.LayerNorm(width), nn.Linear(width, vocabulary, bias=False))
+
+    def forward(self, tokens: Tensor, following: Tensor) -> Tensor:
+        return F.cross_entropy(self.layers(self.token(tokens) + self.position).flatten(0, 1), following.flatten())

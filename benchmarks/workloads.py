@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from dense_models import IMAGE, classifier
+from dense_models import IMAGE, SmallGpt, classifier
 from edge_models import (
     EquivariantLayer,
     FeaturedMessageLayer,
@@ -410,6 +410,16 @@ def group_norm_silu_train(s):
     return fn, (s.randn(s.n(8), 128, 64, 64, grad=True), s.randn(128, grad=True), s.randn(128, grad=True))
 
 
+@workload("dense_more", train=True)
+def distillation_train(s):
+    def fn(student, teacher, labels):
+        soft = F.kl_div(F.log_softmax(student / 2, -1), F.softmax(teacher / 2, -1), reduction="batchmean")
+        return 2 * soft + 0.5 * F.cross_entropy(student, labels)
+
+    rows = s.n(256)
+    return fn, (s.randn(rows, 16_000, grad=True), s.randn(rows, 16_000), s.ids(16_000, rows))
+
+
 @workload("dense_more")
 def long_log_softmax(s):
     return (lambda x: (x / 0.7).log_softmax(-1)), (s.randn(4, s.n(1_000_000)),)
@@ -444,6 +454,11 @@ def llama_train(s):
         num_attention_heads=8, num_key_value_heads=2, use_cache=False,
     )  # fmt: skip
     return _placed(LlamaForCausalLM(config), s), (s.ids(8000, s.n(8), 128),)
+
+
+@workload("model", train=True)
+def gpt_train(s):
+    return _placed(SmallGpt(8000, 128, 256), s), (s.ids(8000, s.n(8), 128), s.ids(8000, s.n(8), 128))
 
 
 def _vision(s: Size, name: str, **settings):

@@ -28,7 +28,7 @@ def run_script(name, *arguments):
     return done.stdout
 
 
-@pytest.mark.slow("|".join(VISION))
+@pytest.mark.slow("|".join([*VISION, "gpt_train"]))
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_workload_gives_finite_results_on_both_sets_of_contents(name):
     work = WORKLOADS[name]
