@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import fx
@@ -150,7 +150,7 @@ def _multiply_adds(op: fx.Node) -> int:
         left, right = factors(op)
         extents = (*left.shape, *right.shape[1:][-1:])
     elif packet(op) is aten.convolution_backward:
-        seed, x, weight = (each.meta["val"] for each in op.args[:3])
+        seed, x, weight = (each.meta["val"] for each in cast(list[fx.Node], op.args[:3]))
         extents = (*(x if op.args[7] else seed).shape, *weight.shape[1:])
     else:
         return 0

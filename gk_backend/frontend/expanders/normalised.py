@@ -17,7 +17,7 @@ def normalised(x: Term, mean: MaybeTerm, rstd: Term, weight: MaybeTerm, bias: Ma
     return apply(x, mean, rstd, weight, bias)
 
 
-def _as_library_call(x: torch.Tensor, mean: Any, rstd: torch.Tensor, weight: Any, bias: Any, kind: str) -> torch.Tensor:
+def _as_library_call(x: torch.Tensor, mean: Any, rstd: Any, weight: Any, bias: Any, kind: str) -> torch.Tensor:
     """It rounds after the same steps as the formula."""
     if kind == "group":
         mean, rstd = (each.repeat_interleave(x.shape[1] // each.shape[1], 1) for each in (mean, rstd))
