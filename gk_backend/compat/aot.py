@@ -19,6 +19,7 @@ from gk_backend.compat import custom_functions, operators, patches, shared_input
 from gk_backend.compat.ambient import Ambient, Autocast, allows_tf32, keeping_tf32
 from gk_backend.compat.aot_node import SUMMARY, AotNode, Calling, replay_views_from_their_bases
 from gk_backend.compat.as_written import as_written
+from gk_backend.compat.direct_calls import directly
 from gk_backend.compat.eager_strides import as_in_eager
 from gk_backend.compat.patch_kinds import Misfit
 from gk_backend.compat.retrace import without_modes
@@ -81,6 +82,8 @@ def trace(
     run = innermost_fn(compiled)
     if isinstance(node := getattr(function, "__self__", None), type):
         run = backend.extend(AotNode(node, metadata), run, keys[-1] if keys else None)
+    else:
+        run = directly(function, metadata, module, inputs) or run
     run = single_hit.restarting(run, module) if may_restart else run
     written = [info.mutates_data for info in metadata.input_info]
     return _for_plain_tensors(run, module, inputs, written)

@@ -49,7 +49,7 @@ def _summarised(number: Node) -> Size | None:
 def readings(value: Node, name: str) -> list[tuple[Size, str]]:
     """The sizes that a value shows at run time, each with the Python that reads it from a variable of that name."""
     own = [] if value.size is None else [(value.size, name)]
-    return own + [(extent, f"{name}.size({axis})") for axis, extent in enumerate(value.shape)]
+    return own + [(extent, f"{name}.shape[{axis}]") for axis, extent in enumerate(value.shape)]
 
 
 def upper_bounds(graph: LiteGraph) -> dict[sympy.Expr, Size]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import sympy
@@ -20,6 +20,7 @@ from gk_backend.ir.extents import likely_sizes, readings, upper_bounds
 from gk_backend.ir.graph import LiteGraph
 from gk_backend.passes import segments
 from gk_backend.passes.scatter_form import ScatterForm
+from gk_backend.runtime.kernels import REMEMBERED_SIZES
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.binding import solve
 from gk_backend.symbolic.shape_function import ShapeFunction, function_of, variable
@@ -59,12 +60,18 @@ class BySizes:
         self.planned = [_Planned(*self._measured([graph.hint(symbol) for symbol in self.symbols]), first)]
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
+        return self._remembered(self._read(inputs))(inputs)
+
+    @cached_property
+    def _remembered(self) -> Callable[[tuple[int, ...]], Boxed]:
+        return lru_cache(REMEMBERED_SIZES)(self._choose)
+
+    def _choose(self, values: tuple[int, ...]) -> Boxed:
         """The first program that suits, so that equal sizes always get the same one."""
-        values = self._read(inputs)
         for suits, run in self._tests:
             if suits(*values):
-                return run(inputs)
-        return self._for_unsuited(values)(inputs)
+                return run
+        return self._for_unsuited(values)
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if not key.startswith("_")}
@@ -83,7 +90,7 @@ class BySizes:
         return [(self._test_of(each), each.run) for each in self.planned]
 
     def _test_of(self, planned: _Planned) -> Callable[..., bool]:
-        """It runs on every call, so it is one Python expression in the symbols."""
+        """It runs on every call with new sizes, so it is one Python expression in the symbols."""
         names = {symbol: variable(symbol) for symbol in self.symbols}
 
         def code(size: Size) -> str:
