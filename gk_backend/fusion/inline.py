@@ -11,6 +11,7 @@ from gk_backend.base.cost import Work
 from gk_backend.base.decisions import Decision, Estimates, Rule, Verdict
 from gk_backend.base.machine import Machine
 from gk_backend.ir import dtypes, ops
+from gk_backend.ir.folding import fill_value
 from gk_backend.ir.graph import LiteGraph, Node
 from gk_backend.symbolic import sizes
 
@@ -72,7 +73,11 @@ def choose_roots(
         if in_memory(node):
             continue
         is_open = node not in roots and (storable is None or node in storable)
-        if is_open and isinstance(node.op, (ops.Elementwise, ops.Take, ops.Concat)):
+        if (
+            is_open
+            and isinstance(node.op, (ops.Elementwise, ops.Take, ops.Concat))
+            and not _pads_pixels(node, expressions[node])
+        ):
             decision = _to_store(graph, node, expressions[node], readings[node], context.machine(node.device))
             if decision:
                 roots.add(node)
@@ -115,6 +120,12 @@ def _expressions(graph: LiteGraph, nodes: list[Node], roots: set[Node]) -> dict[
             elif len(users[node]) > 1 and _bytes(graph, expression.loads) > 3 * _bytes(graph, [node]):
                 likely_stored.add(node)
     return found
+
+
+def _pads_pixels(node: Node, expression: _Expression) -> bool:
+    """Padding costs channels-last pixels one test each. What it pads is better stored, by the convolution's kernel."""
+    is_padding = isinstance(node.op, ops.Concat) and sum(fill_value(part) is None for part in node.inputs) == 1
+    return is_padding and any(isinstance(load.op, ops.SlabConvolution) for load in expression.loads)
 
 
 def _bytes(graph: LiteGraph, nodes: Iterable[Node]) -> int:

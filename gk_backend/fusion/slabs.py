@@ -8,7 +8,7 @@ stored whole. Products of one shape share a kernel if they share their left oper
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
 from gk_backend.base.causes import Cause, Drawback, Hazard, Motive
 from gk_backend.base.context import Context
@@ -42,7 +42,7 @@ class _Slabs:
         self.positions: dict[Node, Index] = {}  # of each stage's result, along those
 
     def run(self) -> None:
-        siblings: dict[tuple[tuple[Node, Shape | None], Shape], Node] = {}
+        siblings: dict[Hashable, Node] = {}
         merges = self.context.options.runs("merge")
         for node, group in list(self.groups.items()):
             if isinstance(node.op, ops.SlabProduct):
@@ -52,7 +52,7 @@ class _Slabs:
                 row, column = self.axes.setdefault(node.shape, tuple(map(new_axis, node.shape)))
                 self.positions[node] = Index.of(row) * column.extent + Index.of(column)
                 left = node.inputs[0]
-                first = siblings.setdefault(((left.beneath(ops.AsStrided), left.strides), node.shape), node)
+                first = siblings.setdefault((node.op, node.shape, left.beneath(ops.AsStrided), left.strides), node)
                 if merges and first is not node:
                     self._join(self.groups[first], group, Motive.ONE_READ)
             elif merges and group.space:

@@ -1,12 +1,10 @@
-// The gradient of a convolution's filters, one slab at a time: sums over the pixels of the image times those of the seeds.
+// The gradient of a convolution's filters, one slab at a time: sums of the image's pixels times those of the seeds.
 //
 // A column of the result is a channel of the seeds. Their lines are cut into strips, and each strip has a row for each
 // tap of each channel that a filter reads.
 #pragma once
 
 #include "windows.h"
-
-#define GK_SHARED static __attribute__((noinline, noclone))
 
 namespace gk {
 
@@ -15,7 +13,7 @@ template <class T> struct Seeds {
     i64 images, strips;
 };
 
-// The pixels of the seeds that are packed at a time.
+// The pixels of the seeds that are taken at a time.
 constexpr i64 PACKED_PIXELS = 256;
 
 namespace detail {
@@ -29,44 +27,40 @@ struct Span {
 // Those of some outputs whose tap lies inside the image.
 GK_INLINE Span inside(const Slide& s, i64 tap, Span outputs) {
     const i64 offset = tap * s.dilation - s.padding;
-    return {most(outputs.begin, ceil_div(most(0, -offset), s.stride)), least(outputs.end, ceil_div(most(0, s.inputs - offset), s.stride))};
+    const i64 begin = ceil_div(most(0, -offset), s.stride), end = ceil_div(most(0, s.inputs - offset), s.stride);
+    return {most(outputs.begin, begin), least(outputs.end, end)};
 }
 
-// Some whole images, some lines of one, or a piece of a line.
-struct Box {
-    Span images, down, across;
-};
-
-// The boxes of a strip, in the order of their pixels.
-struct Boxes : Box {
+// The pixels of some lines of the seeds, one box after another: whole images, lines of one, or a piece of a line.
+struct Boxes {
     i64 height, width, line, end_line;
-
-    template <class T>
-    Boxes(const Windows<T>& w, const Seeds<T>& seeds, i64 strip) : Box{}, height(w.down.outputs), width(w.across.outputs) {
-        line = seeds.images * height * strip / seeds.strips, end_line = seeds.images * height * (strip + 1) / seeds.strips;
-    }
+    Span images = {}, down = {}, across = {};
 
     __attribute__((noinline)) bool next() {
         const i64 x = across.end < width ? across.end : 0;
         line += x ? 0 : images.count() * down.count();
         if (line >= end_line) return false;
-        const i64 lines = least(end_line - line, most(1, PACKED_PIXELS / width)), image = line / height, y = line % height;
-        images = {image, image + (y ? 1 : most(1, lines / height))};
+        const i64 lines = least(end_line - line, most(1, PACKED_PIXELS / width)), y = line % height;
+        images = {line / height, line / height + (y ? 1 : most(1, lines / height))};
         down = {y, least(height, y + lines)}, across = {x, least(width, x + PACKED_PIXELS)};
         return true;
     }
 
-    i64 first_pixel() const { return (images.begin * height + down.begin) * width + across.begin; }
+    i64 first_pixel() const { return line * width + across.begin; }
+    i64 pixels() const { return images.count() * down.count() * across.count(); }
 };
 
-// The terms that one tap has in a box. The left ones count elements of the image, and the right ones the box's pixels.
-template <class T> GK_SHARED Terms terms_of(const Windows<T>& w, const Box& box, i64 tap) {
-    const i64 tap_y = tap / w.across.taps, tap_x = tap % w.across.taps, line = w.across.inputs * w.channels;
+// The terms that one tap has in a box: a run along each line of each image. The right ones are the box's pixels.
+template <class T> GK_SHARED Terms terms_of(const Windows<T>& w, const Boxes& box, i64 tap) {
+    const i64 tap_y = tap / w.across.taps, tap_x = tap % w.across.taps;
+    const i64 line = w.across.inputs * w.channels, width = box.across.count();
     const Span down = inside(w.down, tap_y, box.down), across = inside(w.across, tap_x, box.across);
     const i64 y = down.begin * w.down.stride + tap_y * w.down.dilation - w.down.padding;
     const i64 x = across.begin * w.across.stride + tap_x * w.across.dilation - w.across.padding;
-    const i64 left = (box.images.begin * w.down.inputs + y) * line + x * w.channels, width = box.across.count();
-    Terms terms = {across.count(), left, (down.begin - box.down.begin) * width + across.begin - box.across.begin, w.across.stride * w.channels};
+    Terms terms = {across.count()};
+    terms.left_start = (box.images.begin * w.down.inputs + y) * line + x * w.channels;
+    terms.right_start = (down.begin - box.down.begin) * width + across.begin - box.across.begin;
+    terms.left_step = w.across.stride * w.channels;
     terms.down = {box.images.count(), w.down.inputs * line, box.down.count() * width};
     terms.across = {down.count(), w.down.stride * line, width};
     for (int level = 0; level < 2; ++level) {  // runs that follow each other without a gap are one
@@ -76,66 +70,80 @@ template <class T> GK_SHARED Terms terms_of(const Windows<T>& w, const Box& box,
     return terms;
 }
 
-// to[column] += the terms, each channel with its own, for W vectors of them. A single one may be short.
-template <int W, class T> GK_SHARED void add_depthwise(T* to, const T* image, const T* seeds, const Terms& terms, i64 channels, i64 count) {
+// Adds to W vectors of channels the terms of each. A single vector may be short.
+template <int W, class T>
+GK_SHARED void add_depthwise(T* to, const T* image, const T* seeds, const Terms& terms, i64 channels, i64 count) {
     constexpr int N = LANES<T>;
     Vec<T, N> sums[W] = {};
-    for (i64 outer = 0; outer < terms.down.count; ++outer) {
-        for (i64 inner = 0; inner < terms.across.count; ++inner) {
-            const T* pixel = image + terms.left_start + outer * terms.down.left_step + inner * terms.across.left_step;
-            const T* seed = seeds + (terms.right_start + outer * terms.down.right_step + inner * terms.across.right_step) * channels;
+    for (i64 y = 0; y < terms.down.count; ++y) {
+        for (i64 x = 0; x < terms.across.count; ++x) {
+            const T *pixel = image + terms.left_at(y, x), *seed = seeds + terms.right_at(y, x) * channels;
             for (i64 left = terms.length; left > 0; --left, pixel += terms.left_step, seed += channels) {
-#pragma GCC unroll 4
-                for (int j = 0; j < W; ++j)
-                    sums[j] = W == 1 ? fma(load<N>(seed, count), load<N>(pixel, count), sums[j]) : fma(load<N>(seed + j * N), load<N>(pixel + j * N), sums[j]);
-            }
-        }
-    }
-#pragma GCC unroll 4
-    for (int j = 0; j < W; ++j) store<N>(to + j * N, load<N>(to + j * N) + sums[j]);
-}
-
-}  // namespace detail
-
-// The result has its rows innermost, as filters have. The slab is summed in `sums`, whose rows are whole vectors.
-template <bool depthwise, class T>
-GK_SHARED void filter_gradient_slab(T* result, const Slabs<T>& slab, const Windows<T>& w, Seeds<T> seeds, T* sums, i64 pitch, T* packed) {
-    using namespace detail;
-    constexpr int N = LANES<T>;
-    const i64 taps = w.down.taps * w.across.taps, strip_rows = slab.all_rows / seeds.strips, bottom = slab.top + slab.rows;
-    __builtin_memset(sums, 0, slab.rows * pitch * sizeof(T));
-    for (i64 strip = slab.top / strip_rows; strip * strip_rows < bottom; ++strip) {
-        const Span rows = {most(0, slab.top - strip * strip_rows), least(strip_rows, bottom - strip * strip_rows)};
-        auto row_of = [&](i64 channel, i64 tap) { return sums + (strip * strip_rows + channel * taps + tap - slab.top) * pitch; };
-        for (Boxes box(w, seeds, strip); box.next();) {
-            const T* first = seeds.first + box.first_pixel() * slab.all_columns + slab.left;
-            const i64 pixels = box.images.count() * box.down.count() * box.across.count();
-            if (!depthwise) copy_rows(packed, PANEL<T>, pixels * PANEL<T>, Matrix<T>{first, slab.all_columns, 1}, pixels, slab.columns);
-            for (i64 tap = 0; tap < taps; ++tap) {
-                const Terms terms = terms_of(w, box, tap);
-                const Span channels = {ceil_div(most(0, rows.begin - tap), taps), ceil_div(most(0, rows.end - tap), taps)};
-                for (i64 channel = channels.begin; channel < channels.end; channel += GROUP) {
-                    if constexpr (depthwise) {
-                        for (i64 column = 0, left; (left = slab.columns - column) > 0; column += left < 4 * N ? N : 4 * N) {
-                            const auto add = left < 4 * N ? add_depthwise<1, T> : add_depthwise<4, T>;
-                            add(row_of(0, tap) + column, w.image + slab.left + column, first + column, terms, w.channels, least(N, left));
-                        }
-                    } else {
-                        Group<T> group;
-                        group.rows = least(GROUP, channels.end - channel);
-                        for (i64 i = 0; i < GROUP; ++i) {
-                            const i64 own = channel + least(i, group.rows - 1);
-                            group.from[i] = w.image + own, group.to[i] = row_of(own, tap);
-                        }
-                        multiply_band<false>(group, terms, packed, pixels, slab.columns, true);
-                    }
+                GK_UNROLLED for (int j = 0; j < W; ++j) {
+                    if constexpr (W == 1) sums[j] = fma(load<N>(seed, count), load<N>(pixel, count), sums[j]);
+                    else sums[j] = fma(load<N>(seed + j * N), load<N>(pixel + j * N), sums[j]);
                 }
             }
         }
     }
-    load_transposed<N>(result + slab.left * slab.all_rows + slab.top, slab.all_rows, sums, pitch, slab.rows, slab.columns);
+    GK_UNROLLED for (int j = 0; j < W; ++j) store<N>(to + j * N, load<N>(to + j * N) + sums[j]);
+}
+
+template <class T>
+GK_INLINE void add_depthwise_row(T* to, const T* image, const T* seeds, const Terms& terms, i64 channels, i64 columns) {
+    constexpr int N = LANES<T>;
+    i64 at = 0;
+    for (; at + 4 * N <= columns; at += 4 * N) add_depthwise<4>(to + at, image + at, seeds + at, terms, channels, N);
+    for (; at < columns; at += N)
+        add_depthwise<1>(to + at, image + at, seeds + at, terms, channels, least(N, columns - at));
+}
+
+// Adds to some rows, which lie `pitch` apart, the terms of one channel of the image after another.
+template <class T>
+GK_INLINE void add_rows(T* to, i64 pitch, const T* image, i64 rows, const Terms& terms, Band<T> band) {
+    for (i64 row = 0; row < rows; row += GROUP) {
+        Group<T> group;
+        group.rows = least(GROUP, rows - row);
+        for (i64 i = 0; i < GROUP; ++i) {
+            const i64 own = row + (i < group.rows ? i : 0);
+            group.from[i] = image + own, group.to[i] = to + own * pitch;
+        }
+        multiply_group(group, terms, band, true);
+    }
+}
+
+}  // namespace detail
+
+// The slab is summed in `sums`, whose rows are whole vectors. The result has its rows innermost, as filters have.
+template <bool depthwise, class T>
+GK_SHARED void filter_gradient_slab(
+    T* result, const Slabs<T>& slab, const Windows<T>& w, Seeds<T> seeds, T* sums, i64 pitch, T* packed
+) {
+    using namespace detail;
+    const i64 taps = w.down.taps * w.across.taps, lines = seeds.images * w.down.outputs;
+    const i64 strip_rows = slab.all_rows / seeds.strips;
+    __builtin_memset(sums, 0, slab.rows * pitch * sizeof(T));
+    for (i64 strip = slab.top / strip_rows; strip * strip_rows < slab.top + slab.rows; ++strip) {
+        const i64 top = slab.top - strip * strip_rows, bottom = least(strip_rows, top + slab.rows);  // within the strip
+        const i64 first_line = lines * strip / seeds.strips, end_line = lines * (strip + 1) / seeds.strips;
+        for (Boxes box = {w.down.outputs, w.across.outputs, first_line, end_line}; box.next();) {
+            const Matrix<T> own = Matrix<T>{seeds.first, slab.all_columns, 1}.from(box.first_pixel(), slab.left);
+            const Band<T> band = {packed, box.pixels(), slab.columns};
+            if (!depthwise) copy_panels(packed, PANEL<T>, band.depth * PANEL<T>, own, band.depth, band.columns);
+            for (i64 tap = 0; tap < taps; ++tap) {
+                const Span channels = {ceil_div(most(0, top - tap), taps), ceil_div(most(0, bottom - tap), taps)};
+                if (channels.count() == 0) continue;
+                const Terms terms = terms_of(w, box, tap);
+                T* to = sums + (channels.begin * taps + tap - top) * pitch;
+                if constexpr (depthwise)
+                    add_depthwise_row(to, w.image + slab.left, own.first, terms, w.channels, slab.columns);
+                else
+                    add_rows(to, taps * pitch, w.image + channels.begin, channels.count(), terms, band);
+            }
+        }
+    }
+    T* corner = result + slab.left * slab.all_rows + slab.top;
+    load_transposed<LANES<T>>(corner, slab.all_rows, sums, pitch, slab.rows, slab.columns);
 }
 
 }  // namespace gk
-
-#undef GK_SHARED

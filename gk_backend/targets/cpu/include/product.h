@@ -7,7 +7,7 @@
 #include "memory.h"
 
 #define GK_SHARED static __attribute__((noinline, noclone))
-#define GK_UNROLLED _Pragma("GCC unroll 8")
+#define GK_UNROLLED _Pragma("GCC unroll 16")
 
 namespace gk {
 
@@ -166,6 +166,3 @@ template <class T> GK_SHARED void pack(T* to, const T* from, i64 row_step, i64 c
 }
 
 }  // namespace gk
-
-#undef GK_UNROLLED
-#undef GK_SHARED

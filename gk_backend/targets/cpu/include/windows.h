@@ -5,8 +5,6 @@
 
 #include "slabs.h"
 
-#define GK_SHARED static __attribute__((noinline, noclone))
-
 namespace gk {
 
 // How a window moves along one axis: tap t of position p lies at `p * stride + t * dilation - padding`.
@@ -21,16 +19,13 @@ template <class T> struct Windows {
     bool transposed;  // the windows lie in the result, and each belongs to a pixel of the image
 };
 
-template <class S> struct Filters {
-    const S* first;
-    i64 column_step, channel_step, down_step, across_step;
-};
-
 namespace detail {
 
 // The taps of one output that lie inside the image, and where the first of them does.
 struct Reach {
     i64 first, count, input;
+
+    bool has_taps_of(Reach other) const { return first == other.first && count == other.count; }
 };
 
 GK_INLINE Reach reach(const Slide& s, i64 output, bool transposed) {
@@ -47,7 +42,7 @@ GK_INLINE Reach reach(const Slide& s, i64 output, bool transposed) {
     return found;
 }
 
-// From one tap that counts to the next: how far among the taps, and in the image.
+// From one tap of an output to its next: how far among the taps, and in the image.
 struct Hop {
     i64 taps, inputs;
 };
@@ -59,56 +54,25 @@ GK_INLINE Hop hop(const Slide& s, bool transposed) {
     return {taps, -taps * s.dilation / s.stride};
 }
 
-template <class T, class S>
-GK_SHARED void pack_filters(T* to, Filters<S> f, i64 left, i64 columns, i64 channels, i64 down, i64 across) {
-    const i64 taps = down * across, depth = taps * channels;
-    const bool taps_are_dense = (across == 1 || f.across_step == 1) && (down == 1 || f.down_step == across);
-    f.first += left * f.column_step;
-    if (taps > 1 && taps_are_dense) {
-        const i64 at_once = f.channel_step == taps ? channels : 1;
-        for (i64 column = 0; column < columns; column += PANEL<T>, to += depth * PANEL<T>) {
-            for (i64 channel = 0; channel < channels; channel += at_once) {
-                const S* from = f.first + column * f.column_step + channel * f.channel_step;
-                const i64 count = least(PANEL<T>, columns - column);
-                copy_turned(to + channel * PANEL<T>, PANEL<T>, from, f.column_step, count, at_once * taps, taps, channels);
-            }
-        }
-        return;
-    }
-    for (i64 tap = 0; tap < taps; ++tap) {
-        const Matrix<S> from = {f.first + tap / across * f.down_step + tap % across * f.across_step, f.channel_step, f.column_step};
-        copy_rows(to + tap * channels * PANEL<T>, PANEL<T>, depth * PANEL<T>, from, channels, columns);
-    }
-}
-
 // Pixels that have the same taps.
 template <class T> struct Pixels : Group<T> {
     Reach down, across;
-
-    bool has_taps(Reach y, Reach x) const {
-        return across.first == x.first && across.count == x.count && down.first == y.first && down.count == y.count;
-    }
+    Terms terms;
 };
 
-// `steps` has those from tap to tap. `channels` are the terms of one tap.
-template <bool depthwise, class T>
-GK_SHARED void convolve_pixels(Pixels<T>& pixels, Terms terms, const T* panels, i64 taps_across, i64 depth, i64 columns) {
+// Afterwards the group is empty.
+template <bool depthwise, class T> GK_SHARED void convolve_pixels(Pixels<T>& pixels, const Band<T>& band) {
     for (i64 i = pixels.rows; i < GROUP; ++i) pixels.from[i] = pixels.from[0], pixels.to[i] = pixels.to[0];
-    terms.right_start = (pixels.down.first * taps_across + pixels.across.first) * terms.length;
-    terms.down.count = pixels.down.count, terms.across.count = pixels.across.count;
-    if (!depthwise && terms.across.left_step == terms.length && terms.across.right_step == terms.length)
-        terms.length *= terms.across.count, terms.across.count = 1;
-    if (terms.down.count * terms.across.count * terms.length <= LONGEST_CHAIN) {
-        multiply_band<depthwise>(pixels, terms, panels, depth, columns, false);
+    const Terms& t = pixels.terms;
+    if (t.down.count * t.across.count * t.length <= LONGEST_CHAIN) {
+        multiply_group<depthwise>(pixels, t, band, false);
     } else {
-        const i64 chains = ceil_div(terms.length, LONGEST_CHAIN);
-        for (i64 y = 0; y < terms.down.count; ++y) {
-            for (i64 x = 0; x < terms.across.count; ++x) {
-                for (i64 chain = 0; chain < chains; ++chain) {
-                    const i64 begin = terms.length * chain / chains, end = terms.length * (chain + 1) / chains;
-                    const i64 left = y * terms.down.left_step + x * terms.across.left_step + begin;
-                    const i64 right = terms.right_start + y * terms.down.right_step + x * terms.across.right_step + begin;
-                    multiply_band<depthwise>(pixels, {end - begin, left, right}, panels, depth, columns, y + x + chain > 0);
+        const i64 chain = ceil_div(t.length, ceil_div(t.length, LONGEST_CHAIN));
+        for (i64 y = 0; y < t.down.count; ++y) {
+            for (i64 x = 0; x < t.across.count; ++x) {
+                for (i64 at = 0; at < t.length; at += chain) {
+                    const Terms part = {least(chain, t.length - at), t.left_at(y, x) + at, t.right_at(y, x) + at};
+                    multiply_group<depthwise>(pixels, part, band, y + x + at > 0);
                 }
             }
         }
@@ -116,50 +80,60 @@ GK_SHARED void convolve_pixels(Pixels<T>& pixels, Terms terms, const T* panels, 
     pixels.rows = 0;
 }
 
+// The terms of pixels with these taps, each of which has `channels`. Taps that lie side by side make one run.
+template <class T> GK_SHARED Terms terms_of(const Windows<T>& w, Reach y, Reach x, i64 channels, bool depthwise) {
+    const Hop down = hop(w.down, w.transposed), across = hop(w.across, w.transposed);
+    Terms terms = {channels, 0, (y.first * w.across.taps + x.first) * channels};
+    terms.down = {y.count, down.inputs * w.across.inputs * w.channels, down.taps * w.across.taps * channels};
+    terms.across = {x.count, across.inputs * w.channels, across.taps * channels};
+    if (!depthwise && across.inputs == 1 && across.taps == 1) terms.length *= x.count, terms.across = {};
+    return terms;
+}
+
 }  // namespace detail
 
 // to = the slab of a convolution. A depthwise one has one filter for each channel of the image.
 template <bool depthwise, class T, class S>
-GK_SHARED void convolve_slab(T* to, i64 pitch, const Slabs<T>& slab, const Windows<T>& w, Filters<S> filters, Packed<T>& packed) {
+GK_SHARED void convolve_slab(
+    T* to, i64 pitch, const Slabs<T>& slab, const Windows<T>& windows, Filters<S> filters, Packed<T>& packed
+) {
     using namespace detail;
-    const i64 channels = depthwise ? 1 : w.channels, depth = w.down.taps * w.across.taps * channels;
+    const Windows<T> w = windows;
+    const i64 channels = depthwise ? 1 : w.channels;
+    const Band<T> band = {packed.panels, w.down.taps * w.across.taps * channels, slab.columns};
+    filters.first += slab.left * filters.column_step;
     if (packed.left != slab.left)
-        pack_filters(packed.panels, filters, slab.left, slab.columns, channels, w.down.taps, w.across.taps);
+        pack_filters(packed.panels, filters, slab.columns, channels, w.down.taps, w.across.taps);
     packed.left = slab.left;
 
-    const Hop down = hop(w.down, w.transposed), across = hop(w.across, w.transposed);
-    Terms terms = {channels};
-    terms.down = {0, down.inputs * w.across.inputs * w.channels, down.taps * w.across.taps * channels};
-    terms.across = {0, across.inputs * w.channels, across.taps * channels};
-    auto finish = [&](Pixels<T>& pixels) {
-        convolve_pixels<depthwise>(pixels, terms, packed.panels, w.across.taps, depth, slab.columns);
-    };
-
     constexpr i64 most_open = 64;
-    Pixels<T> open[most_open];
-    i64 count = 0, last = 0, x = slab.top % w.across.outputs;
-    for (i64 line = slab.top / w.across.outputs, row = 0; row < slab.rows; ++line, x = 0) {
-        const Reach y = reach(w.down, line % w.down.outputs, w.transposed);
-        const i64 first_pixel = (line / w.down.outputs * w.down.inputs + y.input) * w.across.inputs;
-        for (; x < w.across.outputs && row < slab.rows; ++x, ++row) {
-            const Reach taps = reach(w.across, x, w.transposed);
-            i64 tried = 0;
-            for (; tried < count && !open[last].has_taps(y, taps); ++tried) last = last + 1 == count ? 0 : last + 1;
-            if (tried == count) {
-                if (count < most_open) last = count++;
-                else if (open[last].rows) finish(open[last]);
-                open[last].rows = 0, open[last].down = y, open[last].across = taps;
+    union Room {  // which nothing initialises
+        Pixels<T> open[most_open];
+        Room() {}
+    } room;
+    Pixels<T>*group = room.open, *end = room.open;
+    i64 x = slab.top % w.across.outputs;
+    for (i64 line = slab.top / w.across.outputs, rows = slab.rows; rows > 0; ++line, x = 0) {
+        const Reach down = reach(w.down, line % w.down.outputs, w.transposed);
+        const i64 first_pixel = (line / w.down.outputs * w.down.inputs + down.input) * w.across.inputs;
+        for (; x < w.across.outputs && rows > 0; ++x, --rows, to += pitch) {
+            const Reach across = reach(w.across, x, w.transposed);
+            i64 untried = end - room.open;
+            for (; untried > 0 && !(group->across.has_taps_of(across) && group->down.has_taps_of(down)); --untried)
+                group = group + 1 == end ? room.open : group + 1;
+            if (untried == 0) {
+                if (end < room.open + most_open) group = end++;
+                else if (group->rows) convolve_pixels<depthwise>(*group, band);
+                group->rows = 0, group->down = down, group->across = across;
+                group->terms = terms_of(w, down, across, channels, depthwise);
             }
-            Pixels<T>& pixels = open[last];
-            pixels.from[pixels.rows] = w.image + (first_pixel + taps.input) * w.channels + (depthwise ? slab.left : 0);
-            pixels.to[pixels.rows] = to + row * pitch;
-            if (++pixels.rows == GROUP) finish(pixels);
+            group->from[group->rows] = w.image + (first_pixel + across.input) * w.channels + depthwise * slab.left;
+            group->to[group->rows] = to;
+            if (++group->rows == GROUP) convolve_pixels<depthwise>(*group, band);
         }
     }
-    for (i64 i = 0; i < count; ++i)
-        if (open[i].rows) finish(open[i]);
+    for (group = room.open; group < end; ++group)
+        if (group->rows) convolve_pixels<depthwise>(*group, band);
 }
 
 }  // namespace gk
-
-#undef GK_SHARED

@@ -55,9 +55,11 @@ class SlabPrinter:
         def reserved(count: Size, itemsize: int = self.dtype.itemsize) -> str:
             return f"(own + {self.code.size(self.code.reserve(sizes.mul(count, itemsize)))})"
 
+        written = {store.access.slot for each in self.schedule.nests for store in each.nest.stores}
+        written.update(product.result for product in self.slabs.products)
         lines = [
             f"auto {each.name} = ({STORAGE[each.dtype]}*){reserved(slab.height * slab.pitch, each.dtype.itemsize)};"
-            for each in self.buffers
+            for each in map(self.buffers.__getitem__, sorted(written))
             if each.within_tile is not None
         ]
         for number, product in enumerate(self.slabs.products):

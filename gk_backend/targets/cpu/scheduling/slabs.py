@@ -11,7 +11,7 @@ BAND_BYTES, MOST_BAND_BYTES = 192 << 10, 512 << 10
 #: The left operand is read once for each band.
 FEWEST_PANELS = 4
 SLAB_BYTES = 96 << 10
-#: Rows that the microkernel takes together; see `GROUP` in slabs.h.
+#: Rows that the microkernel takes together; see `GROUP` in panels.h.
 GROUP = 6
 #: Groups that a slab should have at least.
 FEWEST_GROUPS = 8
