@@ -44,7 +44,7 @@ class Library(Cause):
     )
     # The op
     MATRIX_PRODUCT = "matrix products are fastest in PyTorch's libraries"
-    CONVOLUTION = "convolutions are fastest in PyTorch's libraries"
+    CONVOLUTION = "this convolution is fastest in PyTorch's libraries"
     ATTENTION = "PyTorch's attention kernel is already fused"
     FLEX_ATTENTION = "it is not fused, and so stores every score"
     SORT = "kernels do not sort or search"

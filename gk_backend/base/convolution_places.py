@@ -18,6 +18,7 @@ class Convolution(NamedTuple):
     multiply_adds: int  # a hint
     dtype: torch.dtype
     is_flat: bool  # its operand is a signal, and no image
+    is_channels_last: bool  # in eager
 
     @property
     def is_depthwise(self) -> bool:
@@ -35,7 +36,7 @@ def convolution_places(convolutions: Sequence[Convolution], machine: Machine) ->
     )
 
     def place(each: Convolution) -> Verdict:
-        if _suits_slabs(each, machine):
+        if (shares_layout or each.is_channels_last) and _suits_slabs(each, machine):
             return Verdict.IN_SLABS
         has_channels = max(each.inputs, each.outputs) > 1
         return Verdict.CHANNELS_LAST if shares_layout and has_channels and not each.is_flat else Verdict.LIBRARY

@@ -93,10 +93,15 @@ class _Slabs:
             at != self.positions[node] for node, at, _ in space.reads if node in source.nodes
         ):
             return Hazard.OTHER_ELEMENTS
-        _, touched = nest_of(space, Stage((root,), space).operands())
+        return Drawback.ACROSS_COLUMNS if self._is_strided(Stage((root,), space)) else space
+
+    def _is_strided(self, stage: Stage) -> bool:
+        """Whether it touches the rows of some value other than along them."""
+        assert stage.space
+        nest, touched = nest_of(stage.space, stage.operands())
+        row, column = nest.owner
         addresses = (flatten(at, self.layouts[node]) for node, places in touched.items() for at in places)
-        is_strided = any(at.stride(column) not in (0, 1) and row in at.axes for at in addresses)
-        return Drawback.ACROSS_COLUMNS if is_strided else space
+        return any(at.stride(column) not in (0, 1) and row in at.axes for at in addresses)
 
     def _join(self, first: Group, second: Group, motive: Motive, stage: Stage | None = None) -> bool:
         stages = first.stages + ((stage,) if stage else second.stages)

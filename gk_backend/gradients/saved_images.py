@@ -62,7 +62,7 @@ def _described(node: fx.Node) -> Convolution:
     groups = node.args[8] if isinstance(node.args[8], int) else 0
     inputs, outputs = (partitioner.generous_hint(each.shape[1]) for each in (image, result))
     count = math.prod(map(partitioner.generous_hint, (*result.shape, *filters.shape[1:])))
-    return Convolution(inputs, outputs, groups, count, result.dtype, is_flat=False)
+    return Convolution(inputs, outputs, groups, count, result.dtype, is_flat=False, is_channels_last=False)
 
 
 def _around(convolutions: list[fx.Node]) -> set[fx.Node]:

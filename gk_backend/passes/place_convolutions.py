@@ -59,7 +59,8 @@ def _places(graph: LiteGraph, forms: list[ConvolutionForm], context: Context) ->
     def described(form: ConvolutionForm) -> Convolution:
         inputs, outputs = graph.hint(form.image.shape[1]), graph.hint(form.result[1])
         count = graph.hint(sizes.product([*form.result, *form.filters.shape[1:]]))
-        return Convolution(inputs, outputs, form.groups, count, form.image.dtype, is_flat=form.image.rank == 3)
+        layout = form.image.rank == 3, inputs > 1 and (form.image.strides or ())[1] == 1
+        return Convolution(inputs, outputs, form.groups, count, form.image.dtype, *layout)
 
     places: dict[ConvolutionForm, Verdict] = {}
     for device in dict.fromkeys(form.image.device for form in forms):

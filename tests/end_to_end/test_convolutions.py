@@ -168,3 +168,11 @@ def test_what_eager_refuses_is_refused(wrong):
     for run in fn, compile_strictly(fn):
         with pytest.raises(RuntimeError):
             run(*args)
+
+
+def test_a_result_in_another_layout_is_turned_by_a_kernel_of_its_own():
+    def fn(x, filters):
+        return F.conv2d(F.conv2d(x, filters, padding=1), filters, padding=1).relu()
+
+    (graph,) = explain_strictly(fn, torch.ones(2, 16, 8, 8), torch.ones(16, 16, 3, 3)).graphs
+    assert [bool(launch.unit.kernel.slabs) for launch in graph.program.launches] == [False, True, True, False]

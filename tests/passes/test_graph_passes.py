@@ -59,9 +59,9 @@ def two_layers(x, first, bias, second):
     return F.conv2d(F.conv2d(x, first, bias, padding=1).relu(), second)
 
 
-@cases.of("place_convolutions", floats(2, 8, 8, 8), floats(16, 4, 3, 3), changes=False)
-def a_lone_grouped_convolution(x, filters):
-    return F.conv2d(x, filters, groups=2).relu()
+@cases.of("place_convolutions", floats(2, 8, 8, 8), floats(16, 8, 3, 3), changes=False)
+def a_lone_convolution(x, filters):
+    return F.conv2d(x, filters).relu()
 
 
 @cases.of("absorb_updates", integers(10), integers(6), integers(6))

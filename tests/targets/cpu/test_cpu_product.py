@@ -1,4 +1,4 @@
-"""The matrix products of product.h: values against float64, and bits and bounds on every instruction set at hand."""
+"""The microkernels of tiles and slabs: values, bits and bounds, on every instruction set at hand."""
 
 import ctypes
 import platform
@@ -21,7 +21,9 @@ extern "C" void pack_{T}({T}* to, {T}* from, i64 row_step, i64 column_step, i64 
     pack(to, from, row_step, column_step, rows, n);
 }}
 """
-CHECK = Path(__file__).with_name("product_check.cpp")
+#: Programs beside this file, and how many cases each tries.
+CHECKS = {"product_check": 16136, "slab_check": 900}
+each_check = pytest.mark.parametrize("name", CHECKS)
 ON_X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
 
 
@@ -60,43 +62,49 @@ def test_pack_makes_rows_contiguous(library, name):
         assert torch.equal(packed, torch.cat([view.flatten(), torch.zeros(1)]))
 
 
-def build_check(folder, compiler, *flags):
+def build_check(name, folder, compiler, *flags):
     """With the flags that kernels get, but as a program."""
     command = [word for word in Toolchain.probe(compiler).command if word not in ("-shared", "-fopenmp")]
-    subprocess.run([*command, *flags, "-iquote", INCLUDE_DIR, CHECK, "-o", folder / "check"], check=True)
-    return folder / "check"
+    source = Path(__file__).with_name(f"{name}.cpp")
+    subprocess.run([*command, *flags, "-iquote", INCLUDE_DIR, source, "-o", folder / name], check=True)
+    return folder / name
 
 
 def assert_agrees(*command):
     result = subprocess.run(command, capture_output=True, text=True, env={"ASAN_OPTIONS": "detect_leaks=0"})
-    assert (result.returncode, result.stdout) == (0, "16136 cases agree\n"), result.stderr
+    assert (result.returncode, result.stdout) == (0, f"{CHECKS[command[-1].name]} cases agree\n"), result.stderr
 
 
-def test_bits_and_bounds_on_the_host(tmp_path):
-    assert_agrees(build_check(tmp_path, find_toolchain().command[:1]))
+@each_check
+def test_bits_and_bounds_on_the_host(name, tmp_path):
+    assert_agrees(build_check(name, tmp_path, find_toolchain().command[:1]))
 
 
 @pytest.mark.slow
-def test_bits_and_bounds_under_the_sanitizers(tmp_path):
+@each_check
+def test_bits_and_bounds_under_the_sanitizers(name, tmp_path):
     flags = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
-    assert_agrees(build_check(tmp_path, find_toolchain().command[:1], *flags))
+    assert_agrees(build_check(name, tmp_path, find_toolchain().command[:1], *flags))
 
 
 @ON_X86
-def test_the_blocks_of_avx512_on_any_x86(tmp_path):
-    assert_agrees(build_check(tmp_path, [find_toolchain().command[0], "-march=x86-64"], "-DLANE_BYTES=64"))
+@each_check
+def test_the_blocks_of_avx512_on_any_x86(name, tmp_path):
+    assert_agrees(build_check(name, tmp_path, [find_toolchain().command[0], "-march=x86-64"], "-DLANE_BYTES=64"))
 
 
 @ON_X86
-def test_avx512_builds_and_is_right_where_it_runs(tmp_path):
-    program = build_check(tmp_path, [find_toolchain().command[0], "-march=skylake-avx512"])
+@each_check
+def test_avx512_builds_and_is_right_where_it_runs(name, tmp_path):
+    program = build_check(name, tmp_path, [find_toolchain().command[0], "-march=skylake-avx512"])
     if find_toolchain().vector_bytes < 64:
         pytest.skip("it builds, but this processor cannot run it")
     assert_agrees(program)
 
 
-def test_neon_under_qemu(tmp_path):
+@each_check
+def test_neon_under_qemu(name, tmp_path):
     compiler, emulator = shutil.which("aarch64-linux-gnu-g++"), shutil.which("qemu-aarch64")
     if not (compiler and emulator):
         pytest.skip("needs Debian's g++-aarch64-linux-gnu and qemu-user")
-    assert_agrees(emulator, build_check(tmp_path, [compiler, "-march=armv8-a"], "-static"))
+    assert_agrees(emulator, build_check(name, tmp_path, [compiler, "-march=armv8-a"], "-static"))

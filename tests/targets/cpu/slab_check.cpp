@@ -1,0 +1,136 @@
+// Random products, convolutions and gradients of filters in slabs, against plain loops over whole numbers.
+// Every buffer has exactly the size that a kernel gives it, so that a sanitizer sees any step outside.
+#include "product.h"
+#ifdef LANE_BYTES
+namespace gk::detail {
+constexpr int emulated_bytes = LANE_BYTES;
+}
+#define register_bytes emulated_bytes
+#endif
+#include "filter_gradients.h"
+
+extern "C" int printf(const char*, ...);
+extern "C" void* calloc(unsigned long, unsigned long);
+extern "C" void free(void*);
+using namespace gk;
+
+static u64 state = 1;
+static i64 below(i64 limit) { return ((state = state * 6364136223846793005 + 1442695040888963407) >> 33) % limit; }
+
+template <class T> struct Array {
+    T* at;
+    i64 count;
+
+    explicit Array(i64 count) : at((T*)calloc(count, sizeof(T))), count(count) {
+        for (i64 i = 0; i < count; ++i) at[i] = below(5) - 2;
+    }
+    ~Array() { free(at); }
+};
+
+// Runs `body` on every slab, as some threads would.
+template <class T> struct Cut {
+    i64 height = GROUP * (1 + below(20)), width = PANEL<T> * (1 + below(3)), pitch = width + PANEL<T>;
+
+    template <class Body> void each(i64 rows, i64 columns, i64 depth, Body body) const {
+        for (i64 shares = 1 + below(5), share = 0; share < shares; ++share) {
+            Array<T> panels(depth * width);
+            Packed<T> packed = {panels.at};
+            for (Slabs<T> slab(rows, columns, height, width, share, share + 1, shares); slab.next();) body(slab, packed);
+        }
+    }
+};
+
+template <class T> static bool product_agrees() {
+    const i64 m = below(70), n = below(75), k = below(4) ? below(70) : below(1700), slice = below(2) ? k : 32;
+    auto laid_out = [](T* first, i64 rows, i64 columns, i64 gap) {
+        return below(2) ? Matrix<T>{first, columns * gap, gap} : Matrix<T>{first, gap, rows * gap};
+    };
+    const i64 gap = below(5) ? 1 : 2;
+    Array<T> left(m * k * gap), right(k * n * gap), result(m * n), spare(COPIED_ROWS * (slice + 64));
+    const Matrix<T> a = laid_out(left.at, m, k, gap), b = laid_out(right.at, k, n, gap);
+    Cut<T>().each(m, n, slice, [&](const Slabs<T>& slab, Packed<T>& packed) {
+        multiply_slab(result.at + slab.top * n + slab.left, n, slab, a, b, k, slice, packed, spare.at);
+    });
+    for (i64 at = 0; at < m * n; ++at)
+        for (i64 i = 0; i < k; ++i) result.at[at] -= *a.from(at / n, i).first * *b.from(i, at % n).first;
+    for (i64 at = 0; at < m * n; ++at)
+        if (result.at[at] != 0) return false;
+    return true;
+}
+
+static Slide random_slide(i64 longest) {
+    Slide s = {0, 0, 1 + below(below(8) ? 3 : 11), 1 + below(3), below(below(8) ? 2 : 12), 1 + below(2)};
+    const i64 span = (s.taps - 1) * s.dilation + 1;
+    s.inputs = most(1, span - 2 * s.padding) + below(longest);
+    s.outputs = (s.inputs + 2 * s.padding - span) / s.stride + 1;
+    return s;
+}
+
+// A convolution and both its gradients.
+template <class T, bool depthwise> static bool convolution_agrees() {
+    const bool is_long = below(12) == 0, is_deep = !is_long && below(12) == 0;
+    const Slide down = random_slide(is_long || is_deep ? 2 : 9), across = random_slide(is_long ? 900 : is_deep ? 3 : 9);
+    const i64 images = 1 + below(3), inputs = 1 + below(is_deep ? 400 : is_long ? 4 : depthwise ? 75 : 14);
+    const i64 outputs = depthwise ? inputs : 1 + below(is_long ? 4 : 40), own = depthwise ? 1 : inputs;
+    const i64 taps = down.taps * across.taps, strips = 1 + below(3), strip_rows = own * taps;
+    const i64 in_pixels = images * down.inputs * across.inputs, out_pixels = images * down.outputs * across.outputs;
+    Array<T> image(in_pixels * inputs), seeds(out_pixels * outputs), weights(outputs * strip_rows);
+    Array<T> result(seeds.count), image_gradient(image.count), filter_gradient(strips * weights.count);
+    const Filters<T> f = below(2) ? Filters<T>{weights.at, strip_rows, taps, across.taps, 1}
+                                  : Filters<T>{weights.at, strip_rows, 1, across.taps * own, own};
+    const Filters<T> turned = depthwise ? f : Filters<T>{f.first, f.channel_step, f.column_step, f.down_step, f.across_step};
+    auto reversed = [](Slide s) { return Slide{s.outputs, s.inputs, s.taps, s.stride, s.padding, s.dilation}; };
+    const Windows<T> forward = {image.at, inputs, down, across, false};
+    const Windows<T> backward = {seeds.at, outputs, reversed(down), reversed(across), true};
+
+    const Cut<T> cut;
+    cut.each(out_pixels, outputs, strip_rows, [&](const Slabs<T>& slab, Packed<T>& packed) {
+        convolve_slab<depthwise>(result.at + slab.top * outputs + slab.left, outputs, slab, forward, f, packed);
+    });
+    cut.each(in_pixels, inputs, taps * (depthwise ? 1 : outputs), [&](const Slabs<T>& slab, Packed<T>& packed) {
+        convolve_slab<depthwise>(image_gradient.at + slab.top * inputs + slab.left, inputs, slab, backward, turned, packed);
+    });
+    Array<T> sums(cut.height * cut.pitch);
+    cut.each(strips * strip_rows, outputs, PACKED_PIXELS, [&](const Slabs<T>& slab, Packed<T>& packed) {
+        const Seeds<T> all = {seeds.at, images, strips};
+        filter_gradient_slab<depthwise>(filter_gradient.at, slab, forward, all, sums.at, cut.pitch, packed.panels);
+    });
+
+    for (i64 pixel = 0; pixel < out_pixels; ++pixel) {
+        const i64 line = pixel / across.outputs, lines = images * down.outputs;
+        i64 strip = 0;
+        while (line >= lines * (strip + 1) / strips) ++strip;
+        for (i64 tap = 0; tap < taps; ++tap) {
+            const i64 tap_y = tap / across.taps, tap_x = tap % across.taps;
+            const i64 y = line % down.outputs * down.stride + tap_y * down.dilation - down.padding;
+            const i64 x = pixel % across.outputs * across.stride + tap_x * across.dilation - across.padding;
+            if (y < 0 || y >= down.inputs || x < 0 || x >= across.inputs) continue;
+            const i64 source = (line / down.outputs * down.inputs + y) * across.inputs + x;
+            for (i64 o = 0; o < outputs; ++o) {
+                for (i64 c = 0; c < own; ++c) {
+                    const i64 in = source * inputs + (depthwise ? o : c), out = pixel * outputs + o;
+                    const T w = f.first[o * f.column_step + c * f.channel_step + tap_y * f.down_step + tap_x * f.across_step];
+                    result.at[out] -= image.at[in] * w;
+                    image_gradient.at[in] -= seeds.at[out] * w;
+                    filter_gradient.at[(o * strips + strip) * strip_rows + c * taps + tap] -= image.at[in] * seeds.at[out];
+                }
+            }
+        }
+    }
+    const Array<T>* differences[] = {&result, &image_gradient, &filter_gradient};
+    for (const Array<T>* each : differences)
+        for (i64 at = 0; at < each->count; ++at)
+            if (each->at[at] != 0) return false;
+    return true;
+}
+
+int main() {
+    bool (*const checks[])() = {
+        product_agrees<f32>, convolution_agrees<f32, false>, convolution_agrees<f32, true>,
+        product_agrees<f64>, convolution_agrees<f64, false>, convolution_agrees<f64, true>,
+    };
+    int count = 0;
+    for (; count < 900; ++count)
+        if (!checks[count % 6]()) return printf("case %d differs\n", count);
+    printf("%d cases agree\n", count);
+}
