@@ -14,7 +14,7 @@ from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Axis, Loaded, points
 from gk_backend.targets.cpu.schedule import Fetch, FetchRows, FetchWithinRow, Prefetch, Row, span
 from gk_backend.targets.cpu.scheduling.loops import Sweep
-from gk_backend.targets.cpu.scheduling.tiling import COSTLY, Tiling
+from gk_backend.targets.cpu.scheduling.tiling import COSTLY, LONG_RUN, Tiling
 
 #: How many steps ahead a row is fetched, and the most that is fetched at once; a longer one comes line by line.
 AHEAD, MOST_FETCHED_BYTES = 12, 256
@@ -53,11 +53,12 @@ class Prefetcher:
             return
         in_strip = [each for each in tiling.loops[: tiling.loops.index(axis)] if each.ragged]
         rows = in_strip[-1:] if any(value.axes.intersection(in_strip) for value in sweep.computed) else tiling.outer
+        along = [value for value in self.nest.values if axis in value.axes]
         is_first, self._has_swept = not self._has_swept, True
         loads, stores = [(load, 1) for load in self.nest.loads()], [(store, 0) for store in self._cached_stores]
         if any(value.cost >= COSTLY for value in sweep.computed):
             accesses = loads + stores if sweep.results else []
-        elif any(value.cost >= COSTLY and axis in value.axes for value in self.nest.values):
+        elif self.kernel.hint(axis.extent) < LONG_RUN or any(v.cost >= COSTLY for v in along):
             accesses = []
         else:  # the first sweep waits for the row's operands, and the last for its results
             accesses = [] if is_first == bool(sweep.stores) else stores if is_first else loads

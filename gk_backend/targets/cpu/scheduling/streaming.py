@@ -6,7 +6,7 @@ import os
 from functools import cache
 from pathlib import Path
 
-from gk_backend.kernel.scalar_ops import Access
+from gk_backend.kernel.scalar_ops import Access, Load
 from gk_backend.kernel.values import Kernel, Nest, Store, loaded_in
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import points
@@ -26,7 +26,8 @@ def streamed_stores(nest: Nest, kernel: Kernel, tiling: Tiling) -> dict[Store, S
     if not room or kernel.tiles or not tiling.loops or loaded_in(nest.indices()):
         return {}
     total: Size = 0
-    for access in {*nest.loads(), *(store.access for store in nest.stores)}:
+    surely_read = (value.access for value in nest.values if isinstance(value.op, Load) and not value.args)
+    for access in {*surely_read, *(store.access for store in nest.stores)}:
         total = sizes.add(total, _bytes(access, kernel))
     if kernel.hint(total) < room:
         return {}
