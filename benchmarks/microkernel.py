@@ -28,6 +28,8 @@ SOURCE = f"""
 #include "product.h"
 using namespace gk;
 
+extern "C" int vector_bytes() {{ return detail::register_bytes; }}
+
 extern "C" void peak(i64 repeats, T* out) {{
     constexpr int N = detail::register_bytes / sizeof(T);
     Vec<T, N> sums[{CHAINS}], factor = load<N>(out);
@@ -75,6 +77,20 @@ def tasks_of(library: ctypes.CDLL, a: torch.Tensor, b: torch.Tensor, adds: bool)
     return [Task(run, 2 * m * k * n) for run in (ours, lambda repeats: [once() for _ in range(repeats)])]
 
 
+def built(dtype: torch.dtype) -> ctypes.CDLL:
+    from gk_backend.targets.cpu.toolchain import find_toolchain
+
+    (library,) = find_toolchain().build([f"using T = {'float' if dtype == torch.float32 else 'double'};{SOURCE}"])
+    if isinstance(library, Exception):
+        raise library
+    return library
+
+
+def peak_task(library: ctypes.CDLL, dtype: torch.dtype) -> Task:
+    sums = torch.zeros(CHAINS, library.vector_bytes() // dtype.itemsize, dtype=dtype)
+    return Task(native(library.peak, sums), 2 * sums.numel())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--widths", type=int, nargs="+", default=[8, 16, 20, 32, 64, 100, 112, 128, 256, 512])
@@ -83,15 +99,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=50, help="the best one counts")
     options = parser.parse_args()
     use_this_checkout()
-    from gk_backend.targets.cpu.toolchain import find_toolchain
-
     torch.set_num_threads(1)
-    dtype, toolchain = getattr(torch, options.dtype), find_toolchain()
-    (library,) = toolchain.build([f"using T = {'float' if dtype == torch.float32 else 'double'};{SOURCE}"])
-    if isinstance(library, Exception):
-        raise library
-    sums = torch.zeros(CHAINS, toolchain.vector_bytes // dtype.itemsize, dtype=dtype)
-    tasks = [Task(native(library.peak, sums), 2 * sums.numel())]
+    dtype = getattr(torch, options.dtype)
+    library = built(dtype)
+    tasks = [peak_task(library, dtype)]
     for width in options.widths:
         tile, gradient, weight = (
             torch.randn(rows, width, dtype=dtype) for rows in (options.edges, options.edges, width)

@@ -28,7 +28,7 @@ TOLERANCE = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 2e-3, tor
 DEVIATIONS = 6
 DROPPED = 0.25
 FEW_ROWS = 128
-DECIDING_STAGES = "segment_atomic_add", "split_reductions", "integer_extremes"
+DECIDING_STAGES = "segment_atomic_add", "split_reductions", "integer_extremes", "place_convolutions", "merge_products"
 #: Kinds of kernel, each with the text that shows it in the source.
 MARKS = {
     "64-bit": "tl.program_id(0).to(tl.int64)",

@@ -525,6 +525,30 @@ def replayed_after_tuning(s: Size) -> Program:
     return _convolve, _new_graphs(s)
 
 
+# ---- around cuDNN and cuBLAS ----
+
+
+@check(needs=("a library call on channels-last images",))
+def channels_last_convolutions(s: Size) -> Program:
+    """Small whole numbers are exact in TF32."""
+
+    def fn(x, first, bias, second):
+        return F.conv2d(F.conv2d(x, first, bias, padding=1).clamp(-2.5, 2.5), second, stride=2, groups=16)
+
+    shapes = (2, 8, 9, 7), (16, 8, 3, 3), (16,), (16, 1, 3, 3)
+    return fn, [tuple(_whole(s, *shape, grad=True) for shape in shapes)]
+
+
+@check(needs=("rewritten",))
+def merged_projections(s: Size) -> Program:
+    def fn(x, *weights):
+        heads = (F.linear(x, weight).view(2, -1, 2, 16).transpose(1, 2) for weight in weights)
+        return F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2) + x
+
+    weights = ((s.randn(32, 32) / 8).requires_grad_() for _ in range(3))
+    return fn, [(s.randn(2, 9, 32, grad=True), *weights)]
+
+
 # ---- the launcher ----
 
 
