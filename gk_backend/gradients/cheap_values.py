@@ -38,7 +38,7 @@ MOST_OPS, MOST_SOURCES = 12, 2
 #: A value is small beside one that has this many times its elements.
 SMALL = 16
 #: Writing a value out again may take this share of the time of the library calls that read it.
-MOST_ADDED_TIME = 1 / 8
+MOST_ADDED_TIME = 1 / 16
 
 
 class _Recipe(NamedTuple):
