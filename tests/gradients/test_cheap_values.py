@@ -92,7 +92,7 @@ def test_the_library_form_of_a_repeated_norm_has_the_same_bits(kind):
     assert not library_ops(check(lambda *given: NORMALISED(*given, kind), *operands, exact=True))
 
 
-@pytest.mark.parametrize(("columns", "count"), [(8, 1), (2048, 0)])
+@pytest.mark.parametrize(("columns", "count"), [(8, 1), (8192, 0)])
 def test_an_operand_of_a_product_is_repeated_only_if_that_adds_little(columns, count):
     def fn(x, w):
         return F.gelu(F.layer_norm(x, (256,))) @ w
