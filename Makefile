@@ -44,6 +44,7 @@ fuzz: $(READY)
 	$(BIN)/python tests/fuzz.py --graphs 1000 --products
 	$(BIN)/python tests/fuzz.py --graphs 100 --products --target triton
 	$(BIN)/python tests/fuzz_convolutions.py 0 200
+	$(BIN)/python tests/fuzz_convolutions.py 200 50 --dynamic
 	$(BIN)/python tests/fuzz.py --graphs 300 --sanitize
 	$(BIN)/python tests/fuzz.py --graphs 100 --products --sanitize
 

@@ -1,6 +1,6 @@
 """Random convolutions and large matrix products, with what follows them, on whole numbers that any order sums alike.
 
-python tests/fuzz_convolutions.py FIRST_SEED COUNT [--target triton]
+python tests/fuzz_convolutions.py FIRST_SEED COUNT [--target triton] [--dynamic]
 """
 
 import argparse
@@ -72,6 +72,7 @@ def _convolution(rng, dtype):
     extra, then = [rng.randrange(step) * transposed for step in stride], _epilogue(rng)
 
     def layer(x, filters, bias=None):
+        assert list(filters.shape[2:]) == taps  # under `dynamic`, the library would keep taps that are symbolic
         return then(torch.convolution(x, filters, bias, stride, padding, dilation, transposed, extra, groups))
 
     return layer, args
@@ -99,6 +100,7 @@ def main():
     parser.add_argument("first", type=int)
     parser.add_argument("count", type=int)
     parser.add_argument("--target", default="auto")
+    parser.add_argument("--dynamic", action="store_true")
     options = parser.parse_args()
     os.environ["GK_CHECK"] = "1"
     failures = 0
@@ -106,11 +108,11 @@ def main():
         rng = random.Random(seed)
         torch.manual_seed(seed)
         torch.set_num_threads(rng.choice([1, 2, 3, 7]))
-        dynamic, verify = rng.random() < 0.3, rng.random() < 0.3
-        fn, args = random_layers(rng, 2 if dynamic else 5, rng.choice([torch.float32, torch.float32, torch.float64]))
+        dynamic, verify = options.dynamic, rng.random() < 0.3
+        fn, args = random_layers(rng, 3 if dynamic else 5, rng.choice([torch.float32, torch.float32, torch.float64]))
         settings = {"target": options.target, "dynamic": dynamic, "options": {"verify": verify}}
         try:
-            with slabs_everywhere():
+            with slabs_everywhere(), torch._dynamo.config.patch(specialize_int=True):
                 check(fn, *args, grad=rng.random() < 0.8, exact=True, gradient_strides=True, **settings)
         except Exception as error:
             failures += 1

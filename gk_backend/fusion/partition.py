@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import sympy
@@ -61,7 +61,7 @@ def partition(graph: LiteGraph, context: Context) -> list[Fused | Node]:
 def _extract(graph: LiteGraph, group: Group, outputs: list[Node], layouts: dict[Node, Shape]) -> Fused:
     """Copy a group out of the graph. Names and symbols count from 0, so equal layers give equal subgraphs."""
     operands = set(group.operands())
-    symbols = _Symbols()
+    symbols = _Symbols(extent for node in (*operands, *group.nodes) for extent in node.shape[2:])  # of images
     new: dict[Node, Node] = {}
     names: Counter[str] = Counter()
 
@@ -109,10 +109,19 @@ def _frames(stages: Sequence[Stage], results: dict[Node, Node], symbols: _Symbol
 class _Symbols:
     """Gives a kernel one argument for each symbol, quotient, maximum or minimum, so that its sizes are polynomials."""
 
-    def __init__(self) -> None:
-        self.names: dict[sympy.Expr, sympy.Symbol] = {}
+    def __init__(self, extents: Iterable[Size]) -> None:
+        """An extent such as `(s - 3) // 2 + 1` is an argument as a whole. Only then is it known not to be negative."""
+        self.names: dict[Size, sympy.Symbol] = {}
+        self._shifts: dict[sympy.Expr, int] = {}
+        for extent in (extent for extent in extents if not sizes.known_le(0, extent)):
+            factor = sizes.factors(extent)[0]
+            if isinstance(shift := sizes.sub(extent, factor), int):
+                self._shifts[factor] = min(shift, self._shifts.get(factor, shift))
 
     def renamed(self, size: Size) -> Size:
-        for factor in sizes.factors(size):
-            self.names.setdefault(factor, sizes.symbol(f"n{len(self.names)}", not factor.is_nonnegative))
-        return sizes.substitute(size, {factor: self.names[factor] for factor in sizes.factors(size)})
+        return sizes.substitute(size, {factor: self._renamed(factor) for factor in sizes.factors(size)})
+
+    def _renamed(self, factor: sympy.Expr) -> Size:
+        shift, is_signed = self._shifts.get(factor, 0), not (factor in self._shifts or factor.is_nonnegative)
+        name = self.names.setdefault(sizes.add(factor, shift), sizes.symbol(f"n{len(self.names)}", is_signed))
+        return sizes.sub(name, shift)

@@ -18,6 +18,7 @@ from gk_backend.fusion.rows import nest_of
 from gk_backend.fusion.space import Space, new_axis
 from gk_backend.ir import ops
 from gk_backend.ir.graph import LiteGraph, Node
+from gk_backend.kernel.dag import Dag, Rewriter
 from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import Axis, Index, flatten
 from gk_backend.symbolic.sizes import Shape
@@ -77,7 +78,7 @@ class _Slabs:
         space = group.space or next(stage.space for stage in group.stages if stage.nodes == (root,))
         assert space
         is_elementwise = not isinstance(root.op, (ops.Spread, *ops.COMBINING)) and not group.may_fail
-        if not is_elementwise or root.numel != sizes.product(shape) or 1 in shape:
+        if not is_elementwise or root.numel != sizes.product(shape) or min(map(self.graph.hint, shape)) < 2:
             return Hazard.OTHER_ELEMENTS
         row, column = self.axes[shape]
         passed = [read for read in space.reads if read.node in source.nodes]
@@ -99,8 +100,10 @@ class _Slabs:
         """Whether it touches the rows of some value other than along them."""
         assert stage.space
         nest, touched = nest_of(stage.space, stage.operands())
-        row, column = nest.owner
-        addresses = (flatten(at, self.layouts[node]) for node, places in touched.items() for at in places)
+        hinted = Rewriter(Dag(), {}, self.graph.hint)  # with numbers for its sizes, more divisions disappear
+        hinted.nest(nest)
+        row, column = hinted.axes(nest.owner)
+        addresses = (hinted.index(flatten(at, self.layouts[node])) for node, each in touched.items() for at in each)
         return any(at.stride(column) not in (0, 1) and row in at.axes for at in addresses)
 
     def _join(self, first: Group, second: Group, motive: Motive, stage: Stage | None = None) -> bool:

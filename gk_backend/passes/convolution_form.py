@@ -8,6 +8,7 @@ from typing import Any
 from gk_backend.base.causes import Library
 from gk_backend.ir import dtypes, ops
 from gk_backend.ir.graph import Node
+from gk_backend.symbolic import sizes
 from gk_backend.symbolic.sizes import Shape
 
 FORWARD, BACKWARD = "aten.convolution.default", "aten.convolution_backward.default"
@@ -46,9 +47,9 @@ class ConvolutionForm:
             x.opaque or (x.dtype, x.device) != (image.dtype, image.device) or 0 in x.shape for x in tensors
         ):
             return None
-        if not all(type(n) is int for n in (groups, *filters.shape, *(n for each in steps for n in each))):
+        if not all(type(n) is int for n in (groups, *filters.shape[2:], *(n for each in steps for n in each))):
             return None
-        channels = filters.shape[1] * groups, filters.shape[0]
+        channels = sizes.mul(filters.shape[1], groups), filters.shape[0]
         if (image.shape[1], result[1]) != (channels[::-1] if transposed else channels):
             return None
         if (bias and bias.shape != result[1:2]) or any(len(each) not in (1, image.rank - 2) for each in steps):

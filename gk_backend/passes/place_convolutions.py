@@ -132,7 +132,7 @@ def _filter_gradient(b: Composer, form: ConvolutionForm, machine: Machine) -> No
     image, seeds = (seeds, image) if form.window.transposed else (image, seeds)
     window = replace(form.window, outputs=seeds.shape[2:], transposed=False)
     lines, width = b.hint(sizes.mul(seeds.shape[0], seeds.shape[2])), b.hint(seeds.shape[3])
-    wanted = machine.workers * SHARE_OF_FILTERS // b.hint(form.filters.numel)
+    wanted = machine.workers * SHARE_OF_FILTERS // max(1, b.hint(form.filters.numel))
     strips = max(1, min(lines, lines * width // SHORT_STRIP, wanted, machine.workers))
     totals = b.transpose(b.node(ops.SlabFilterGradient(window, strips), [image, seeds]), (1, 0))
     return b.reduce_sum(b.reshape(totals, (totals.shape[0], strips, -1)), [1]) if strips > 1 else totals

@@ -65,6 +65,14 @@ def test_one_program_serves_images_of_any_size():
     assert len(report.graphs) == 1
 
 
+def test_changing_sizes_keep_their_epilogues_along_the_channels():
+    model = nn.Sequential(nn.Conv2d(9, 16, 3, stride=2), nn.ReLU(), nn.Conv2d(16, 24, (5, 2)), nn.ReLU())
+    (graph,) = check(model, torch.randn(4, 9, 21, 18).to(memory_format=torch.channels_last), dynamic=True).graphs
+    assert graph.launches == 2 and not graph.library_calls
+    for nest in (nest for unit in graph.program.units for nest in unit.kernel.nests):
+        assert [store.access.address.stride(nest.owner[1]) for store in nest.stores] == [1]
+
+
 def test_training_changes_the_layout_only_of_what_the_program_sees():
     report = check(Block().double(), torch.randn(4, 3, 21, 18).double(), grad=True, gradient_strides=True)
     assert not library_ops(report)
