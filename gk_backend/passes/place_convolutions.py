@@ -141,10 +141,9 @@ def _filter_gradient(b: Composer, form: ConvolutionForm, machine: Machine) -> No
 def _by_library(b: Composer, call: Node, form: ConvolutionForm, item: Node | None = None) -> Node:
     """The same call on channels-last images. In backward, it gives only one item."""
     wanted, op = item or call, call.op_as(ops.Extern)
-    is_flat = wanted.rank == 3
-    operands = [b.rebuilt[x] if x is form.bias or is_flat else _channels_last(b, x) for x in call.inputs]
-    strides = wanted.strides if is_flat else sizes.dense_strides(wanted.shape, CHANNELS_LAST)
-    result = Declaration(wanted.shape, wanted.dtype, strides)
+    turned = form.image, form.filters, form.seeds
+    operands = [_channels_last(b, x) if x in turned else b.rebuilt[x] for x in call.inputs]
+    result = Declaration(wanted.shape, wanted.dtype, sizes.dense_strides(wanted.shape, CHANNELS_LAST))
     if item is None:
         return b.node(replace(op, result=result), operands, call.name)
     which = item.op_as(ops.TupleGetItem).index

@@ -148,6 +148,14 @@ def test_a_grouped_convolution_goes_to_the_library_channels_last():
     assert [each.strides[1] for each in values if each.origin.op in CONVOLUTIONS and each.op.name == "extern"] == [1]
 
 
+def test_the_library_may_get_a_size_beside_its_images():
+    def fn(x, filters, bias):
+        assert filters.shape[2:] == (1, 1)
+        return F.conv2d(F.conv2d(x, filters, bias, groups=2), filters, bias, groups=2)
+
+    check(fn, whole(3, 8, 5, 6), whole(8, 4, 1, 1), whole(8), dynamic=True, grad=True, exact=True)
+
+
 def test_on_triton_the_library_keeps_every_convolution_and_gets_channels_last_images():
     pytest.importorskip("triton")
     model, x = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 4, 3, stride=2)), torch.randn(2, 3, 9, 8)
