@@ -52,6 +52,8 @@ class ConvolutionForm:
         channels = sizes.mul(filters.shape[1], groups), filters.shape[0]
         if (image.shape[1], result[1]) != (channels[::-1] if transposed else channels):
             return None
+        if groups > 1 and sizes.symbols_in(channels):  # nothing says whether it is depthwise
+            return None
         if (bias and bias.shape != result[1:2]) or any(len(each) not in (1, image.rank - 2) for each in steps):
             return None
         stride, padding, dilation = (

@@ -149,11 +149,19 @@ def test_a_grouped_convolution_goes_to_the_library_channels_last():
 
 
 def test_the_library_may_get_a_size_beside_its_images():
-    def fn(x, filters, bias):
-        assert filters.shape[2:] == (1, 1)
-        return F.conv2d(F.conv2d(x, filters, bias, groups=2), filters, bias, groups=2)
+    pytest.importorskip("triton")
 
-    check(fn, whole(3, 8, 5, 6), whole(8, 4, 1, 1), whole(8), dynamic=True, grad=True, exact=True)
+    def fn(x, filters, bias):
+        return F.conv2d(F.conv2d(x, filters, bias), filters, bias)
+
+    check(fn, whole(3, 8, 5, 6), whole(8, 8, 1, 1), whole(8), target="triton", dynamic=True, grad=True, exact=True)
+
+
+def test_groups_of_a_symbolic_number_of_channels():
+    def fn(x, filters):
+        return F.conv_transpose2d(F.conv_transpose2d(x, filters, groups=7), filters, groups=7)
+
+    check(fn, whole(3, 7, 5, 6), whole(7, 1, 1, 1), dynamic=True, grad=True, exact=True)
 
 
 def test_on_triton_the_library_keeps_every_convolution_and_gets_channels_last_images():
