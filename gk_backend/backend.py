@@ -17,6 +17,7 @@ from gk_backend.compat.aot_node import AotNode, Calling
 from gk_backend.compat.collector import collector_paused
 from gk_backend.compat.eager_strides import require_corrections
 from gk_backend.compat.patch_kinds import Misfit
+from gk_backend.compat.size_arguments import read_sizes_directly
 from gk_backend.compat.traced import ancestors
 from gk_backend.frontend.costly_calls import warn_of_costly_calls
 from gk_backend.frontend.decompositions import decompositions
@@ -47,9 +48,10 @@ def graphkernel(
     module: fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
     ambient.add_guard(module)
-    return compile_module(
-        module, inputs, parse_options({**(options or {}), **({"mode": mode} if mode else {})}), _cached
-    )
+    parsed = parse_options({**(options or {}), **({"mode": mode} if mode else {})})
+    compiled = compile_module(module, inputs, parsed, _cached)
+    read_sizes_directly(module)
+    return compiled
 
 
 def compile_module(module: fx.GraphModule, inputs: Sequence[Any], options: Options, trace: Trace) -> Callable[..., Any]:

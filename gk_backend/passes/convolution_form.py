@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from gk_backend.base.causes import Library
 from gk_backend.ir import dtypes, ops
@@ -34,40 +34,45 @@ class ConvolutionForm:
             return None
         args: list[Any] = [node.inputs[arg.position] if isinstance(arg, ops.Operand) else arg for arg in call.args]
         seeds, bias = (None, args[2]) if call.target == FORWARD else (args.pop(0), None)
-        image, filters, _, *steps, transposed, _, groups = args[:9]
-        result = (seeds or node).shape
-        tensors = [x for x in (image, filters, bias, seeds) if x is not None]
-        if (
-            image.rank not in (3, 4)
-            or not image.rank == filters.rank == len(result)
-            or image.dtype not in dtypes.FLOATS
-        ):
+        image, filters, _, stride, padding, dilation, transposed, extra, groups = args[:9]
+        result, tensors = (seeds or node).shape, [x for x in (image, filters, bias, seeds) if x is not None]
+        if image.rank not in (3, 4) or not image.rank == filters.rank == len(result) or 0 in result:
             return None
-        if 0 in result or any(
-            x.opaque or (x.dtype, x.device) != (image.dtype, image.device) or 0 in x.shape for x in tensors
-        ):
+        if any(x.opaque or (x.dtype, x.device) != (image.dtype, image.device) or 0 in x.shape for x in tensors):
             return None
-        if not all(type(n) is int for n in (groups, *filters.shape[2:], *(n for each in steps for n in each))):
+        slides = _slides(filters.shape[2:], stride, padding, dilation, extra)
+        if slides is None or image.dtype not in dtypes.FLOATS or type(groups) is not int:
             return None
-        channels = sizes.mul(filters.shape[1], groups), filters.shape[0]
-        if (image.shape[1], result[1]) != (channels[::-1] if transposed else channels):
+        channels = (sizes.mul(filters.shape[1], groups), filters.shape[0])[:: -1 if transposed else 1]
+        if (image.shape[1], result[1]) != channels or (bias and bias.shape != result[1:2]):
             return None
         if groups > 1 and sizes.symbols_in(channels):  # nothing says whether it is depthwise
             return None
-        if (bias and bias.shape != result[1:2]) or any(len(each) not in (1, image.rank - 2) for each in steps):
-            return None
-        stride, padding, dilation = (
-            _pair(each * (image.rank - 2) if len(each) == 1 else each, unit)
-            for each, unit in zip(steps, (1, 0, 1), strict=True)
-        )
-        if min(*stride, *dilation) < 1 or min(padding) < 0:
-            return None
+        taps, stride, padding, dilation, _ = zip(*slides, strict=True)
         depthwise = groups > 1 and channels == (groups, groups)
-        taps, outputs = _pair(filters.shape[2:], 1), _pair(result[2:], 1)
-        window = ops.Window(taps, stride, padding, dilation, outputs, transposed, depthwise)
+        window = ops.Window(taps, stride, padding, dilation, (1, *result[2:])[-2:], transposed, depthwise)
         return ConvolutionForm(image, filters, bias, seeds, result, window, groups)
 
 
-def _pair(items: Any, unit: int) -> tuple[Any, ...]:
-    """A signal is an image of one line."""
-    return (unit, *items)[-2:]
+class _Slide(NamedTuple):
+    taps: int = 1
+    stride: int = 1
+    padding: int = 0
+    dilation: int = 1
+    output_padding: int = 0
+
+    @property
+    def is_valid(self) -> bool:
+        if any(type(number) is not int for number in self):
+            return False
+        is_positive = min(self.stride, self.dilation) > 0 and self.padding >= 0
+        return is_positive and 0 <= self.output_padding < max(self.stride, self.dilation)
+
+
+def _slides(taps: Shape, *settings: list[int]) -> list[_Slide] | None:
+    """Along the height and the width. A signal is an image of one line, and one number serves every axis."""
+    lists = [each * len(taps) if len(each) == 1 else each for each in settings]
+    if any(len(each) != len(taps) for each in lists):
+        return None
+    slides = [_Slide(), *map(_Slide._make, zip(taps, *lists, strict=True))][-2:]
+    return slides if all(slide.is_valid for slide in slides) else None

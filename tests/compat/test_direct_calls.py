@@ -40,3 +40,20 @@ def test_the_next_graph_learns_which_sizes_change():
         for rows in 5, 6, 7:
             second(first(torch.ones(rows)))
     assert len(report.graphs) == 2
+
+
+def test_changing_sizes_are_read_without_a_call_unless_a_mode_would_see_that():
+    def calls(x):
+        assert torch.equal(compiled(x), x.flatten() + len(x))
+        called = set()
+        sys.setprofile(lambda frame, *_: called.add(frame.f_code.co_name))
+        try:
+            compiled(x)
+        finally:
+            sys.setprofile(None)
+        return called
+
+    compiled = compile_strictly(lambda x: x.flatten() + len(x), dynamic=True)
+    assert "call_size" not in calls(torch.ones(3, 4)) | calls(torch.ones(7, 5))
+    with torch.device("cpu"):
+        assert "call_size" in calls(torch.ones(3, 4))

@@ -182,10 +182,11 @@ def test_a_convolution_that_is_repeated_and_compared_stays_in_the_library():
     assert "aten.convolution.default" in library_ops(check(fn, whole(2, 4, 7, 7), whole(4, 4, 3, 3), grad=True))
 
 
-@pytest.mark.parametrize("wrong", ["bias", "dtype"])
+@pytest.mark.parametrize("wrong", ["bias", "dtype", "output_padding"])
 def test_what_eager_refuses_is_refused(wrong):
     def fn(x, filters, bias):
-        return F.conv2d(F.conv2d(x, filters.float()), filters, bias)
+        extra = int(wrong == "output_padding")
+        return F.conv_transpose2d(F.conv2d(x, filters.float()), filters, bias, output_padding=extra)
 
     filters = torch.randn(4, 4, 1, 1, dtype=torch.float64 if wrong == "dtype" else torch.float32)
     args = torch.randn(2, 4, 5, 5), filters, torch.randn(1 if wrong == "bias" else 4, dtype=filters.dtype)

@@ -55,6 +55,9 @@ USES = {
     "written": (lambda y: y.mul_(2) + 1, False),
     "read by its strides": (lambda y: y.as_strided((4, 4), (1, 2)) + 1, False),
     "reshaped out of order": (lambda y: y.transpose(0, 1).view(5, 2, 2, 8) + 1, False),
+    "viewed by keyword": (lambda y: y.view(size=(-1,)) * 2, False),
+    "viewed as its own type": (lambda y: y.view(y.dtype) * 2, False),
+    "viewed by the op": (lambda y: torch.ops.aten.view.default(y, [-1]) * 2, False),
     "read as bits": (lambda y: y.view(torch.int64).double(), False),
 }
 
