@@ -116,8 +116,8 @@ class _Choice:
             return None
         if operands := norm_results.operands_of(node):
             return operands.nodes()
-        is_frozen_norm = packet(op) is aten._native_batch_norm_legit_no_training
-        return op.all_input_nodes if is_frozen_norm or is_elementwise(node) else None
+        # Not a norm by running statistics: a call in training mode changes them, and no version check tells.
+        return op.all_input_nodes if is_elementwise(node) else None
 
     def _is_generated(self, op: fx.Node) -> bool:
         name = operators.operator_name(op.target) or ""

@@ -17,7 +17,6 @@ NORMS = {
     "layer": lambda x, w, b: F.layer_norm(x, (16,), w, b),
     "group": lambda x, w, b: F.group_norm(x, 2, w, b),
     "batch": lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True),
-    "frozen": lambda x, w, b: F.batch_norm(x, w.detach().cos(), w.detach().exp(), w, b),
 }
 
 
@@ -53,7 +52,7 @@ def test_the_result_of_a_norm_is_repeated_though_its_bias_has_changed(name):
 
 
 @pytest.mark.parametrize("create_graph", [False, True])
-@pytest.mark.parametrize("name", ["layer", "group", "batch"])
+@pytest.mark.parametrize("name", NORMS)
 def test_a_gradient_that_compares_a_repeated_result_finds_its_winner(name, create_graph):
     def fn(x, w, b):
         return NORMS[name](x, w, b).amax((0, 2, 3))
@@ -64,6 +63,19 @@ def test_a_gradient_that_compares_a_repeated_result_finds_its_winner(name, creat
 
     agree(fn, drive)
     assert large_saved(fn, leaf(*SHAPE), leaf(16), leaf(16)) == 0
+
+
+def test_a_call_in_training_mode_may_change_the_running_statistics_before_backward():
+    def fn(x, mean, variance, w):
+        return F.batch_norm(x, mean, variance, w).relu().sin()
+
+    def drive(run):
+        x, mean, variance, w = leaf(*SHAPE), torch.zeros(16), torch.ones(16), leaf(16)
+        result = run(x, mean, variance, w)
+        F.batch_norm(torch.randn(SHAPE) + 5, mean, variance, training=True)
+        return torch.autograd.grad(result.sum(), [x, w])
+
+    agree(fn, drive)
 
 
 def test_a_second_derivative_needs_no_running_statistics():
