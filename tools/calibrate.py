@@ -11,19 +11,18 @@ from __future__ import annotations
 import argparse
 import json
 import math
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import _paths  # noqa: F401
-from gk_backend.base.machine import GPU_FIGURES, Machine
+from gk_backend.base.machine import GPU_FIGURES
 
 
 def figures_of(results: dict[str, Any]) -> dict[str, Any]:
     """What `GPU_FIGURES` holds. Raises a ValueError unless a real card measured every figure."""
     if "card" not in results:
         raise ValueError("these are not the results of a real card")
-    names = [field.name for field in fields(Machine) if field.type != "bool"]
+    names = json.loads(GPU_FIGURES.read_bytes())["figures"]
     figures = {name: results.get("figures", {}).get(name, {}).get("figure", 0) for name in names}
     if missing := [name for name, figure in figures.items() if not 0 < figure < math.inf]:
         raise ValueError(f"the results lack {', '.join(missing)}; run `gpu_check.py figures` on the card")

@@ -164,7 +164,8 @@ def test_a_store_in_place_waits_for_the_last_sweep_that_reads_its_input(width, t
         h = w @ x + x
         return h, F.layer_norm(h, (width,))
 
-    (graph,) = check(block, torch.randn(130, width), torch.eye(130), target=target, rtol=1e-4, atol=1e-4).graphs
+    settings = {"target": target, "rtol": 1e-4, "atol": 1e-4, "options": {"disable_passes": ["place_products"]}}
+    (graph,) = check(block, torch.randn(130, width), torch.eye(130), **settings).graphs
     assert (graph.launches, len(steps_of(graph, Reuse))) == (1, 1)
 
 
