@@ -38,11 +38,14 @@ def main() -> None:
     parser.add_argument("results", type=Path, help="of race.py, in float32 and at its default scale")
     results = json.loads(parser.parse_args().results.read_text("utf-8"))
     use_this_checkout()
+    torch.backends.mha.set_fastpath_enabled(False)  # its products would not be counted
     task = peak_task(built(torch.float32), torch.float32)
     peak = torch.get_num_threads() * max(task.rate() for _ in range(ROUNDS))
     print(f"peak: {peak / 1e9:.0f} GFLOP/s on {torch.get_num_threads()} threads")
     rows = []
     for name, backends in results.items():
+        if WORKLOADS[name].group != "model":
+            continue
         count = operations(name)
         shares = {backend: f"{1e3 * count / peak / row['ms']:.0%}" for backend, row in backends.items() if "ms" in row}
         rows.append({"workload": name, "GFLOP": f"{count / 1e9:.1f}", **shares})

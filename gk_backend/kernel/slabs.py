@@ -17,7 +17,7 @@ TOP, LEFT, HEIGHT, WIDTH = SLAB_SIZES = tuple(map(sizes.symbol, ("top", "left", 
 def on_one_slab(kernel: Kernel, height: int, width: int, pitch: int) -> Kernel:
     """Its nests cover one slab of at most that size. A buffer `within_tile` holds only that, in rows of `pitch`."""
     assert kernel.slabs
-    homes = _homes(kernel)
+    homes = _homes(kernel) if kernel.hint(kernel.slabs.columns) <= width else {}  # or its rows lie far apart
     products = tuple(replace(each, result=homes.get(each.result, each.result)) for each in kernel.slabs.products)
     return replace(
         kernel,
