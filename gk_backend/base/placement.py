@@ -137,12 +137,7 @@ def has_few_vectors(shape: Shape, machine: Machine) -> bool:
 
 
 def estimates(
-    shape: Shape,
-    dtype: torch.dtype,
-    machine: Machine,
-    fusable: int,
-    feeds_a_kernel: bool = False,
-    is_turned: bool = False,
+    shape: Shape, dtype: torch.dtype, machine: Machine, fusable: int, feeds_a_kernel: bool, is_turned: bool
 ) -> dict[Outcome, float]:
     """For the places that a product can go to. `fusable` elements of its tensors come from kernels or go to them.
 

@@ -28,9 +28,9 @@ aten = torch.ops.aten
 
 def save_channels_last(forward: fx.Graph, backward: fx.Graph, result_count: int, options: Options) -> None:
     """Changes only what is private to the graph, since eager's backward would check the version of all else."""
-    if not options.runs(Rule.PLACE_CONVOLUTIONS.value) or options.opt_level < 2:
+    if not (convolutions := _turned_convolutions(forward, options)):
         return
-    images, outputs = _around(_turned_convolutions(forward, options)), outputs_of(forward)
+    images, outputs = _around(convolutions), outputs_of(forward)
     visible = [*forward.find_nodes(op="placeholder"), *outputs[:result_count]]
     shared = {storage for node in visible if isinstance(node, fx.Node) for storage in partitioner.storages(node)}
     received = {node.name: node for node in backward.find_nodes(op="placeholder")}
@@ -51,7 +51,7 @@ def save_channels_last(forward: fx.Graph, backward: fx.Graph, result_count: int,
 def _turned_convolutions(graph: fx.Graph, options: Options) -> list[fx.Node]:
     nodes = graph.find_nodes(op="call_function", target=aten.convolution.default)
     nodes = [node for node in nodes if tensors(node)[0].dim() == 4 and LEFT_TO_LIBRARY not in node.meta]
-    if not nodes:
+    if not nodes or not options.runs(Rule.PLACE_CONVOLUTIONS.value) or options.opt_level < 2:
         return []
     places = convolution_places(list(map(_described, nodes)), Context(options).machine(tensors(nodes[0])[0].device))
     return [node for node, place in zip(nodes, places, strict=True) if place is not Verdict.LIBRARY]

@@ -71,13 +71,9 @@ def _places(graph: LiteGraph, forms: list[ConvolutionForm], context: Context) ->
 
 def _in_slabs(b: Composer, form: ConvolutionForm) -> Node:
     total = _convolved(b, form.image, form.filters, form.window, form.result)
-    return b.cast(_with_bias(b, total, form), form.image.dtype)
-
-
-def _with_bias(b: Composer, total: Node, form: ConvolutionForm) -> Node:
-    if form.bias is None:
-        return total
-    return b.add(b.widen(total), b.along(b.widen(value_of(b, b.rebuilt[form.bias])), 1, total.rank))
+    if form.bias is not None:
+        total = b.add(total, b.along(b.widen(value_of(b, b.rebuilt[form.bias])), 1, total.rank))
+    return b.cast(total, form.image.dtype)
 
 
 def _convolved(b: Composer, image: Node, filters: Node, window: ops.Window, shape: Shape) -> Node:

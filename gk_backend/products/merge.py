@@ -57,14 +57,9 @@ class Candidate(NamedTuple):
         return self.product.x, self.dtype, weight.dtype, *trains, self.is_gathered
 
 
-def _is_reshape(node: fx.Node) -> bool:
-    is_named_so = spellings.name_of(node) in ("view", "reshape", "unflatten") and not node.kwargs
-    return is_named_so and not any(isinstance(each, torch.dtype) for each in node.args)
-
-
 def _is_only_gathered(node: fx.Node) -> bool:
     def gathers(user: fx.Node) -> bool:
-        if _is_reshape(user):
+        if spellings.is_plain_reshape(user):
             return _is_only_gathered(user)
         return (gather := spellings.gather_of(user)) is not None and gather.table is node
 

@@ -8,7 +8,6 @@ needs no such copy of the weights: there, products of one shape share a kernel (
 
 from __future__ import annotations
 
-import torch
 from torch import fx
 
 from gk_backend.compat import effects, traced
@@ -50,13 +49,8 @@ def _hides_gaps(node: fx.Node) -> bool:
             return name in (*_BLIND_TO_GAPS, *_RESHAPES) and (spellings.is_float(user) or name == "to")
         # A reshape that must now copy gives a contiguous tensor.
         is_reshape = name in _RESHAPES and spellings.is_float(user) and spellings.is_contiguous(user)
-        is_reshape = is_reshape and (name != "view" or _can_be_renamed(user))
+        is_reshape = is_reshape and (name != "view" or spellings.is_plain_reshape(user))
         is_same_type = all(each.dtype == traced.tensors([node])[0].dtype for each in traced.tensors([user]))
         return (is_reshape or name in (*_MOVES, "to")) and is_same_type and _hides_gaps(user)
 
     return all(map(hides, spellings.readers(node)))
-
-
-def _can_be_renamed(view: fx.Node) -> bool:
-    """Whether `reshape` takes the same arguments."""
-    return view.op == "call_method" and not view.kwargs and not any(isinstance(x, torch.dtype) for x in view.args)

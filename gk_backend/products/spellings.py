@@ -122,6 +122,12 @@ def _is_index(node: Any) -> bool:
     return _is_tensor(node) and traced.value(node).dtype in dtypes.INDICES and traced.value(node).ndim > 0
 
 
+def is_plain_reshape(node: fx.Node) -> bool:
+    """With only sizes for arguments, and no keywords, so that a `view` can be renamed to `reshape`."""
+    is_named_so = name_of(node) in ("view", "reshape", "unflatten") and not node.kwargs
+    return is_named_so and not any(isinstance(each, torch.dtype) for each in node.args)
+
+
 def is_contiguous(node: fx.Node) -> bool:
     value = traced.value(node)
     return miniature.is_row_major(value) and miniature.is_dense(value)

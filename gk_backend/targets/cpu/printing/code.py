@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 
@@ -35,6 +35,15 @@ class Code:
         yield
         self._depth -= 1
         self.line(end)
+
+    @contextmanager
+    def on_each_thread(self, count: int | str, work: str, declarations: Iterable[str]) -> Iterator[None]:
+        """The body of a kernel with stages, which starts with `own` scratch memory. All of that must be reserved."""
+        with self.braces(f"parallel({count}, 0, {work}, threads, [&](i64 begin, i64 end, i64 thread)", "});"):
+            self.line(f"char* own = scratch + thread * {self.size(self.scratch_bytes)};")
+            for line in declarations:
+                self.line(line)
+            yield
 
     def unroll(self, times: int) -> None:
         """Applies to the loop on the next line."""

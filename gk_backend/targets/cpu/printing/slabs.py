@@ -31,12 +31,7 @@ class SlabPrinter:
         """Takes the start of each nest's call with the scratch memory that it needs. Gives that of a thread."""
         code, slabs, slab = self.code, self.slabs, self.slab
         places = [code.reserve(scratch) for _, scratch in calls]
-        declarations = self._lay_out()
-        head = f"parallel(threads, 0, {self._work()}, threads, [&](i64 begin, i64 end, i64 thread)"
-        with code.braces(head, "});"):
-            code.line(f"char* own = scratch + thread * {code.size(code.scratch_bytes)};")
-            for line in declarations:
-                code.line(line)
+        with code.on_each_thread("threads", self._work(), self._lay_out()):
             shape = self._listed([slabs.rows, slabs.columns, slab.height, slab.width])
             with code.braces(f"for (Slabs<{self.type}> slab({shape}, begin, end, threads); slab.next();)"):
                 code.line(f"i64 {TOP} = slab.top, {LEFT} = slab.left, {HEIGHT} = slab.rows, {WIDTH} = slab.columns;")

@@ -25,12 +25,7 @@ class TilePrinter:
         """Takes the start of each nest's call with the scratch memory that it needs. Gives that of a thread."""
         code, tiles, size = self.code, self.tiles, self.code.size
         places = [code.reserve(scratch) for _, scratch in calls]
-        pointers = self._lay_out()
-        head = f"parallel({tiles.strips}, 0, {size(self._work())}, threads, [&](i64 begin, i64 end, i64 thread)"
-        with code.braces(head, "});"):
-            code.line(f"char* own = scratch + thread * {size(code.scratch_bytes)};")
-            for line in pointers:
-                code.line(line)
+        with code.on_each_thread(tiles.strips, size(self._work()), self._lay_out()):
             for product in (each for each in tiles.products if not each.across and each.height is None):
                 steps, shape = (
                     ", ".join(map(size, product.right_steps)),

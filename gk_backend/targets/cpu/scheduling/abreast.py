@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from gk_backend.base.placement import FEW_VECTORS, LARGE_AREA
 from gk_backend.kernel.axes import memory_order
 from gk_backend.kernel.dag import Dag, Rewriter
 from gk_backend.kernel.scalar_ops import Access, Load
@@ -20,12 +21,8 @@ from gk_backend.symbolic.sizes import Size
 
 #: Streams that keep a core's memory busy, and accumulators that leave registers for the terms.
 STREAMS, MOST_ACCUMULATORS = 4, 8
-#: A matrix of fewer elements does not repay the longer build.
-LARGE_MATRIX = 1 << 16
 #: Shorter rows spend their time on the results, and fewer would leave too few tasks.
 SHORTEST_ROW, FEWEST_ROWS = 64, 64
-#: The most vectors that share one pass over a matrix.
-MOST_VECTORS = 4
 #: A term that costs more than this for each stream hides the wait for memory by itself.
 CHEAP_TERM = 6
 #: The most values that the copies of a nest may have in all.
@@ -38,7 +35,7 @@ def abreast(nest: Nest, kernel: Kernel) -> list[Nest]:
     if not matrices:
         return [nest]
     varying = frozenset().union(*(matrix.address.axes for matrix in matrices), *(i.axes for i in limits_of(nest.inner)))
-    few = (a for a in nest.owner if a not in varying and isinstance(a.extent, int) and 1 < a.extent <= MOST_VECTORS)
+    few = (a for a in nest.owner if a not in varying and isinstance(a.extent, int) and 1 < a.extent <= FEW_VECTORS)
     if (vectors := next(few, None)) and len(nest.values) * kernel.hint(vectors.extent) <= MOST_VALUES:
         nest = _copies(nest, vectors, 1, range(kernel.hint(vectors.extent)))
         matrices = _matrices(nest, kernel, kernel.hint(vectors.extent))
@@ -66,7 +63,7 @@ def _matrices(nest: Nest, kernel: Kernel, vectors: int = 1) -> list[Access]:
     counts = {value: kernel.hint(points(value.axes)) for value in terms}
     loads = [value for value in terms if isinstance(value.op, Load)]
     largest = max((counts[value] for value in loads), default=0)
-    found = [value.access for value in loads if counts[value] == largest >= LARGE_MATRIX]
+    found = [value.access for value in loads if counts[value] == largest >= LARGE_AREA]
     cost = sum(value.cost for value in terms if counts[value] >= largest)
     return found if cost <= CHEAP_TERM * len(found) * vectors else []
 

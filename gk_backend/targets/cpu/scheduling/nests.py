@@ -49,7 +49,7 @@ HUB_PIECES, HUB_MEMBER_WORK = 32, 64
 
 def schedule_kernel(kernel: Kernel, vector_bytes: int) -> Schedule:
     """The kernel must be specialised."""
-    parts = kernel.nests if kernel.tiles else [part for nest in kernel.nests for part in abreast(nest, kernel)]
+    parts = kernel.nests if kernel.staged else [part for nest in kernel.nests for part in abreast(nest, kernel)]
     nests = (schedule_nest(nest, kernel, choose_tiling(nest, kernel), vector_bytes) for nest in parts)
     return Schedule(kernel, tuple(nests), choose_homes(kernel), choose_streams(kernel))
 

@@ -23,7 +23,7 @@ LEAST_SHARE = 1 / 8
 def streamed_stores(nest: Nest, kernel: Kernel, tiling: Tiling) -> dict[Store, Size]:
     """Each with the bytes by which the nest overflows the cache, so that its results would leave that unread anyway."""
     room = last_cache_bytes()
-    if not room or kernel.tiles or not tiling.loops or loaded_in(nest.indices()):
+    if not room or kernel.staged or not tiling.loops or loaded_in(nest.indices()):
         return {}
     total: Size = 0
     surely_read = (value.access for value in nest.values if isinstance(value.op, Load) and not value.args)
