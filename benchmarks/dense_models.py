@@ -29,6 +29,7 @@ def _gather_statistics(model: nn.Module) -> None:
     """Fits each batch norm to one batch. Channels stay alike, so the fit survives the referee's shift of weights."""
 
     def fit(norm: nn.BatchNorm2d, inputs: tuple[torch.Tensor]) -> None:
+        assert norm.running_mean is not None and norm.running_var is not None
         power = inputs[0].square().mean().item()
         norm.running_mean.normal_(std=0.1 * power**0.5)
         norm.running_var.uniform_(0.7 * power, 1.4 * power)
