@@ -50,8 +50,14 @@ class ConvolutionForm:
             return None
         taps, stride, padding, dilation, _ = zip(*slides, strict=True)
         depthwise = groups > 1 and channels == (groups, groups)
-        window = ops.Window(taps, stride, padding, dilation, (1, *result[2:])[-2:], transposed, depthwise)
+        eager = ops.EagerCall(image.dtype, _is_channels_last(image) or _is_channels_last(filters), transposed)
+        window = ops.Window(taps, stride, padding, dilation, (1, *result[2:])[-2:], transposed, depthwise, eager)
         return ConvolutionForm(image, filters, bias, seeds, result, window, groups)
+
+
+def _is_channels_last(x: Node) -> bool:
+    """Eager makes a signal contiguous, and takes a tensor that has both layouts as contiguous."""
+    return x.rank == 4 and x.shape[1] != 1 and x.shape[2:] != (1, 1) and (x.strides or ())[1] == 1
 
 
 class _Slide(NamedTuple):

@@ -12,7 +12,7 @@ from gk_backend.base.options import Options
 from gk_backend.ir.interpreter import interpret
 from gk_backend.kernel.values import Kernel
 from gk_backend.program.steps import Unit
-from gk_backend.runtime.target import Fit, Run, Source, Target, Variant
+from gk_backend.runtime.target import DeclinedError, Fit, Run, Source, Target, Variant
 from gk_backend.symbolic.index import points
 from gk_backend.symbolic.shape_function import function_of
 from gk_backend.symbolic.sizes import code, mul
@@ -47,6 +47,8 @@ class KernelRunner:
                 raise CompileError(f"the kernel {self.unit.kernel.name} failed to build: {built}") from built
             warn_once("build", f"the kernel {self.unit.kernel.name} failed to build, and runs as ordinary ops: {built}")
             self.variants[key] = lambda sizes: partial(run_unfused, self.unit, sizes)
+        elif self.unit.kernel.slabs and any(each.may_decline for each in self.unit.kernel.slabs.products):
+            self.variants[key] = lambda sizes: partial(_run_or_decline, built(sizes), self.unit, sizes)
         else:
             self.variants[key] = built
 
@@ -96,6 +98,13 @@ def reference(unit: Unit, sizes: tuple[int, ...], tensors: Sequence[torch.Tensor
         outputs = interpret(part.graph, [tensors[slot] for slot in part.inputs], known)
         results.update({slot: output.clone() for slot, output in zip(part.outputs, outputs, strict=True)})
     return results
+
+
+def _run_or_decline(run: Run, unit: Unit, sizes: tuple[int, ...], *tensors: torch.Tensor) -> None:
+    try:
+        run(*tensors)
+    except DeclinedError:
+        run_unfused(unit, sizes, *tensors)
 
 
 def run_unfused(unit: Unit, sizes: tuple[int, ...], *tensors: torch.Tensor) -> None:

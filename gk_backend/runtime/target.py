@@ -16,6 +16,10 @@ Run = Callable[..., None]
 Variant = Callable[[tuple[int, ...]], Run]
 
 
+class DeclinedError(Exception):
+    """A kernel leaves one call to ordinary ops. It has written over none of its inputs."""
+
+
 @dataclass(frozen=True)
 class Source:
     """The text of one variant of a kernel, and what its target needs to launch it."""

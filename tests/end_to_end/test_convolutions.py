@@ -125,6 +125,46 @@ def test_a_value_that_no_window_reads_brings_in_no_nan():
     check(fn, x, whole(7, 5, 2, 2), whole(5, 1, 2, 2), exact=True)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "batch", "layout"),
+    [
+        (torch.float32, 1, torch.contiguous_format),
+        (torch.float32, 2, torch.contiguous_format),
+        (torch.float32, 2, torch.channels_last),
+        (torch.float64, 2, torch.contiguous_format),
+        (torch.bfloat16, 2, torch.contiguous_format),
+    ],
+)
+def test_the_padding_times_a_value_that_is_not_finite_gives_what_eager_does(dtype, batch, layout, monkeypatch):
+    """That depends on its algorithm: oneDNN mostly skips the padding, and PyTorch's own code multiplies by it."""
+
+    def fn(x, plain, depthwise, dilated, transposed):
+        return (
+            F.conv2d(x, plain, padding=1) + 1,
+            F.conv2d(x, depthwise, padding=(1, 3), groups=19),
+            F.conv2d(x, dilated, padding=2, dilation=2, stride=2),
+            F.conv_transpose2d(x, transposed, padding=1, stride=2, output_padding=1),
+        )
+
+    def results(run):
+        outputs = run(*args)
+        found = [*outputs, *torch.autograd.grad(outputs, args, seeds)]
+        return [each.where(each.isfinite(), torch.nan) for each in found]
+
+    monkeypatch.setattr(machine, "_native_halves", tuple)
+    shapes = (batch, 19, 5, 4), (19, 19, 3, 3), (19, 1, 3, 3), (3, 19, 3, 3), (19, 3, 3, 3)
+    args = [whole(*each, dtype=dtype, largest=1).contiguous(memory_format=layout).requires_grad_() for each in shapes]
+    seeds, compiled = [whole(*each.shape, dtype=dtype, largest=1) for each in fn(*args)], compile_strictly(fn)
+    with gk_backend.record() as report:
+        for spoilt, corner, value in (args[1:], 0, torch.inf), (args[1:], -1, torch.nan), (seeds, -1, -torch.inf):
+            for each in spoilt:
+                each.data[(corner,) * 4] = value
+            torch.testing.assert_close(results(compiled), results(fn), equal_nan=True)
+            for each in spoilt:
+                each.data[(corner,) * 4] = 1
+    assert not library_ops(report)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_half_convolution_is_rounded_once_with_its_bias(dtype, monkeypatch):
     def fn(x, first, bias, second):

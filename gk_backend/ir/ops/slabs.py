@@ -10,32 +10,16 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor
-from torch.nn import functional, grad
+from torch.nn import functional
 
 from gk_backend.ir import dtypes
+from gk_backend.ir.ops.windows import Window
 from gk_backend.ir.spec import Equate, Op, Type, require
 from gk_backend.symbolic import sizes
-from gk_backend.symbolic.sizes import Record, Shape, Size
+from gk_backend.symbolic.sizes import Shape, Size
 
 #: The axes of an image, from outermost to innermost.
 CHANNELS_LAST = 0, 2, 3, 1
-
-
-@dataclass(frozen=True)
-class Window(Record):
-    """Each pair is for the height and the width."""
-
-    taps: Shape
-    stride: tuple[int, ...]
-    padding: tuple[int, ...]
-    dilation: tuple[int, ...]
-    outputs: Shape  # the extents of the result
-    transposed: bool = False
-    depthwise: bool = False
-
-    def __repr__(self) -> str:
-        kind = "transposed " * self.transposed + "depthwise " * self.depthwise
-        return f"{kind}{self.taps[0]}x{self.taps[1]}, stride {self.stride}, padding {self.padding}"
 
 
 @dataclass(frozen=True)
@@ -75,10 +59,7 @@ class SlabConvolution(SlabProduct):
     def reference(self, device: torch.device, image: Tensor, filters: Tensor) -> Tensor:
         window, groups = self.window, image.shape[1] if self.window.depthwise else 1
         if not window.transposed:
-            found = functional.conv2d(
-                image, _wide(filters), None, window.stride, window.padding, window.dilation, groups
-            )
-            return found.permute(CHANNELS_LAST).flatten(0, 2)
+            return _wide(window.convolved(image, filters)).permute(CHANNELS_LAST).flatten(0, 2)
         whole = functional.conv_transpose2d(image, _wide(filters), None, window.stride, 0, 0, groups, window.dilation)
         (top, left), (height, width) = window.padding, window.outputs
         found = functional.pad(whole, (0, left + width, 0, top + height))[..., top : top + height, left : left + width]
@@ -106,13 +87,11 @@ class SlabFilterGradient(SlabConvolution):
         return Type((rows, seeds.shape[1]), image.dtype, (1, rows))
 
     def reference(self, device: torch.device, image: Tensor, seeds: Tensor) -> Tensor:
-        window, (count, columns, height, _) = self.window, seeds.shape
-        shape = columns, 1 if window.depthwise else image.shape[1], *window.taps
-        settings = window.stride, window.padding, window.dilation, columns if window.depthwise else 1
+        count, _, height, _ = seeds.shape
         line = torch.arange(count * height, device=device).view(count, 1, height, 1)
         ends = [count * height * number // self.strips for number in range(self.strips + 1)]
         parts = (seeds.where((line >= start) & (line < stop), 0) for start, stop in pairwise(ends))
-        return torch.cat([grad.conv2d_weight(image, shape, part, *settings).flatten(1) for part in parts], 1).T
+        return torch.cat([_wide(self.window.filter_gradient(image, part)).flatten(1) for part in parts], 1).T
 
     def depth(self, left: Shape, right: Shape) -> Size:
         return sizes.product([right[0], *right[2:]])

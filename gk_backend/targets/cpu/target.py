@@ -16,7 +16,7 @@ from gk_backend.kernel.scalar_ops import Check
 from gk_backend.kernel.slabs import on_one_slab
 from gk_backend.kernel.tiles import on_one_tile
 from gk_backend.kernel.values import Kernel
-from gk_backend.runtime.target import Fit, Source, Variant
+from gk_backend.runtime.target import DeclinedError, Fit, Source, Variant
 from gk_backend.symbolic.shape_function import function_of
 from gk_backend.symbolic.sizes import code
 from gk_backend.targets.cpu.printing.functions import Entry, print_kernel
@@ -27,6 +27,8 @@ from gk_backend.targets.cpu.toolchain import Toolchain
 
 #: A width up to this is a constant of a close variant.
 EXACT_WIDTHS = 8
+#: See parallel.h.
+_DECLINED = 1 << 32
 _Failure = ctypes.c_int64 * 3
 
 
@@ -91,6 +93,8 @@ def _variant(library: ctypes.CDLL, entry: Entry) -> Variant:
 
 def _error(checks: Sequence[Check], number: int, index: int, size: int) -> Exception:
     """Checks count from 1; a negative number stands for a division."""
+    if number == _DECLINED:
+        return DeclinedError()
     label = checks[abs(number) - 1].label
     if number < 0:
         return RuntimeError(f"ZeroDivisionError: {label} divides an integer by zero")

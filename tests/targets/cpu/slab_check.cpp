@@ -7,6 +7,7 @@ constexpr int emulated_bytes = LANE_BYTES;
 }
 #define register_bytes emulated_bytes
 #endif
+#include "depthwise.h"
 #include "filter_gradients.h"
 
 extern "C" int printf(const char*, ...);
@@ -58,18 +59,20 @@ template <class T> static bool product_agrees() {
     return true;
 }
 
-static Slide random_slide(i64 longest) {
+static Slide random_slide(i64 longest, i64 taps = 0, i64 stride = 0) {
     Slide s = {0, 0, 1 + below(below(8) ? 3 : 11), 1 + below(3), below(below(8) ? 2 : 12), 1 + below(2)};
+    if (taps) s.taps = taps, s.stride = stride, s.dilation = 1;
     const i64 span = (s.taps - 1) * s.dilation + 1;
     s.inputs = most(1, span - 2 * s.padding) + below(longest);
     s.outputs = (s.inputs + 2 * s.padding - span) / s.stride + 1;
     return s;
 }
 
-// A convolution and both its gradients.
-template <class T, bool depthwise> static bool convolution_agrees() {
+// A convolution and both its gradients. With TAPS, its windows slide.
+template <class T, bool depthwise, int TAPS = 0, int STRIDE = 0> static bool convolution_agrees() {
     const bool is_long = below(12) == 0, is_deep = !is_long && below(12) == 0;
-    const Slide down = random_slide(is_long || is_deep ? 2 : 9), across = random_slide(is_long ? 900 : is_deep ? 3 : 9);
+    const Slide down = random_slide(is_long || is_deep ? 2 : 9);
+    const Slide across = random_slide(is_long ? 900 : is_deep ? 3 : TAPS ? 25 : 9, TAPS, STRIDE);
     const i64 images = 1 + below(3), inputs = 1 + below(is_deep ? 400 : is_long ? 4 : depthwise ? 75 : 14);
     const i64 outputs = depthwise ? inputs : 1 + below(is_long ? 4 : 40), own = depthwise ? 1 : inputs;
     const i64 taps = down.taps * across.taps, strips = 1 + below(3), strip_rows = own * taps;
@@ -85,10 +88,14 @@ template <class T, bool depthwise> static bool convolution_agrees() {
 
     const Cut<T> cut;
     cut.each(out_pixels, outputs, strip_rows, [&](const Slabs<T>& slab, Packed<T>& packed) {
-        convolve_slab<depthwise>(result.at + slab.top * outputs + slab.left, outputs, slab, forward, f, packed);
+        T* to = result.at + slab.top * outputs + slab.left;
+        if constexpr (TAPS > 0) slide_slab<TAPS, STRIDE, 1>(to, outputs, slab, forward, f, packed);
+        else convolve_slab<depthwise>(to, outputs, slab, forward, f, packed);
     });
     cut.each(in_pixels, inputs, taps * (depthwise ? 1 : outputs), [&](const Slabs<T>& slab, Packed<T>& packed) {
-        convolve_slab<depthwise>(image_gradient.at + slab.top * inputs + slab.left, inputs, slab, backward, turned, packed);
+        T* to = image_gradient.at + slab.top * inputs + slab.left;
+        if constexpr (STRIDE == 1) slide_slab<TAPS, STRIDE, 1>(to, inputs, slab, backward, turned, packed);
+        else convolve_slab<depthwise>(to, inputs, slab, backward, turned, packed);
     });
     Array<T> sums(cut.height * cut.pitch);
     cut.each(strips * strip_rows, outputs, PACKED_PIXELS, [&](const Slabs<T>& slab, Packed<T>& packed) {
@@ -128,9 +135,10 @@ int main() {
     bool (*const checks[])() = {
         product_agrees<f32>, convolution_agrees<f32, false>, convolution_agrees<f32, true>,
         product_agrees<f64>, convolution_agrees<f64, false>, convolution_agrees<f64, true>,
+        convolution_agrees<f32, true, 5, 1>, convolution_agrees<f32, true, 7, 2>, convolution_agrees<f64, true, 2, 1>,
     };
     int count = 0;
     for (; count < 900; ++count)
-        if (!checks[count % 6]()) return printf("case %d differs\n", count);
+        if (!checks[count % 9]()) return printf("case %d differs\n", count);
     printf("%d cases agree\n", count);
 }

@@ -116,7 +116,7 @@ GK_INLINE void add_rows(T* to, i64 pitch, const T* image, i64 rows, const Terms&
 
 // The slab is summed in `sums`, whose rows are whole vectors. The result has its rows innermost, as filters have.
 template <bool depthwise, class T>
-GK_SHARED void filter_gradient_slab(
+GK_SHARED bool filter_gradient_slab(
     T* result, const Slabs<T>& slab, const Windows<T>& w, Seeds<T> seeds, T* sums, i64 pitch, T* packed
 ) {
     using namespace detail;
@@ -130,6 +130,7 @@ GK_SHARED void filter_gradient_slab(
             const Matrix<T> own = Matrix<T>{seeds.first, slab.all_columns, 1}.from(box.first_pixel(), slab.left);
             const Band<T> band = {packed, box.pixels(), slab.columns};
             if (!depthwise) copy_panels(packed, PANEL<T>, band.depth * PANEL<T>, own, band.depth, band.columns);
+            if (top <= 0 && w.meet_padding() && !is_finite(own.first, own.row_step, band.depth, band.columns)) return false;
             for (i64 tap = 0; tap < taps; ++tap) {
                 const Span channels = {ceil_div(most(0, top - tap), taps), ceil_div(most(0, bottom - tap), taps)};
                 if (channels.count() == 0) continue;
@@ -144,6 +145,7 @@ GK_SHARED void filter_gradient_slab(
     }
     T* corner = result + slab.left * slab.all_rows + slab.top;
     load_transposed<LANES<T>>(corner, slab.all_rows, sums, pitch, slab.rows, slab.columns);
+    return true;
 }
 
 }  // namespace gk

@@ -88,6 +88,23 @@ GK_SHARED void copy_panels(T* to, i64 pitch, i64 panel_step, Matrix<S> m, i64 ro
     }
 }
 
+// Whether some rows hold neither an infinity nor a NaN.
+template <class T> GK_SHARED bool is_finite(const T* from, i64 step, i64 rows, i64 columns) {
+    constexpr int N = LANES<T>;
+    // Only for those is the exponent all ones, so that one more carries into the sign.
+    using Bits = detail::Unsigned<Vec<T, N>>;
+    const Bits exponent = (Bits)splat<N>(T(__builtin_inf())), one = exponent & -exponent;
+    Bits seen = {};
+    if (step == columns) columns *= rows, rows = 1;
+    for (; rows > 0; --rows, from += step) {
+        i64 at = 0;
+#pragma GCC unroll 4
+        for (; at + N <= columns; at += N) seen |= ((Bits)load<N>(from + at) & exponent) + one;
+        if (at < columns) seen |= ((Bits)load<N>(from + at, columns - at) & exponent) + one;
+    }
+    return !any(not_equal(seen >> (detail::width<Bits> - 1), Bits{}));
+}
+
 // Each panel gets a row for every channel, for one tap after another.
 template <class T, class S>
 GK_SHARED void pack_filters(T* to, Filters<S> f, i64 columns, i64 channels, i64 down, i64 across) {

@@ -24,6 +24,9 @@ struct Failure {
     }
 }
 
+// Leaves the whole call to ordinary ops.
+GK_INLINE void decline(Failure* failure) { fail(failure, i64(1) << 32, 0, 0); }
+
 GK_INLINE bool has_failed(Failure* failure) { return __atomic_load_n(&failure->check, __ATOMIC_RELAXED); }
 
 template <class V, class M> GK_INLINE i64 first_where(M mask, V v) {

@@ -1,6 +1,7 @@
 // Convolutions of channels-last images, one slab at a time. A row of the result is a pixel, and a column a channel.
 //
 // No window is copied. Pixels whose windows meet the image's edges alike form a group, which skips its padding.
+// A function gives false, and leaves its work undone, if a factor of the padding is not finite.
 #pragma once
 
 #include "slabs.h"
@@ -17,6 +18,8 @@ template <class T> struct Windows {
     i64 channels;
     Slide down, across;
     bool transposed;  // the windows lie in the result, and each belongs to a pixel of the image
+
+    bool meet_padding() const { return !transposed && (down.padding || across.padding); }
 };
 
 namespace detail {
@@ -90,21 +93,30 @@ template <class T> GK_SHARED Terms terms_of(const Windows<T>& w, Reach y, Reach 
     return terms;
 }
 
+// Packs the filters of a slab, each of which has `channels`, unless the last slab had the same.
+template <class T, class S>
+GK_SHARED bool pack_band(Packed<T>& packed, const Slabs<T>& slab, const Windows<T>& w, Filters<S> f, i64 channels) {
+    if (packed.left == slab.left) return true;
+    packed.left = slab.left, f.first += slab.left * f.column_step;
+    pack_filters(packed.panels, f, slab.columns, channels, w.down.taps, w.across.taps);
+    const i64 depth = w.down.taps * w.across.taps * channels, rest = slab.columns % PANEL<T>;
+    const i64 whole = (slab.columns - rest) * depth;
+    if (!w.meet_padding()) return true;
+    return is_finite(packed.panels, whole, 1, whole) && is_finite(packed.panels + whole, PANEL<T>, depth, rest);
+}
+
 }  // namespace detail
 
 // to = the slab of a convolution. A depthwise one has one filter for each channel of the image.
 template <bool depthwise, class T, class S>
-GK_SHARED void convolve_slab(
+GK_SHARED bool convolve_slab(
     T* to, i64 pitch, const Slabs<T>& slab, const Windows<T>& windows, Filters<S> filters, Packed<T>& packed
 ) {
     using namespace detail;
     const Windows<T> w = windows;
     const i64 channels = depthwise ? 1 : w.channels;
     const Band<T> band = {packed.panels, w.down.taps * w.across.taps * channels, slab.columns};
-    filters.first += slab.left * filters.column_step;
-    if (packed.left != slab.left)
-        pack_filters(packed.panels, filters, slab.columns, channels, w.down.taps, w.across.taps);
-    packed.left = slab.left;
+    if (!pack_band(packed, slab, w, filters, channels)) return false;
 
     constexpr i64 most_open = 64;
     union Room {  // which nothing initialises
@@ -134,6 +146,7 @@ GK_SHARED void convolve_slab(
     }
     for (group = room.open; group < end; ++group)
         if (group->rows) convolve_pixels<depthwise>(*group, band);
+    return true;
 }
 
 }  // namespace gk

@@ -17,6 +17,15 @@ from gk_backend.targets.cpu.schedule import Schedule
 COPIED_ROWS, WIDEST_PANEL, PACKED_PIXELS = 48, 32, 256
 #: Multiply-adds that take as long as one of the simple operations by which threads are woken.
 MULTIPLY_ADDS_PER_OPERATION = 4
+#: The taps along a line whose weights fit in registers, beside the sums of a run of pixels.
+MOST_SLIDING_TAPS = 7
+
+
+def _slides(window: ops.Window) -> bool:
+    """Whether it suits depthwise.h."""
+    taps, stride = window.taps[1], window.stride[1]
+    overlaps = stride < taps <= MOST_SLIDING_TAPS and window.dilation[1] == 1
+    return window.depthwise and overlaps and stride <= (1 if window.transposed else 2)
 
 
 class SlabPrinter:
@@ -37,7 +46,8 @@ class SlabPrinter:
                 code.line(f"i64 {TOP} = slab.top, {LEFT} = slab.left, {HEIGHT} = slab.rows, {WIDTH} = slab.columns;")
                 for stage in slabs.stages(len(calls)):
                     if isinstance(stage, Factors):
-                        code.line(self._product(stage))
+                        call = self._product(stage)
+                        code.line(f"if (!{call}) return decline(failure);" if stage.may_decline else f"{call};")
                     else:
                         tasks = code.size(sizes.product(self.schedule.nests[stage].task_digits()))
                         code.line(f"{calls[stage][0]}own + {code.size(places[stage])}, failure, 0, {tasks});")
@@ -93,7 +103,7 @@ class SlabPrinter:
                 for buffer, steps in ((left, product.left_steps), (right, product.right_steps))
             )
             depths = self._listed([product.depth, self._slice(product)])
-            return f"multiply_slab({to}, {a}, {b}, {depths}, weights{number}, spare{number});"
+            return f"multiply_slab({to}, {a}, {b}, {depths}, weights{number}, spare{number})"
         window, (count, channels, *extents) = op.window, product.left_shape
         axes = zip(extents, window.outputs, window.taps, window.stride, window.padding, window.dilation, strict=True)
         slides = ", ".join(f"{{{self._listed(axis)}}}" for axis in axes)
@@ -104,11 +114,14 @@ class SlabPrinter:
                 f"{{{right.name}, {size(count)}, {op.strips}}}",
                 f"sums{number}, {self.slab.pitch}, seeds{number}",
             )
-            return f"filter_gradient_slab<{kind}>({result.name}, slab, {windows}, {seeds}, {room});"
+            return f"filter_gradient_slab<{kind}>({result.name}, slab, {windows}, {seeds}, {room})"
         first, second, *taps = product.right_steps
         steps = [second, first] if window.transposed and not window.depthwise else [first, second]
         filters = f"Filters<{storage}>{{{right.name}, {self._listed([*steps, *taps])}}}"
-        return f"convolve_slab<{kind}>({to}, {windows}, {filters}, weights{number});"
+        function = f"convolve_slab<{kind}>"
+        if _slides(window):
+            function = f"slide_slab<{self._listed([window.taps[1], window.stride[1], channels])}>"
+        return f"{function}({to}, {windows}, {filters}, weights{number})"
 
     def _listed(self, numbers: Iterable[Size]) -> str:
         return ", ".join(map(self.code.size, numbers))
