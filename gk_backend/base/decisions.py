@@ -65,6 +65,7 @@ class Verdict(Word):
     IN_PLACE = "in place"
     PACKED = "shares a launch"
     ONEDNN = "oneDNN"
+    OWN_ATTENTION = "graphkernel's own attention"
     SHAPE_FUNCTION = "gets a shape function"
     REPLAYED = "a CUDA graph"
     REFUSED = "refused"

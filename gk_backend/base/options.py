@@ -25,6 +25,7 @@ OPTIONAL_PASSES = (
     "merge",
     "pack",
     "tensor_inplace",
+    "choose_libraries",
     "set_infer_shape",
 )
 

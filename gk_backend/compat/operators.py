@@ -12,6 +12,8 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 
 #: The namespaces whose ops keep to their schemas, and have no effects that those hide.
 BUILT_IN = "aten.", "prims.", "graphkernel."
+CPU_ATTENTION = "aten._scaled_dot_product_flash_attention_for_cpu.default"
+CPU_ATTENTION_BACKWARD = "aten._scaled_dot_product_flash_attention_for_cpu_backward.default"
 _KNOWN_NAMESPACES = ("aten", "prims", "graphkernel", "_c10d_functional", "_c10d_functional_autograd")
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from gk_backend.compat.operators import CPU_ATTENTION_BACKWARD
 from gk_backend.compat.profiler import is_profiling, named_range
 from gk_backend.ir import ops
 from gk_backend.pipeline import progress
@@ -18,7 +19,7 @@ from gk_backend.runtime import kernels, plans
 from gk_backend.runtime.handover import handing_over
 from gk_backend.runtime.kernels import KernelRunner
 from gk_backend.runtime.launcher import Launcher
-from gk_backend.targets.cpu import positions
+from gk_backend.targets.cpu import attention, positions
 from gk_backend.targets.cpu.planner import NativePlanner
 from gk_backend.targets.registry import target_for
 from gk_backend.targets.unchanged import assert_unchanged
@@ -56,6 +57,8 @@ class CompiledGraph:
                 beside.submit(NativePlanner.prebuild, *dtypes)
             for dtype in self._listed_dtypes():
                 beside.submit(positions.prebuild, dtype)
+            for routine in self._attention_routines():
+                beside.submit(attention.prebuild, *routine)
             kernels.build([(r, r.target.variant(r.unit.kernel, r.unit.kernel.hints)) for r in self.runners])
         self._run = launcher.load(self._callables())
         return self._run
@@ -75,7 +78,7 @@ class CompiledGraph:
         step = self.program.steps[number]
         if isinstance(step, Launch):
             return named_range(f"graphkernel::{step.unit.kernel.name}")
-        name = native_name(step, self.program)
+        name = "attention" if _is_own_attention(step) else native_name(step, self.program)
         return named_range(f"graphkernel::{name}") if name else nullcontext()
 
     def _callables(self) -> dict[str, Callable[..., Any]]:
@@ -85,6 +88,17 @@ class CompiledGraph:
             "plan": plans.keeping(handing_over(self._planner())),
             "kept_plan": partial(plans.kept_plan, assert_unchanged),
             "positions": partial(positions.positions, self.program.options.strict),
+            "attention": partial(attention.attention, self.program.options.strict),
+            "attention_backward": partial(attention.attention_backward, self.program.options.strict),
+        }
+
+    def _attention_routines(self) -> set[tuple[Any, bool]]:
+        """The dtype of each, and whether it is a backward."""
+        values, calls = self.program.values(), (step for step in self.program.steps if isinstance(step, Call))
+        return {
+            (values[call.operands[0]].dtype, call.value.op_as(ops.Extern).target == CPU_ATTENTION_BACKWARD)
+            for call in calls
+            if _is_own_attention(call)
         }
 
     def _listed_dtypes(self) -> set[torch.dtype]:
@@ -109,6 +123,10 @@ class CompiledGraph:
             return (native if index.is_cpu else plans.plan_by_sorting)(index, *settings)
 
         return plan
+
+
+def _is_own_attention(step: Step) -> bool:
+    return isinstance(step, Call) and isinstance(step.value.op, ops.Extern) and step.value.op.is_own_attention
 
 
 def native_name(step: Step, program: Program) -> str | None:

@@ -144,15 +144,17 @@ class Launcher:
             recipe = self._constant(op.recipe, "recipe")
             return f"kept_plan({recipe}, [{', '.join(operands)}], {self._text(op.sizes)}, {settings})"
         assert isinstance(op, ops.Extern)
-        function = onednn.PRODUCTS[op.target] if op.onednn else operators.resolve(op.target)
-        name = (
-            "positions"
-            if op.native
-            else self._constant(function, op.target if isinstance(op.target, str) else "function")
-        )
         arguments = [self._text(arg, operands) for arg in op.args]
         arguments += [f"**{self._text(op.kwargs, operands)}"] if op.kwargs else []
-        return f"{name}({', '.join(arguments)})"
+        return f"{self._function(op)}({', '.join(arguments)})"
+
+    def _function(self, call: ops.Extern) -> str:
+        if call.native:
+            return "positions"
+        if call.is_own_attention:
+            return "attention" if call.target == operators.CPU_ATTENTION else "attention_backward"
+        function = onednn.PRODUCTS[call.target] if call.onednn else operators.resolve(call.target)
+        return self._constant(function, call.target if isinstance(call.target, str) else "function")
 
     def _conform(self, value: Node) -> None:
         """Kernels address memory by the traced layout and dtype, which a library call need not keep to."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gk_backend.base.causes import Reason
+from gk_backend.base.causes import Library, Reason
 from gk_backend.compat import operators
 from gk_backend.ir.ops.indexing import Policy, checked
 from gk_backend.ir.spec import Declared, Equate, Op, Type, require
@@ -49,6 +49,10 @@ class Extern(Declared, Call):
     @property
     def target_name(self) -> str:
         return getattr(self.target, "__name__", str(self.target))
+
+    @property
+    def is_own_attention(self) -> bool:
+        return self.reason.cause is Library.OWN_ATTENTION
 
     def reference(self, device: torch.device, *operands: Any) -> Any:
         return operators.resolve(self.target)(*_filled(self.args, operands), **_filled(self.kwargs, operands))

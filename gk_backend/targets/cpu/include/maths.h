@@ -59,9 +59,13 @@ template <class V> GK_INLINE V subtract_ln2s(V x, V n) {
     return mad(n, all<V>(-1.42860677e-6f), mad(n, all<V>(-0.693145752f), x));
 }
 
-// For |r| <= ln 2 / 2.
+// For |r| <= ln 2 / 2, as is the next.
 template <class V> GK_INLINE V expm1_near_zero(V r) {
     return mad(r * r, polynomial(r, 0.49999997f, 0.16666546f, 0.041667435f, 0.008366265f, 0.0013870675f), r);
+}
+
+template <class V> GK_INLINE V exp_near_zero(V r) {
+    return polynomial(r, 1.0f, 1.0f, 0.49999994f, 0.16666521f, 0.04166827f, 0.00836868f, 0.0013820437f);
 }
 
 template <class V> GK_INLINE V exp(V x) {
@@ -69,9 +73,7 @@ template <class V> GK_INLINE V exp(V x) {
     auto vanishes = x < all<V>(-104.0f);
     x = vanishes ? all<V>(0.0f) : at_most(x, all<V>(89.0f));
     V n = mad(x, all<V>(log2_e), all<V>(rounder)) - rounder;
-    V r = subtract_ln2s(x, n);  // |r| <= ln 2 / 2
-    V power = polynomial(r, 1.0f, 1.0f, 0.49999994f, 0.16666521f, 0.04166827f, 0.00836868f, 0.0013820437f);
-    return vanishes ? all<V>(0.0f) : scale(power, n);
+    return vanishes ? all<V>(0.0f) : scale(exp_near_zero(subtract_ln2s(x, n)), n);
 }
 
 // Beside 1, a tiny power need not underflow, so one factor scales it. That saves a third of the time.
