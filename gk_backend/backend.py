@@ -14,10 +14,10 @@ from gk_backend.base.errors import warn_once
 from gk_backend.base.options import Options
 from gk_backend.compat import ambient, aot, operators, patches, reliance, restart
 from gk_backend.compat.aot_node import AotNode, Calling
+from gk_backend.compat.call_site import trim_call
 from gk_backend.compat.collector import collector_paused
 from gk_backend.compat.eager_strides import require_corrections
 from gk_backend.compat.patch_kinds import Misfit
-from gk_backend.compat.size_arguments import read_sizes_directly
 from gk_backend.compat.traced import ancestors
 from gk_backend.frontend.costly_calls import warn_of_costly_calls
 from gk_backend.frontend.decompositions import decompositions
@@ -50,7 +50,7 @@ def graphkernel(
     ambient.add_guard(module)
     parsed = parse_options({**(options or {}), **({"mode": mode} if mode else {})})
     compiled = compile_module(module, inputs, parsed, _cached)
-    read_sizes_directly(module)
+    trim_call(module)
     return compiled
 
 

@@ -178,15 +178,18 @@ class Launcher:
             (size, sizes.symbol(f"_seen{i}", signed=True), text) for i, (size, text) in enumerate(extents + strides)
         ]
         texts = {variable(symbol): sympy.Symbol(text) for _, symbol, text in seen if not isinstance(_, int)}
+        defined = []
         for symbol, definition in solve([(size, symbol) for size, symbol, _ in seen], self._known):
             renamed = {s: texts.get(variable(s), variable(s)) for s in sizes.symbols(definition)}
-            self._lines.append(f"{variable(symbol)} = {sizes.code(sizes.substitute(definition, renamed))}")
+            defined.append((self._text(symbol), sizes.code(sizes.substitute(definition, renamed))))
+        self._lines += map(" = ".join, defined)
         open_to_doubt = (pair for pair in extents if check and not (constants_hold and isinstance(pair[0], int)))
         checks = [(self._text(size), text) for size, text in open_to_doubt if sizes.symbols(size) <= self._known]
         ready = [pair for pair in self._equalities if sizes.symbols_in(pair) <= self._known]
         self._equalities = [pair for pair in self._equalities if pair not in ready]
         for a, b in checks + [(self._text(a), self._text(b)) for a, b in ready]:
-            self._lines.append(f"if {a} != {b}: mismatch({a}, {b})")
+            if (a, b) not in defined:
+                self._lines.append(f"if {a} != {b}: mismatch({a}, {b})")
 
     def _reference(self, name: str) -> str:
         value = self.values[name]

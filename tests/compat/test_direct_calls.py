@@ -57,3 +57,19 @@ def test_changing_sizes_are_read_without_a_call_unless_a_mode_would_see_that():
     assert "call_size" not in calls(torch.ones(3, 4)) | calls(torch.ones(7, 5))
     with torch.device("cpu"):
         assert "call_size" in calls(torch.ones(3, 4))
+
+
+def test_only_our_own_graphs_lose_the_profilers_name_for_their_arguments():
+    def names(compiled):
+        compiled(torch.ones(3))
+        with torch.profiler.profile() as trace:
+            compiled(torch.ones(3))
+        return {event.name for event in trace.events()}
+
+    def broken(x):
+        x = x + 1
+        torch._dynamo.graph_break()
+        return x * 2
+
+    assert "Pregraph bytecode" not in names(torch.compile(broken, backend="graphkernel", options={"strict": True}))
+    assert "Pregraph bytecode" in names(torch.compile(lambda x: x - 1, backend="eager"))

@@ -28,15 +28,17 @@ template <class T> struct Array {
     ~Array() { free(at); }
 };
 
-// Runs `body` on every slab, as some threads would.
+// Runs `body` on every slab, as some threads would. All but the last soon fall asleep.
 template <class T> struct Cut {
     i64 height = GROUP * (1 + below(20)), width = PANEL<T> * (1 + below(3)), pitch = width + PANEL<T>;
 
     template <class Body> void each(i64 rows, i64 columns, i64 depth, Body body) const {
+        Claims claims[5] = {};
         for (i64 shares = 1 + below(5), share = 0; share < shares; ++share) {
             Array<T> panels(depth * width);
             Packed<T> packed = {panels.at};
-            for (Slabs<T> slab(rows, columns, height, width, share, share + 1, shares); slab.next();) body(slab, packed);
+            Slabs<T> slab(rows, columns, height, width, claims, share, shares);
+            for (i64 left = share + 1 < shares ? below(4) : -1; left != 0 && slab.next(); --left) body(slab, packed);
         }
     }
 };

@@ -38,6 +38,8 @@ template <class V, class M> GK_INLINE i64 first_where(M mask, V v) {
 // Waking a thread pays from about this many simple operations on.
 constexpr i64 WORK_PER_THREAD = 1 << 16;
 
+GK_INLINE i64 threads_for(i64 work, i64 threads) { return most(1, least(threads, work / WORK_PER_THREAD)); }
+
 struct Job {
     void (*run)(const void* body, i64 begin, i64 end, i64 thread);
     const void* body;
@@ -53,7 +55,7 @@ static void work_on(void* data) {
 }
 
 [[gnu::noinline]] static void share_out(Job job, i64 work, i64 threads) {
-    threads = least(least(threads, job.count), work / WORK_PER_THREAD);
+    threads = threads_for(work, least(threads, job.count));
     if (threads > 1) return GOMP_parallel(work_on, &job, threads, 0);
     if (job.count > 0) job.run(job.body, 0, job.count, 0);
 }

@@ -11,28 +11,55 @@ namespace gk {
 // The rows of a left operand that are copied at a time, where it cannot be read as it is.
 constexpr i64 COPIED_ROWS = 48;
 
-// The slabs of shares `begin` to `end`, among some equal ones. They go down one band after another.
+// How many slabs of one share have been taken. Each has a cache line to itself.
+struct alignas(64) Claims {
+    i64 taken;
+};
+
+// The slabs that one thread takes: those of its own share, then those that are left of the others.
+// The shares are equal. Each has some rows of every band, or else they go down one band after another.
 template <class T> struct Slabs {
     i64 top = 0, left = 0, rows = 0, columns = 0;  // of the present one
-    i64 all_rows, all_columns, tallest, panels, groups, bands, band = -1, bottom = 0;
-    i64 start, stop;  // of the shares, in products of a group by a panel
+    i64 all_rows, all_columns, tallest, panels, groups, bands;
+    Claims* claims;
+    i64 shares, share, unvisited;
+    bool by_rows;  // then a thread mostly reads what it wrote in the last kernel
+    i64 band, bottom, number;  // within the present share
 
-    __attribute__((noinline)) Slabs(i64 height, i64 width, i64 tallest, i64 widest, i64 begin, i64 end, i64 shares)
-        : all_rows(height), all_columns(width), tallest(tallest) {
+    __attribute__((noinline)) Slabs(i64 height, i64 width, i64 tallest, i64 widest, Claims* claims, i64 own, i64 shares)
+        : all_rows(height), all_columns(width), tallest(tallest), claims(claims), shares(shares), unvisited(shares) {
         panels = ceil_div(width, PANEL<T>), groups = ceil_div(height, GROUP);
-        start = panels * groups * begin / shares, stop = panels * groups * end / shares;
         // Threads that share a band all pack it, which fewer rows do not repay.
         constexpr i64 fewest_shared = 256;
         const i64 teams = ceil_div(shares, most(1, height / fewest_shared));
         bands = least(panels, ceil_div(ceil_div(width, widest), teams) * teams);
+        by_rows = teams == 1;
+        visit(own);
     }
 
     __attribute__((noinline)) bool next() {
+        for (; unvisited > 0; visit((share + 1) % shares)) {
+            const i64 claimed = __atomic_fetch_add(&claims[share].taken, 1, __ATOMIC_RELAXED);
+            while (advance())
+                if (number++ == claimed) return true;
+            --unvisited;
+        }
+        return false;
+    }
+
+    void visit(i64 other) { share = other, band = -1, top = bottom = rows = number = 0; }
+
+    // Where a share starts in a band of `count` panels.
+    i64 first_row(i64 of, i64 first, i64 count) const {
+        if (by_rows) return least(all_rows, groups * of / shares * GROUP);
+        return least(all_rows, ceil_div(most(0, panels * groups * of / shares - first * groups), count) * GROUP);
+    }
+
+    bool advance() {
         for (top += rows; top >= bottom;) {
             if (++band == bands) return false;
             const i64 first = panels * band / bands, count = panels * (band + 1) / bands - first;
-            top = least(all_rows, ceil_div(most(0, start - first * groups), count) * GROUP);
-            bottom = least(all_rows, ceil_div(most(0, stop - first * groups), count) * GROUP);
+            top = first_row(share, first, count), bottom = first_row(share + 1, first, count);
             left = first * PANEL<T>, columns = least(count * PANEL<T>, all_columns - left);
         }
         const i64 remaining = bottom - top, slabs = ceil_div(remaining, tallest);

@@ -40,9 +40,12 @@ class SlabPrinter:
         """Takes the start of each nest's call with the scratch memory that it needs. Gives that of a thread."""
         code, slabs, slab = self.code, self.slabs, self.slab
         places = [code.reserve(scratch) for _, scratch in calls]
-        with code.on_each_thread("threads", self._work(), self._lay_out()):
+        code.line(f"const i64 work = {self._work()}, shares = threads_for(work, threads);")
+        code.line("Claims claims[shares];")
+        code.line("for (Claims& each : claims) each.taken = 0;")
+        with code.on_each_thread("shares", "work", self._lay_out()):
             shape = self._listed([slabs.rows, slabs.columns, slab.height, slab.width])
-            with code.braces(f"for (Slabs<{self.type}> slab({shape}, begin, end, threads); slab.next();)"):
+            with code.braces(f"for (Slabs<{self.type}> slab({shape}, claims, begin, shares); slab.next();)"):
                 code.line(f"i64 {TOP} = slab.top, {LEFT} = slab.left, {HEIGHT} = slab.rows, {WIDTH} = slab.columns;")
                 for stage in slabs.stages(len(calls)):
                     if isinstance(stage, Factors):
