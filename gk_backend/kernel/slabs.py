@@ -12,12 +12,15 @@ from gk_backend.symbolic.index import Index
 
 #: The slab's first row and column, and how many it has of each.
 TOP, LEFT, HEIGHT, WIDTH = SLAB_SIZES = tuple(map(sizes.symbol, ("top", "left", "height", "width")))
+#: Rows that lie a multiple of this apart compete for a few sets of the cache.
+CROWDING_PITCH = 256
 
 
 def on_one_slab(kernel: Kernel, height: int, width: int, pitch: int) -> Kernel:
     """Its nests cover one slab of at most that size. A buffer `within_tile` holds only that, in rows of `pitch`."""
     assert kernel.slabs
-    homes = _homes(kernel) if kernel.hint(kernel.slabs.columns) <= width else {}  # or its rows lie far apart
+    columns = kernel.hint(kernel.slabs.columns)
+    homes = _homes(kernel) if columns <= width or columns % CROWDING_PITCH else {}
     products = tuple(replace(each, result=homes.get(each.result, each.result)) for each in kernel.slabs.products)
     return replace(
         kernel,
