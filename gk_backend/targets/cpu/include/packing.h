@@ -23,6 +23,7 @@ template <class S> struct Filters {
 template <class T> struct Packed {
     T* panels;
     i64 left = -1, start = -1;
+    Ahead::Stretch next = {};  // the weights of the next band, as far as they have not been fetched
 };
 
 namespace detail {

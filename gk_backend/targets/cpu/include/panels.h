@@ -38,9 +38,13 @@ template <class T> struct Group {
 template <class T> struct Band {
     const T* panels;
     i64 depth, columns;
+    Ahead* ahead = nullptr;
 };
 
 namespace detail {
+
+// Fetching one line in this many steps does not slow a product.
+constexpr i64 STEPS_PER_FETCH = 16;
 
 // Columns `begin` to `end`, W vectors at a time. A single vector may be short.
 // In a `depthwise` product each column has a left operand of its own, and a run has one term.
@@ -56,6 +60,7 @@ GK_SHARED void multiply_columns(
     for (i64 column = begin; column < end; column += W * N) {
         const i64 count = least(N, end - column), within = W == 1 ? column % PANEL<T> : 0;
         const T* panel = band.panels + (column - within) * band.depth + within;
+        if (band.ahead) band.ahead->fetch(t.length / STEPS_PER_FETCH + 1);
         V sums[R][W];
         GK_UNROLLED for (int i = 0; i < R; ++i) {
             __builtin_prefetch(group.to[i] + column, 1);

@@ -94,10 +94,15 @@ template <class T, class S>
 GK_SHARED void multiply_slab(
     T* to, i64 pitch, const Slabs<T>& slab, Matrix<S> a, Matrix<S> b, i64 depth, i64 slice, Packed<T>& packed, T* spare
 ) {
+    if (packed.left != slab.left && slice >= depth && b.row_step == 1 && b.column_step == depth) {
+        const i64 right = slab.left + slab.columns;
+        packed.next = {b.from(0, right).first, b.from(0, least(slab.all_columns, right + slab.columns)).first};
+    }
+    Ahead ahead = {&packed.next, &packed.next + 1};
     i64 start = 0;
     do {
         const i64 length = least(slice, depth - start);
-        const Band<T> band = {packed.panels, length, slab.columns};
+        const Band<T> band = {packed.panels, length, slab.columns, &ahead};
         if (packed.left != slab.left || packed.start != start)
             copy_panels(packed.panels, PANEL<T>, length * PANEL<T>, b.from(start, slab.left), length, slab.columns);
         packed.left = slab.left, packed.start = start;
