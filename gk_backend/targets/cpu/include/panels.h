@@ -15,30 +15,10 @@ constexpr i64 LONGEST_CHAIN = 768;
 
 GK_INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 
-// The terms of a sum: a run of `length`, for each point of a grid. Left offsets count elements, and right ones the
-// rows of a panel.
-struct Terms {
-    i64 length, left_start = 0, right_start = 0, left_step = 1;
-    struct {
-        i64 count = 1, left_step = 0, right_step = 0;
-    } down, across;
-
-    i64 left_at(i64 y, i64 x) const { return left_start + y * down.left_step + x * across.left_step; }
-    i64 right_at(i64 y, i64 x) const { return right_start + y * down.right_step + x * across.right_step; }
-};
-
-// Where each row's left operand starts, and its result. If there are fewer rows, the others repeat one of them.
-template <class T> struct Group {
-    const T* from[GROUP];
-    T* to[GROUP];
-    i64 rows;
-};
-
 // A band of columns: panel after panel, each with `depth` rows.
 template <class T> struct Band {
     const T* panels;
     i64 depth, columns;
-    Ahead* ahead = nullptr;
 };
 
 namespace detail {
@@ -46,66 +26,77 @@ namespace detail {
 // Fetching one line in this many steps does not slow a product.
 constexpr i64 STEPS_PER_FETCH = 16;
 
-// Columns `begin` to `end`, W vectors at a time. A single vector may be short.
-// In a `depthwise` product each column has a left operand of its own, and a run has one term.
-template <int R, int W, bool depthwise, class T>
-GK_SHARED void multiply_columns(
-    const Group<T>& group, const Terms& terms, const Band<T>& band, i64 begin, i64 end, bool adds
+// Sets `count` elements to their sums, or adds those to them.
+template <class T> GK_INLINE void finish(T* to, Vec<T, LANES<T>> sums, i64 count, bool adds) {
+    constexpr int N = LANES<T>;
+    if (count < N) store<N>(to, adds ? load<N>(to, count) + sums : sums, count);
+    else store<N>(to, adds ? load<N>(to) + sums : sums);
+}
+
+// R rows times W vectors of a panel, of which a single one may have only `count` columns.
+template <int R, int W, class T>
+GK_INLINE void multiply_tile(T* to, i64 pitch, const T* a, i64 step, const T* b, i64 length, i64 count, bool adds) {
+    constexpr int N = LANES<T>;
+    Vec<T, N> sums[R][W];
+    GK_UNROLLED for (int i = 0; i < R; ++i) {
+        __builtin_prefetch(to + i * pitch, 1);
+        GK_UNROLLED for (int j = 0; j < W; ++j) sums[i][j] = Vec<T, N>{};
+    }
+    // Two pointers reach six rows with the scales that x86 has. GCC would keep six, and run out of registers.
+    const T* lower = R > 3 ? a + 3 * step : a;
+    asm("" : "+r"(lower));
+    for (const T* last = b + length * PANEL<T>; b < last; b += PANEL<T>, ++a, ++lower) {
+        Vec<T, N> weights[W];
+        GK_UNROLLED for (int j = 0; j < W; ++j) weights[j] = in_register(load<N>(b + j * N));
+        GK_UNROLLED for (int i = 0; i < R; ++i) {
+            const T factor = (i < 3 ? a : lower)[i % 3 * step];
+            GK_UNROLLED for (int j = 0; j < W; ++j) sums[i][j] = add_scaled(sums[i][j], factor, weights[j]);
+        }
+    }
+    auto finish_all = [&](i64 count, bool adds) __attribute__((always_inline)) {
+        GK_UNROLLED for (int i = 0; i < R; ++i) {
+            GK_UNROLLED for (int j = 0; j < W; ++j) finish(to + i * pitch + j * N, sums[i][j], count, adds);
+        }
+    };
+    if (!adds && count == N) finish_all(N, false);
+    else finish_all(W == 1 ? count : N, adds || W > 1);
+}
+
+// Rows `begin` to `end`, R at a time.
+template <int R, class T>
+GK_SHARED void multiply_groups(
+    T* to, i64 pitch, const T* a, i64 step, i64 begin, i64 end, const Band<T>& given, bool adds, Ahead& ahead
 ) {
     constexpr int N = LANES<T>;
-    using V = Vec<T, N>;
-    const Terms& t = terms;
-    const T* from[R];
-    GK_UNROLLED for (int i = 0; i < R; ++i) from[i] = group.from[i];
-    for (i64 column = begin; column < end; column += W * N) {
-        const i64 count = least(N, end - column), within = W == 1 ? column % PANEL<T> : 0;
-        const T* panel = band.panels + (column - within) * band.depth + within;
-        if (band.ahead) band.ahead->fetch(t.length / STEPS_PER_FETCH + 1);
-        V sums[R][W];
-        GK_UNROLLED for (int i = 0; i < R; ++i) {
-            __builtin_prefetch(group.to[i] + column, 1);
-            GK_UNROLLED for (int j = 0; j < W; ++j) sums[i][j] = V{};
-        }
-        for (i64 y = 0; y < t.down.count; ++y) {
-            for (i64 x = 0; x < t.across.count; ++x) {
-                const T *b = panel + t.right_at(y, x) * PANEL<T>, *last = b + (depthwise ? 1 : t.length) * PANEL<T>;
-#pragma GCC unroll 2
-                for (i64 at = t.left_at(y, x) + depthwise * column; b < last; at += t.left_step, b += PANEL<T>) {
-                    V weights[W];
-                    GK_UNROLLED for (int j = 0; j < W; ++j) weights[j] = in_register(load<N>(b + j * N));
-                    GK_UNROLLED for (int i = 0; i < R; ++i) {
-                        GK_UNROLLED for (int j = 0; j < W; ++j) {
-                            const T* a = from[i] + at;
-                            if constexpr (!depthwise) sums[i][j] = add_scaled(sums[i][j], *a, weights[j]);
-                            else if constexpr (W == 1) sums[i][j] = fma(load<N>(a, count), weights[j], sums[i][j]);
-                            else sums[i][j] = fma(load<N>(a + j * N), weights[j], sums[i][j]);
-                        }
-                    }
-                }
+    const Band<T> band = given;
+    const i64 chain = ceil_div(band.depth, most(1, ceil_div(band.depth, LONGEST_CHAIN)));
+    for (i64 row = begin; row < end; row += R) {
+        i64 start = 0;
+        do {
+            const i64 length = least(chain, band.depth - start);
+            const T *left = a + row * step + start, *panel = band.panels + start * PANEL<T>;
+            T* c = to + row * pitch;
+            i64 columns = band.columns;
+            for (; columns >= PANEL<T>; columns -= PANEL<T>, c += PANEL<T>, panel += band.depth * PANEL<T>) {
+                ahead.fetch(length / STEPS_PER_FETCH + 1);
+                multiply_tile<R, 2>(c, pitch, left, step, panel, length, N, adds || start > 0);
             }
-        }
-        const i64 rows = group.rows;
-        GK_UNROLLED for (int i = 0; i < R; ++i) {
-            if (i == rows) break;
-            GK_UNROLLED for (int j = 0; j < W; ++j) {
-                T* c = group.to[i] + column + j * N;
-                if (W == 1 && count < N) store<N>(c, adds ? load<N>(c, count) + sums[i][j] : sums[i][j], count);
-                else store<N>(c, adds ? load<N>(c) + sums[i][j] : sums[i][j]);
-            }
-        }
+            for (; columns > 0; columns -= N, c += N, panel += N)
+                multiply_tile<R, 1>(c, pitch, left, step, panel, length, least(N, columns), adds || start > 0);
+        } while ((start += chain) < band.depth);
     }
 }
 
 }  // namespace detail
 
-// Sets a group's results to the sum of the terms, or adds that to them.
-template <bool depthwise = false, class T>
-GK_INLINE void multiply_group(const Group<T>& group, const Terms& terms, const Band<T>& band, bool adds) {
-    using namespace detail;
-    const i64 whole = band.columns / PANEL<T> * PANEL<T>;
-    if (group.rows > 4) multiply_columns<GROUP, 2, depthwise>(group, terms, band, 0, whole, adds);
-    else multiply_columns<4, 2, depthwise>(group, terms, band, 0, whole, adds);
-    if (whole < band.columns) multiply_columns<GROUP, 1, depthwise>(group, terms, band, whole, band.columns, adds);
+// `rows` contiguous rows of `a`, which lie `step` apart, times a band. Sets the results, or adds to them.
+template <class T>
+GK_INLINE void multiply_rows(T* to, i64 pitch, const T* a, i64 step, i64 rows, Band<T> band, bool adds, Ahead& ahead) {
+    // Groups of six rows, then up to two of four, cover any even number from four on.
+    const i64 even = rows < 4 ? 0 : rows - rows % 2, in_sixes = even - (GROUP - even % GROUP) % GROUP * 2;
+    detail::multiply_groups<GROUP>(to, pitch, a, step, 0, in_sixes, band, adds, ahead);
+    detail::multiply_groups<4>(to, pitch, a, step, in_sixes, even, band, adds, ahead);
+    detail::multiply_groups<1>(to, pitch, a, step, even, rows, band, adds, ahead);
 }
 
 }  // namespace gk

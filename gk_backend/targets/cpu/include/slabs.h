@@ -68,26 +68,6 @@ template <class T> struct Slabs {
     }
 };
 
-// `rows` contiguous rows of `a`, which lie `step` apart, times a band.
-template <class T>
-GK_SHARED void multiply_rows(T* to, i64 pitch, const T* a, i64 step, i64 rows, Band<T> band, bool adds) {
-    const i64 chain = ceil_div(band.depth, most(1, ceil_div(band.depth, LONGEST_CHAIN)));
-    Terms terms;
-    for (i64 row = 0; row < rows; row += GROUP) {
-        Group<T> group;
-        group.rows = least(GROUP, rows - row);
-        GK_UNROLLED for (int i = 0; i < GROUP; ++i) {
-            const i64 own = row + (i < group.rows ? i : 0);
-            group.from[i] = a + own * step, group.to[i] = to + own * pitch;
-        }
-        i64 start = 0;
-        do {
-            terms.length = least(chain, band.depth - start), terms.left_start = terms.right_start = start;
-            multiply_group(group, terms, band, adds || start > 0);
-        } while ((start += chain) < band.depth);
-    }
-}
-
 // to = the slab of a @ b, with the depth in slices. The weights are packed again unless one slice has them all.
 // Rows of `a` that must be widened, or are not contiguous, go through `spare`.
 template <class T, class S>
@@ -102,19 +82,20 @@ GK_SHARED void multiply_slab(
     i64 start = 0;
     do {
         const i64 length = least(slice, depth - start);
-        const Band<T> band = {packed.panels, length, slab.columns, &ahead};
+        const Band<T> band = {packed.panels, length, slab.columns};
         if (packed.left != slab.left || packed.start != start)
             copy_panels(packed.panels, PANEL<T>, length * PANEL<T>, b.from(start, slab.left), length, slab.columns);
         packed.left = slab.left, packed.start = start;
         if (detail::same<S, T> && a.column_step == 1) {
-            multiply_rows(to, pitch, (const T*)a.from(slab.top, start).first, a.row_step, slab.rows, band, start > 0);
+            const T* first = (const T*)a.from(slab.top, start).first;
+            multiply_rows(to, pitch, first, a.row_step, slab.rows, band, start > 0, ahead);
             continue;
         }
         const i64 step = ceil_div(length, PANEL<T>) * PANEL<T> + LANES<T>;  // no power of two
         for (i64 row = 0; row < slab.rows; row += COPIED_ROWS) {
             const i64 rows = least(COPIED_ROWS, slab.rows - row);
             copy_panels(spare, step, PANEL<T>, a.from(slab.top + row, start), rows, length);
-            multiply_rows(to + row * pitch, pitch, spare, step, rows, band, start > 0);
+            multiply_rows(to + row * pitch, pitch, spare, step, rows, band, start > 0, ahead);
         }
     } while ((start += slice) < depth);
 }

@@ -4,6 +4,7 @@
 // A function gives false, and leaves its work undone, if a factor of the padding is not finite.
 #pragma once
 
+#include "groups.h"
 #include "slabs.h"
 
 namespace gk {
