@@ -32,7 +32,7 @@ namespace detail {
 // another, while the rows of the copy run through all `channels` for one tap after another.
 template <class T, class S>
 GK_SHARED void copy_turned(T* to, i64 pitch, const S* from, i64 step, i64 rows, i64 length, i64 taps, i64 channels) {
-    constexpr int N = LANES<T>;
+    constexpr int N = LANES<T>, line = 64 / sizeof(S);
     const i64 next_tap = channels * pitch, next_channel = pitch - (taps - 1) * next_tap;
     for (i64 row = 0; row < rows; row += N, from += N * step) {
         T* place = to + row;
@@ -41,7 +41,10 @@ GK_SHARED void copy_turned(T* to, i64 pitch, const S* from, i64 step, i64 rows, 
             Vec<T, N> square[N];
             if (row + N <= rows && count == N) {
                 GK_UNROLLED for (int i = 0; i < N; ++i) square[i] = load<N>(from + i * step + at);
-                if (at % (64 / sizeof(S)) == 0) {
+                // The next rows arrive soonest if they are asked for in the order of their addresses.
+                if (step == length) {
+                    GK_UNROLLED for (int i = 0; i < N * N; i += line) __builtin_prefetch(from + N * (step + at) + i, 0, 2);
+                } else if (at % line == 0) {
                     GK_UNROLLED for (int i = 0; i < N; ++i) __builtin_prefetch(from + (N + i) * step + at, 0, 2);
                 }
             } else {
