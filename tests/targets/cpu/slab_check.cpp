@@ -1,32 +1,9 @@
 // Random products, convolutions and gradients of filters in slabs, against plain loops over whole numbers.
 // Every buffer has exactly the size that a kernel gives it, so that a sanitizer sees any step outside.
-#include "product.h"
-#ifdef LANE_BYTES
-namespace gk::detail {
-constexpr int emulated_bytes = LANE_BYTES;
-}
-#define register_bytes emulated_bytes
-#endif
+#include "check_support.h"
+
 #include "depthwise.h"
 #include "filter_gradients.h"
-
-extern "C" int printf(const char*, ...);
-extern "C" void* calloc(unsigned long, unsigned long);
-extern "C" void free(void*);
-using namespace gk;
-
-static u64 state = 1;
-static i64 below(i64 limit) { return ((state = state * 6364136223846793005 + 1442695040888963407) >> 33) % limit; }
-
-template <class T> struct Array {
-    T* at;
-    i64 count;
-
-    explicit Array(i64 count) : at((T*)calloc(count, sizeof(T))), count(count) {
-        for (i64 i = 0; i < count; ++i) at[i] = below(5) - 2;
-    }
-    ~Array() { free(at); }
-};
 
 // Runs `body` on every slab, as some threads would. All but the last soon fall asleep.
 template <class T> struct Cut {
@@ -91,12 +68,12 @@ template <class T, bool depthwise, int TAPS = 0, int STRIDE = 0> static bool con
     const Cut<T> cut;
     cut.each(out_pixels, outputs, strip_rows, [&](const Slabs<T>& slab, Packed<T>& packed) {
         T* to = result.at + slab.top * outputs + slab.left;
-        if constexpr (TAPS > 0) slide_slab<TAPS, STRIDE, 1>(to, outputs, slab, forward, f, packed);
+        if constexpr (TAPS > 0) slide_slab<TAPS, STRIDE, true>(to, outputs, slab, forward, f, packed);
         else convolve_slab<depthwise>(to, outputs, slab, forward, f, packed);
     });
     cut.each(in_pixels, inputs, taps * (depthwise ? 1 : outputs), [&](const Slabs<T>& slab, Packed<T>& packed) {
         T* to = image_gradient.at + slab.top * inputs + slab.left;
-        if constexpr (STRIDE == 1) slide_slab<TAPS, STRIDE, 1>(to, inputs, slab, backward, turned, packed);
+        if constexpr (STRIDE == 1) slide_slab<TAPS, STRIDE, true>(to, inputs, slab, backward, turned, packed);
         else convolve_slab<depthwise>(to, inputs, slab, backward, turned, packed);
     });
     Array<T> sums(cut.height * cut.pitch);

@@ -22,7 +22,7 @@ extern "C" void pack_{T}({T}* to, {T}* from, i64 row_step, i64 column_step, i64 
 }}
 """
 #: Programs beside this file, and how many cases each tries.
-CHECKS = {"product_check": 16136, "slab_check": 900}
+CHECKS = {"product_check": 16136, "slab_check": 900, "attention_check": 120}
 each_check = pytest.mark.parametrize("name", CHECKS)
 ON_X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
 

@@ -29,9 +29,11 @@ template <int R, int TAPS, int STRIDE, bool ragged, class T> GK_SHARED void slid
             Vec<T, N> weights[TAPS];
             GK_UNROLLED for (int tap = 0; tap < TAPS; ++tap) weights[tap] = load<N>(row + tap * run.weight_step * PANEL<T>);
             i64 at = run.start + y * run.line_step + column;
+            u64 inside = run.inside;
+            asm volatile("" : "+r"(inside));  // or GCC keeps each bit on the stack
 #pragma GCC unroll 32
             for (int j = 0; j < INPUTS; ++j, at += run.channels) {
-                if (__builtin_expect(!(run.inside >> j & 1), false)) continue;
+                if (__builtin_expect(!(inside >> j & 1), false)) continue;
                 const auto input = in_register(ragged ? load<N>(run.image + at, count) : load<N>(run.image + at));
                 GK_UNROLLED for (int i = 0; i < R; ++i) {
                     const int tap = j - i * STRIDE;
@@ -51,12 +53,12 @@ template <int R, int TAPS, int STRIDE, bool ragged, class T> GK_SHARED void slid
 }  // namespace detail
 
 // As `convolve_slab`, for TAPS adjacent taps along a line. If the windows are transposed, STRIDE is 1.
-template <int TAPS, int STRIDE, i64 CHANNELS, class T, class S>
+// Unless they are `ragged`, the channels fill whole vectors.
+template <int TAPS, int STRIDE, bool ragged, class T, class S>
 GK_SHARED bool slide_slab(
     T* to, i64 pitch, const Slabs<T>& slab, const Windows<T>& windows, Filters<S> filters, Packed<T>& packed
 ) {
     using namespace detail;
-    constexpr bool ragged = CHANNELS % LANES<T> != 0;
     constexpr int LONG = 8, SHORT = 4;
     const Windows<T> w = windows;
     const Band<T> band = {packed.panels, w.down.taps * TAPS, slab.columns};

@@ -123,7 +123,7 @@ class SlabPrinter:
         filters = f"Filters<{storage}>{{{right.name}, {self._listed([*steps, *taps])}}}"
         function = f"convolve_slab<{kind}>"
         if _slides(window):
-            function = f"slide_slab<{self._listed([window.taps[1], window.stride[1], channels])}>"
+            function = f"slide_slab<{window.taps[1]}, {window.stride[1]}, {channels} % LANES<{self.type}> != 0>"
         return f"{function}({to}, {windows}, {filters}, weights{number})"
 
     def _listed(self, numbers: Iterable[Size]) -> str:
