@@ -6,9 +6,10 @@ from contextlib import ExitStack
 
 import torch
 from torch import fx
-from torch._dynamo import config
 from torch._dynamo.source import AttrSource, GetItemSource, TensorProperty, TensorPropertySource
 from torch._dynamo.symbolic_convert import tls
+
+from gk_backend.compat import patches
 
 
 def trim_call(module: fx.GraphModule) -> None:
@@ -17,9 +18,10 @@ def trim_call(module: fx.GraphModule) -> None:
     if tracer is None:
         return
     # Naming the loading of the arguments for a profiler takes four microseconds, even if none is running.
-    undo = ExitStack()
-    tracer.output.add_cleanup_hook(undo.close)
-    undo.enter_context(config.patch(record_runtime_overhead=False))
+    if patches.QUICK_CALLS.is_available():
+        undo = ExitStack()
+        tracer.output.add_cleanup_hook(undo.close)
+        undo.enter_context(patches.NAME_OVERHEAD.set_to(False))
     if not tracer.output.torch_function_mode_stack:
         _read_sizes_directly(module)
 

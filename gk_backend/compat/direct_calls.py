@@ -25,8 +25,8 @@ def directly(
     if _mark is None or autocast_now() or not _is_plain(metadata, inputs) or operators.calls_foreign_code(module):
         return None
     changing = [(at, info.dynamic_dims) for at, info in enumerate(metadata.output_info) if info.dynamic_dims]
-    if type(function) is runtime_wrappers.SerializableCompiledFunction:  # it only passes each call on
-        function = function.compiled_fn
+    if type(function).__name__ == "SerializableCompiledFunction":  # it only passes each call on
+        function = vars(function)["compiled_fn"]
     is_recording, set_recording = torch.is_grad_enabled, torch._C._set_grad_enabled
 
     def run(*arguments: Any) -> Any:

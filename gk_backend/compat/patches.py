@@ -75,6 +75,11 @@ NODE_NOTES = Variable(RECOMPUTE_HINTS, "torch.fx.traceback:current_meta")
 EARLY_BACKWARD = Feature("compiled graphs are not cached, and `explain` shows no backward graph")
 COMPILE_BACKWARD_NOW = Setting(EARLY_BACKWARD, f"{_AOT_CONFIG}:force_non_lazy_backward_lowering")
 
+# `call_site.py`
+QUICK_CALLS = Feature("each call of a graph takes a few microseconds longer")
+NAME_OVERHEAD = Setting(QUICK_CALLS, "torch._dynamo.config:record_runtime_overhead")
+AFTER_FRAME = Patch(QUICK_CALLS, "torch._dynamo.output_graph:OutputGraph.add_cleanup_hook", "self, fn")
+
 # `aot_cache.py`
 GRAPH_CACHE = Feature("compiled graphs are not cached")
 _CACHE = f"{_AOT}.autograd_cache"

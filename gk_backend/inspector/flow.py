@@ -115,13 +115,14 @@ class Flow:
         self._wholes: dict[str, str] = {}  # of the pieces
         self._nodes = {node.name: node for node in graph.ops}
         copies = [step for step in final.steps if isinstance(step, Copy)]
+        calls = {step.value.name: step for step in final.steps if isinstance(step, Call)}
         for step in partitioned.steps:
             if isinstance(step, Launch):
                 self._launch(step)
             elif isinstance(step, Piece):
                 self._wholes[step.value.name] = step.base
             elif isinstance(step, (View, Call)):
-                self._call(step, call_of(step, final))
+                self._call(step, call_of(calls.get(step.value.name, step), final))
             elif isinstance(step, Copy) and step in copies and (call := call_of(step, final)):
                 op = Op(
                     f"copy to {self.inputs[step.destination].name}", "", self._reads([step.source]), {Mark.IN_PLACE}

@@ -20,7 +20,8 @@ def on_one_slab(kernel: Kernel, height: int, width: int, pitch: int) -> Kernel:
     """Its nests cover one slab of at most that size. A buffer `within_tile` holds only that, in rows of `pitch`."""
     assert kernel.slabs
     columns = kernel.hint(kernel.slabs.columns)
-    homes = _homes(kernel) if columns <= width or columns % CROWDING_PITCH else {}
+    would_crowd = columns > width and columns % CROWDING_PITCH == 0
+    homes = {} if would_crowd else _homes(kernel)
     products = tuple(replace(each, result=homes.get(each.result, each.result)) for each in kernel.slabs.products)
     return replace(
         kernel,

@@ -57,7 +57,7 @@ class ConvolutionForm:
 
 def _is_channels_last(x: Node) -> bool:
     """Eager makes a signal contiguous, and takes a tensor that has both layouts as contiguous."""
-    return x.rank == 4 and x.shape[1] != 1 and x.shape[2:] != (1, 1) and (x.strides or ())[1] == 1
+    return x.rank == 4 and x.shape[1] != 1 and x.shape[2:] != (1, 1) and x.strides is not None and x.strides[1] == 1
 
 
 class _Slide(NamedTuple):

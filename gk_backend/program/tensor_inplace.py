@@ -168,7 +168,7 @@ class _Planner:
             return Hazard.LATER_STEP_MAY_RAISE
         if source not in launch.buffers:
             return None
-        if launch.unit.kernel.staged:
+        if launch.unit.kernel.staged:  # one that declines a call also needs its operands again
             return Hazard.IN_TILES
         slots = launch.buffers.index(source), launch.buffers.index(output)
         return _overlap(launch.unit.kernel.nests[0], *slots, tabulates=not launch.unit.machine.is_gpu)

@@ -17,7 +17,7 @@ Variant = Callable[[tuple[int, ...]], Run]
 
 
 class DeclinedError(Exception):
-    """A kernel leaves one call to ordinary ops. It has written over none of its inputs."""
+    """A kernel leaves one call to ordinary ops. It has stages, so `tensor_inplace` spared its operands."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from gk_backend.base import machine
 from gk_backend.base.errors import CompileError, GraphKernelWarning
 from gk_backend.targets.cpu import attention
-from support import assert_same, both_kinds_of_size, check, compile_strictly
+from support import assert_same, both_kinds_of_size, check, compile_strictly, explain_strictly
 
 pytestmark = pytest.mark.skipif(not machine._has_fma(), reason="the routine needs fused multiply-adds")
 
@@ -48,7 +48,7 @@ def test_values_strides_and_gradients(settings, dynamic, calls):
     def fn(query, key, value):
         return F.scaled_dot_product_attention(query, key, value, **settings)
 
-    args = operands(groups=2 if "enable_gqa" in settings else 4)
+    args = operands(107, 70, groups=2) if "enable_gqa" in settings else operands()
     check(fn, *args, dynamic=dynamic, grad=True, gradient_strides=True, rtol=1e-4, atol=2e-5)
     assert calls == [True, True]
 
@@ -92,9 +92,26 @@ def test_a_value_that_is_not_finite_spreads_as_in_eager(value, calls):
     assert calls[1::2] == [False] * 4
 
 
-def test_the_bits_do_not_depend_on_the_threads(set_threads, calls):
+@pytest.mark.parametrize("hidden", ["value", "mask"])
+def test_so_does_one_that_a_causal_mask_hides(hidden):
+    def fn(query, key, value, mask):
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0, True, attn_mask=mask)[0]
+
+    args = [*operands(64, 128), None] if hidden == "value" else [*operands(128, 128), torch.zeros(1, 1, 128, 128)]
+    args[2 if hidden == "value" else 3][0, 0, -1 if hidden == "value" else 0, -1] = torch.nan
+    torch.testing.assert_close(compile_strictly(fn)(*args), fn(*args), equal_nan=True)
+
+
+def test_a_report_names_the_routine():
+    report = explain_strictly(lambda *args: F.scaled_dot_product_attention(*args) * 2, *operands())
+    assert "graphkernel's own routine" in str(report) and "PyTorch's attention kernel" not in str(report)
+
+
+def test_deterministic_bits_do_not_depend_on_the_threads(set_threads, calls, request):
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    torch.use_deterministic_algorithms(True)
     compiled, args, found = compile_strictly(F.scaled_dot_product_attention), operands(), []
-    for threads in 1, 5:
+    for threads in 1, 9:
         set_threads(threads)
         found.append(with_gradients(compiled, args, torch.ones_like(args[0])))
     assert all(map(torch.equal, *found)) and calls == [True] * 4

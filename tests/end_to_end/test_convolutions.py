@@ -165,6 +165,23 @@ def test_the_padding_times_a_value_that_is_not_finite_gives_what_eager_does(dtyp
     assert not library_ops(report)
 
 
+def test_a_filter_that_is_not_finite_leaves_the_others_their_single_rounding(monkeypatch):
+    def fn(x, filters, bias):
+        return F.conv2d(x, filters, bias, padding=1)
+
+    monkeypatch.setattr(machine, "_native_halves", tuple)
+    x = torch.full((2, 19, 5, 4), 20).half().contiguous(memory_format=torch.channels_last)
+    filters, bias, compiled = (
+        torch.full((19, 19, 3, 3), 20).half(),
+        torch.full((19,), -6e4).half(),
+        compile_strictly(fn),
+    )
+    before = compiled(x, filters, bias)
+    filters[18, 0, 0, 0] = torch.inf
+    after = compiled(x, filters, bias)
+    assert before.isfinite().all() and torch.equal(after[:, :18], before[:, :18]) and after[:, 18, 1:, 1:].isinf().all()
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_half_convolution_is_rounded_once_with_its_bias(dtype, monkeypatch):
     def fn(x, first, bias, second):

@@ -59,7 +59,7 @@ class SlabConvolution(SlabProduct):
     def reference(self, device: torch.device, image: Tensor, filters: Tensor) -> Tensor:
         window, groups = self.window, image.shape[1] if self.window.depthwise else 1
         if not window.transposed:
-            return _wide(window.convolved(image, filters)).permute(CHANNELS_LAST).flatten(0, 2)
+            return window.convolved(image, filters).permute(CHANNELS_LAST).flatten(0, 2)
         whole = functional.conv_transpose2d(image, _wide(filters), None, window.stride, 0, 0, groups, window.dilation)
         (top, left), (height, width) = window.padding, window.outputs
         found = functional.pad(whole, (0, left + width, 0, top + height))[..., top : top + height, left : left + width]
@@ -91,7 +91,7 @@ class SlabFilterGradient(SlabConvolution):
         line = torch.arange(count * height, device=device).view(count, 1, height, 1)
         ends = [count * height * number // self.strips for number in range(self.strips + 1)]
         parts = (seeds.where((line >= start) & (line < stop), 0) for start, stop in pairwise(ends))
-        return torch.cat([_wide(self.window.filter_gradient(image, part)).flatten(1) for part in parts], 1).T
+        return torch.cat([self.window.filter_gradient(image, part).flatten(1) for part in parts], 1).T
 
     def depth(self, left: Shape, right: Shape) -> Size:
         return sizes.product([right[0], *right[2:]])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -42,22 +43,29 @@ class Window(Record):
         return any(self.padding) and not self.transposed
 
     def convolved(self, image: Tensor, filters: Tensor) -> Tensor:
-        """For a window that is not transposed, as is the next."""
-        image, filters = self._operands(image, filters)
+        """For a window that is not transposed, as is the next. Both sum in the image's wide dtype."""
+        return self._as_in_eager(self._convolved, image, filters)
+
+    def filter_gradient(self, image: Tensor, seeds: Tensor) -> Tensor:
+        return self._as_in_eager(self._filter_gradient, image, seeds)
+
+    def _as_in_eager(self, sum_over: Callable[[Tensor, Tensor], Tensor], image: Tensor, factors: Tensor) -> Tensor:
+        """The terms whose factor is not finite are summed apart, by the algorithm that eager has for its dtype."""
+        image, is_finite = image.contiguous(memory_format=self._format), factors.isfinite()
+        if not self.meets_padding or is_finite.all():
+            return sum_over(image, factors.to(image.dtype))
+        others = sum_over(image.to(self.eager.dtype), factors.where(~is_finite, 0).to(self.eager.dtype))
+        return sum_over(image, factors.where(is_finite, 0).to(image.dtype)) + others
+
+    def _convolved(self, image: Tensor, filters: Tensor) -> Tensor:
         if self.eager.transposed:
             seeds = image.new_zeros(len(image), len(filters), *self.outputs)
             return self._gradient(0, image, seeds.contiguous(memory_format=self._format), filters)
         return torch.conv2d(image, filters, None, self.stride, self.padding, self.dilation, self._groups(image))
 
-    def filter_gradient(self, image: Tensor, seeds: Tensor) -> Tensor:
-        image, seeds = self._operands(image, seeds)
+    def _filter_gradient(self, image: Tensor, seeds: Tensor) -> Tensor:
         filters = image.new_zeros(seeds.shape[1], image.shape[1] // self._groups(image), *self.taps)
         return self._gradient(1, image, seeds, filters)
-
-    def _operands(self, image: Tensor, factors: Tensor) -> tuple[Tensor, Tensor]:
-        """In the image's wide dtype, unless the result depends on eager's algorithm."""
-        dtype = self.eager.dtype if self.meets_padding and not factors.isfinite().all() else image.dtype
-        return image.to(dtype).contiguous(memory_format=self._format), factors.to(dtype)
 
     def _gradient(self, which: int, image: Tensor, seeds: Tensor, filters: Tensor) -> Tensor:
         """To a transposed convolution, our image is the gradient of its result."""

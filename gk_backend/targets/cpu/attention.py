@@ -30,6 +30,7 @@ extern "C" i64 run(const Attention<{0}>* call, f32 scale, f32* scratch, i64 thre
     return {1}(*call, scale, scratch, threads);
 }}
 """
+_SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 _ABSENT = (0,) * 5
 _LIBRARY, _LIBRARY_BACKWARD = map(operators.resolve, (operators.CPU_ATTENTION, operators.CPU_ATTENTION_BACKWARD))
 
@@ -65,7 +66,7 @@ def attention(
     if shape := call.suited_shape():
         by_head = shape.heads * shape.queries, 1, shape.heads
         results = torch.empty_like(query), empty_cpu((shape.batch, shape.heads, shape.queries), by_head, torch.float32)
-        if call.run(shape, results, strict):
+        if results[0].stride(3) == 1 and call.run(shape, results, strict):
             return results
     return _LIBRARY(query, key, value, dropout_p, is_causal, attn_mask=attn_mask, scale=scale)
 
@@ -109,9 +110,12 @@ class _Call(NamedTuple):
         query, key, mask = self.query, self.key, self.mask
         (batch, heads, queries, width), (_, groups, keys, _) = query.shape, key.shape
         shape = Attention(batch, heads, groups, queries, keys, width)
-        if not shape.suits_own_routine(query.dtype, self.is_backward, torch.get_num_threads()):
+        threads = 1 if torch.are_deterministic_algorithms_enabled() else torch.get_num_threads()
+        if self.dropout or not shape.suits_own_routine(query.dtype, self.is_backward, threads):
             return None
-        if self.dropout or not (self.scale is None or self.scale > 0) or query.stride(3) != 1:
+        # We would not notice a NaN that the library makes of a hidden key, mask entry or score.
+        is_positive = self.scale is None or self.scale >= _SMALLEST_SCALE
+        if self.is_causal and (keys > queries or mask is not None or not is_positive):
             return None
         if not (_is_readable(query, key.dtype) and _is_readable(key, query.dtype) and _is_like(self.value, key)):
             return None

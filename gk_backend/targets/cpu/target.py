@@ -27,7 +27,7 @@ from gk_backend.targets.cpu.toolchain import Toolchain
 
 #: A width up to this is a constant of a close variant.
 EXACT_WIDTHS = 8
-#: See parallel.h.
+#: See `DECLINED` in parallel.h.
 _DECLINED = 1 << 32
 _Failure = ctypes.c_int64 * 3
 

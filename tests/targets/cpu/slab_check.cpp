@@ -62,7 +62,7 @@ template <class T, bool depthwise, int TAPS = 0, int STRIDE = 0> static bool con
                                   : Filters<T>{weights.at, strip_rows, 1, across.taps * own, own};
     const Filters<T> turned = depthwise ? f : Filters<T>{f.first, f.channel_step, f.column_step, f.down_step, f.across_step};
     auto reversed = [](Slide s) { return Slide{s.outputs, s.inputs, s.taps, s.stride, s.padding, s.dilation}; };
-    const Windows<T> forward = {image.at, inputs, down, across, false};
+    const Windows<T> forward = {image.at, inputs, down, across, false, true};
     const Windows<T> backward = {seeds.at, outputs, reversed(down), reversed(across), true};
 
     const Cut<T> cut;

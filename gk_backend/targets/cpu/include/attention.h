@@ -65,9 +65,8 @@ template <class S> struct Attender {
 
     void start_group(i64 group) {
         batch = group / a.groups;
-        const i64 rows = a.causal ? least(a.keys, a.queries) : a.keys;
-        copy(keys, a.key.rows(batch, group % a.groups, 0), rows);
-        copy(values, a.value.rows(batch, group % a.groups, 0), rows);
+        copy(keys, a.key.rows(batch, group % a.groups, 0), a.keys);
+        copy(values, a.value.rows(batch, group % a.groups, 0), a.keys);
     }
 
     void start_strip(i64 any_head, i64 strip) {

@@ -58,8 +58,10 @@ GK_INLINE void multiply_tile(T* to, i64 pitch, const T* a, i64 step, const T* b,
             GK_UNROLLED for (int j = 0; j < W; ++j) finish(to + i * pitch + j * N, sums[i][j], count, adds);
         }
     };
+    // Each case gets its own straight code. Several vectors are always whole.
     if (!adds && count == N) finish_all(N, false);
-    else finish_all(W == 1 ? count : N, adds || W > 1);
+    else if (W > 1) finish_all(N, true);
+    else finish_all(count, adds);
 }
 
 // Rows `begin` to `end`, R at a time.

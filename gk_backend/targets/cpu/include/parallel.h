@@ -25,7 +25,8 @@ struct Failure {
 }
 
 // Leaves the whole call to ordinary ops.
-GK_INLINE void decline(Failure* failure) { fail(failure, i64(1) << 32, 0, 0); }
+constexpr i64 DECLINED = i64(1) << 32;
+GK_INLINE void decline(Failure* failure) { fail(failure, DECLINED, 0, 0); }
 
 GK_INLINE bool has_failed(Failure* failure) { return __atomic_load_n(&failure->check, __ATOMIC_RELAXED); }
 

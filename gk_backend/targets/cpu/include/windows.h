@@ -19,8 +19,7 @@ template <class T> struct Windows {
     i64 channels;
     Slide down, across;
     bool transposed;  // the windows lie in the result, and each belongs to a pixel of the image
-
-    bool meet_padding() const { return !transposed && (down.padding || across.padding); }
+    bool meet_padding;  // then the factors are checked
 };
 
 namespace detail {
@@ -102,7 +101,7 @@ GK_SHARED bool pack_band(Packed<T>& packed, const Slabs<T>& slab, const Windows<
     pack_filters(packed.panels, f, slab.columns, channels, w.down.taps, w.across.taps);
     const i64 depth = w.down.taps * w.across.taps * channels, rest = slab.columns % PANEL<T>;
     const i64 whole = (slab.columns - rest) * depth;
-    if (!w.meet_padding()) return true;
+    if (!w.meet_padding) return true;
     return is_finite(packed.panels, whole, 1, whole) && is_finite(packed.panels + whole, PANEL<T>, depth, rest);
 }
 

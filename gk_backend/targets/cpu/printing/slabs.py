@@ -110,7 +110,7 @@ class SlabPrinter:
         window, (count, channels, *extents) = op.window, product.left_shape
         axes = zip(extents, window.outputs, window.taps, window.stride, window.padding, window.dilation, strict=True)
         slides = ", ".join(f"{{{self._listed(axis)}}}" for axis in axes)
-        windows = f"{{{left.name}, {size(channels)}, {slides}, {int(window.transposed)}}}"
+        windows = f"{{{left.name}, {size(channels)}, {slides}, {int(window.transposed)}, {int(product.may_decline)}}}"
         kind = str(window.depthwise).lower()
         if isinstance(op, ops.SlabFilterGradient):
             seeds, room = (
