@@ -59,13 +59,18 @@ def _convolution(rng, dtype):
         [rng.choice(choices) for _ in range(axes)]
         for choices in ((1, 1, 2, 3, 3, 5, 9), (1, 1, 2, 3), (0, 1, 2, 4), (1, 1, 2, 3))
     )
+    in_planes = rng.random() < 0.25
+    if in_planes:
+        stride, inputs = [1] * axes, rng.randint(1, 4)
+        groups = rng.choice([1, inputs])
+        outputs = inputs if groups > 1 else rng.randint(1, 4)
     if rng.random() < 0.2:
         taps, stride, padding = [1] * axes, [1] * axes, [0] * axes
     extents = [
         (2 * margin + 1 if transposed else max(1, gap * (width - 1) + 1 - 2 * margin)) + rng.choice([0, 1, 4, 11, 19])
         for width, margin, gap in zip(taps, padding, dilation, strict=True)
     ]
-    extents[-1] += 300 * (rng.random() < 0.1)
+    extents[-1] += 600 * (rng.random() < 0.1) + 24 * in_planes
     shape = (inputs, outputs // groups) if transposed else (outputs, inputs // groups)
     args = [_laid_out(rng, each, dtype) for each in ((rng.choice([1, 2, 5]), inputs, *extents), (*shape, *taps))]
     args += [whole(outputs, dtype=dtype)] * (rng.random() < 0.5)

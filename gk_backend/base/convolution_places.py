@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from itertools import cycle
 from typing import NamedTuple
 
 import torch
 
 from gk_backend.base.decisions import Verdict
 from gk_backend.base.machine import Machine
+
+#: With at most this many channels on either side, vectors along them are mostly empty.
+FEW_CHANNELS = 4
+#: Vectors along the pixels then win from a line of this length on, and otherwise from twice that.
+SHORTEST_LINE = 24
+#: Its copy and its one chain of sums limit the elements that a window spans, in all its planes.
+LARGEST_WINDOW = 768
 
 
 class Convolution(NamedTuple):
@@ -19,10 +28,18 @@ class Convolution(NamedTuple):
     dtype: torch.dtype
     is_flat: bool  # its operand is a signal, and no image
     is_channels_last: bool  # in eager
+    line: int  # the pixels of one in the result
+    taps: Sequence[int]
+    stride: Sequence[int]
+    dilation: Sequence[int]
 
     @property
     def is_depthwise(self) -> bool:
         return self.inputs == self.outputs == self.groups > 1
+
+    @property
+    def is_thin(self) -> bool:
+        return max(self.inputs, self.outputs) <= FEW_CHANNELS
 
     @property
     def is_grouped(self) -> bool:
@@ -30,18 +47,35 @@ class Convolution(NamedTuple):
 
 
 def convolution_places(convolutions: Sequence[Convolution], machine: Machine) -> list[Verdict]:
-    """A library changes the layout of a lone convolution's operands as fast as a kernel would."""
-    shares_layout = len(convolutions) > 1 and (
-        not machine.is_gpu or _cudnn_prefers_channels_last(convolutions, machine)
-    )
+    """A library changes the layout of a lone convolution's operands as fast as a kernel would.
+
+    Planes need no change, so depthwise convolutions keep them unless others around them are better channels-last.
+    """
+    mixes_channels = not all(each.is_depthwise or each.is_thin for each in convolutions)
+
+    def keeps_planes(each: Convolution) -> bool:
+        return _suits_planes(each, machine) and (each.is_thin or not (mixes_channels or each.is_channels_last))
+
+    others = [each for each in convolutions if not keeps_planes(each)]
+    shares_layout = len(others) > 1 and (not machine.is_gpu or _cudnn_prefers_channels_last(others, machine))
 
     def place(each: Convolution) -> Verdict:
+        if keeps_planes(each):
+            return Verdict.IN_PLANES
         if (shares_layout or each.is_channels_last) and _suits_slabs(each, machine):
             return Verdict.IN_SLABS
         has_channels = max(each.inputs, each.outputs) > 1
         return Verdict.CHANNELS_LAST if shares_layout and has_channels and not each.is_flat else Verdict.LIBRARY
 
     return list(map(place, convolutions))
+
+
+def _suits_planes(each: Convolution, machine: Machine) -> bool:
+    if machine.is_gpu or not machine.has_fma or each.is_grouped or set(each.stride) != {1}:
+        return False
+    area = math.prod((count - 1) * gap + 1 for count, gap in zip(each.taps, cycle(each.dilation)))
+    planes = 1 if each.is_depthwise else max(each.inputs, each.outputs)
+    return each.line >= SHORTEST_LINE * (1 if each.is_thin else 2) and planes * area <= LARGEST_WINDOW
 
 
 def _suits_slabs(each: Convolution, machine: Machine) -> bool:

@@ -51,6 +51,7 @@ class Verdict(Word):
     ARITHMETIC = "plain arithmetic"
     IN_TILES = "in tiles"
     IN_SLABS = "in slabs"
+    IN_PLANES = "in slabs, plane by plane"
     CHANNELS_LAST = "a library call on channels-last images"
     CHECKED = "checked by itself"
     ABSORBS = "absorbs an add"

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container
+from typing import cast
 
 import torch
 from torch import fx
@@ -54,7 +55,9 @@ def _turned_convolutions(graph: fx.Graph, options: Options) -> list[fx.Node]:
     if not nodes or not options.runs(Rule.PLACE_CONVOLUTIONS.value) or options.opt_level < 2:
         return []
     places = convolution_places(list(map(_described, nodes)), Context(options).machine(tensors(nodes[0])[0].device))
-    return [node for node, place in zip(nodes, places, strict=True) if place is not Verdict.LIBRARY]
+    return [
+        node for node, place in zip(nodes, places, strict=True) if place in (Verdict.IN_SLABS, Verdict.CHANNELS_LAST)
+    ]
 
 
 def _described(node: fx.Node) -> Convolution:
@@ -62,7 +65,9 @@ def _described(node: fx.Node) -> Convolution:
     groups = node.args[8] if isinstance(node.args[8], int) else 0
     inputs, outputs = (partitioner.generous_hint(each.shape[1]) for each in (image, result))
     count = math.prod(map(partitioner.generous_hint, (*result.shape, *filters.shape[1:])))
-    return Convolution(inputs, outputs, groups, count, result.dtype, is_flat=False, is_channels_last=False)
+    line, *taps = map(partitioner.generous_hint, (result.shape[-1], *filters.shape[2:]))
+    stride, dilation = ([n if isinstance(n, int) else 0 for n in cast(list[object], node.args[at])] for at in (3, 5))
+    return Convolution(inputs, outputs, groups, count, result.dtype, False, False, line, taps, stride, dilation)
 
 
 def _around(convolutions: list[fx.Node]) -> set[fx.Node]:

@@ -13,7 +13,7 @@ import sympy
 import torch
 
 from gk_backend.ir.dtypes import Number
-from gk_backend.ir.ops import Cut, SlabConvolution, SlabProduct
+from gk_backend.ir.ops import Cut, SlabProduct
 from gk_backend.ir.primitives import Combiner
 from gk_backend.ir.spec import Elementwise
 from gk_backend.kernel.scalar_ops import Access, Check, Const, Load, Negative, Reduction, Running, ScalarOp
@@ -177,6 +177,7 @@ class Factors(sizes.Record):
     result: int
     left_shape: sizes.Shape
     left_steps: sizes.Shape
+    right_shape: sizes.Shape
     right_steps: sizes.Shape
     depth: Size
     after: int  # how many nests run before it
@@ -184,11 +185,6 @@ class Factors(sizes.Record):
     def copies_left(self, buffers: Sequence[Buffer]) -> bool:
         """Whether a matrix product cannot read its left operand where that lies."""
         return self.left_steps[1] != 1 or buffers[self.left].dtype != buffers[self.result].dtype
-
-    @property
-    def may_decline(self) -> bool:
-        """It does if a factor of the padding is not finite."""
-        return isinstance(self.op, SlabConvolution) and self.op.window.meets_padding
 
     def text(self, buffers: Sequence[Buffer]) -> str:
         left, right, result = (buffers[slot].name for slot in (self.left, self.right, self.result))

@@ -1,6 +1,7 @@
 """Run convolutions on channels-last images, and on a CPU in its own kernels.
 
     y = convolution(x, w, b)   ->   y = slab_convolution(store(x, channels-last), w) + b
+                               ->   y = slab_planes(x, w) + b                             with few channels in a filter
                                ->   y = convolution(store(x, channels-last), ...)         where a library keeps it
 
 The values between two convolutions have no layout, so whatever makes one's image writes it channels-last, and reads
@@ -41,16 +42,13 @@ def place_convolutions(graph: LiteGraph, context: Context) -> LiteGraph:
     for (node, form), place in zip(forms.items(), _places(graph, list(forms.values()), context), strict=True):
         if place is Verdict.LIBRARY:
             continue
-        cause = Motive.EPILOGUE_IN_CACHE if place is Verdict.IN_SLABS else Motive.NO_REORDERING
+        cause = Motive.NO_REORDERING if place is Verdict.CHANNELS_LAST else Motive.EPILOGUE_IN_CACHE
         context.record(Decision(Rule.PLACE_CONVOLUTIONS, (node.name,), place, cause))
-        in_slabs = place is Verdict.IN_SLABS
         if form.seeds is None:
-            replacements[node] = (
-                partial(_in_slabs, form=form) if in_slabs else partial(_by_library, call=node, form=form)
-            )
+            replacements[node] = partial(_forward, call=node, form=form, place=place)
         for item in (item for item in users[node] if form.seeds and not item.opaque):
             replacements[item] = partial(
-                _gradient, call=node, form=form, item=item, in_slabs=in_slabs, machine=context.machine(item.device)
+                _gradient, call=node, form=form, item=item, place=place, machine=context.machine(item.device)
             )
     return replace_calls(graph, replacements) if replacements else graph
 
@@ -60,7 +58,9 @@ def _places(graph: LiteGraph, forms: list[ConvolutionForm], context: Context) ->
         inputs, outputs = graph.hint(form.image.shape[1]), graph.hint(form.result[1])
         count = graph.hint(sizes.product([*form.result, *form.filters.shape[1:]]))
         layout = form.image.rank == 3, inputs > 1 and (form.image.strides or ())[1] == 1
-        return Convolution(inputs, outputs, form.groups, count, form.image.dtype, *layout)
+        line, *taps = map(graph.hint, (form.result[-1], *form.window.taps))
+        steps = form.window.stride, form.window.dilation
+        return Convolution(inputs, outputs, form.groups, count, form.image.dtype, *layout, line, taps, *steps)
 
     places: dict[ConvolutionForm, Verdict] = {}
     for device in dict.fromkeys(form.image.device for form in forms):
@@ -69,19 +69,21 @@ def _places(graph: LiteGraph, forms: list[ConvolutionForm], context: Context) ->
     return [places[form] for form in forms]
 
 
-def _in_slabs(b: Composer, form: ConvolutionForm) -> Node:
-    total = _convolved(b, form.image, form.filters, form.window, form.result)
+def _forward(b: Composer, call: Node, form: ConvolutionForm, place: Verdict) -> Node:
+    if place is Verdict.CHANNELS_LAST:
+        return _by_library(b, call, form)
+    total = _convolved(b, form.image, form.filters, form.window, form.result, place)
     if form.bias is not None:
         total = b.add(total, b.along(b.widen(value_of(b, b.rebuilt[form.bias])), 1, total.rank))
     return b.cast(total, form.image.dtype)
 
 
-def _convolved(b: Composer, image: Node, filters: Node, window: ops.Window, shape: Shape) -> Node:
+def _convolved(b: Composer, image: Node, filters: Node, window: ops.Window, shape: Shape, place: Verdict) -> Node:
     """Takes the old graph's nodes."""
-    pixels, filters = _channels_last(b, image, widens=True), b.rebuilt[filters]
-    if filters.rank == 3:
-        (first, second, last), strides = filters.shape, filters.strides or ()
-        filters = _view(b, filters, (first, second, 1, last), (*strides[:2], 0, strides[2]))
+    filters = _with_four_axes(b, filters)
+    if place is Verdict.IN_PLANES:
+        return b.reshape(b.node(ops.SlabPlanes(window), [_with_four_axes(b, image), filters]), shape)
+    pixels = _channels_last(b, image, widens=True)
     is_pointwise = window.taps == window.stride == (1, 1) and window.padding == (0, 0) and not window.depthwise
     if is_pointwise and pixels.dtype == filters.dtype and pixels.shape[2:] == window.outputs:
         turn = slice(None, None, 1 if window.transposed else -1)
@@ -90,6 +92,14 @@ def _convolved(b: Composer, image: Node, filters: Node, window: ops.Window, shap
     else:
         total = b.node(ops.SlabConvolution(window), [pixels, filters])
     return b.reshape(b.transpose(b.reshape(total, (shape[0], *window.outputs, shape[1])), (0, 3, 1, 2)), shape)
+
+
+def _with_four_axes(b: Composer, old: Node) -> Node:
+    x = b.rebuilt[old]
+    if x.rank == 4:
+        return x
+    (first, second, last), strides = x.shape, x.strides or ()
+    return _view(b, x, (first, second, 1, last), (*strides[:2], 0, strides[2]))
 
 
 def _channels_last(b: Composer, old: Node, widens: bool = False) -> Node:
@@ -107,19 +117,19 @@ def _as_rows(b: Composer, image: Node) -> Node:
     return _view(b, image, (sizes.product([count, height, width]), channels), (channels, 1))
 
 
-def _gradient(b: Composer, call: Node, form: ConvolutionForm, item: Node, in_slabs: bool, machine: Machine) -> Node:
+def _gradient(b: Composer, call: Node, form: ConvolutionForm, item: Node, place: Verdict, machine: Machine) -> Node:
     assert form.seeds
-    which, window = item.op_as(ops.TupleGetItem).index, form.window
+    which, window, in_slabs = item.op_as(ops.TupleGetItem).index, form.window, place is Verdict.IN_SLABS
     if which == BIAS:
-        return b.reduce_sum(
-            b.reshape(_channels_last(b, form.seeds, in_slabs), form.result), [0, *range(2, len(form.result))]
-        )
-    if which == IMAGE and in_slabs:
+        seeds = b.rebuilt[form.seeds] if place is Verdict.IN_PLANES else _channels_last(b, form.seeds, in_slabs)
+        return b.reduce_sum(b.reshape(seeds, form.result), [0, *range(2, len(form.result))])
+    if which == IMAGE and place is not Verdict.CHANNELS_LAST:
         back = replace(window, outputs=(1, *form.image.shape[2:])[-2:], transposed=not window.transposed)
-        return b.cast(_convolved(b, form.seeds, form.filters, back, item.shape), item.dtype)
-    if in_slabs:
+        return b.cast(_convolved(b, form.seeds, form.filters, back, item.shape, place), item.dtype)
+    # Its vectors run along the channels of the seeds.
+    if in_slabs or (place is Verdict.IN_PLANES and form.filters.shape[0] != 1):
         return b.cast(b.reshape(_filter_gradient(b, form, machine), item.shape), item.dtype)
-    return _by_library(b, call, form, item)
+    return _by_library(b, call, form, item, turns=place is Verdict.CHANNELS_LAST)
 
 
 def _filter_gradient(b: Composer, form: ConvolutionForm, machine: Machine) -> Node:
@@ -134,12 +144,13 @@ def _filter_gradient(b: Composer, form: ConvolutionForm, machine: Machine) -> No
     return b.reduce_sum(b.reshape(totals, (totals.shape[0], strips, -1)), [1]) if strips > 1 else totals
 
 
-def _by_library(b: Composer, call: Node, form: ConvolutionForm, item: Node | None = None) -> Node:
-    """The same call on channels-last images. In backward, it gives only one item."""
+def _by_library(b: Composer, call: Node, form: ConvolutionForm, item: Node | None = None, turns: bool = True) -> Node:
+    """The same call, on channels-last images if it `turns`. In backward, it gives only one item."""
     wanted, op = item or call, call.op_as(ops.Extern)
-    turned = form.image, form.filters, form.seeds
+    turned = (form.image, form.filters, form.seeds) if turns else ()
     operands = [_channels_last(b, x) if x in turned else b.rebuilt[x] for x in call.inputs]
-    result = Declaration(wanted.shape, wanted.dtype, sizes.dense_strides(wanted.shape, CHANNELS_LAST))
+    strides = sizes.dense_strides(wanted.shape, CHANNELS_LAST) if turns else wanted.strides
+    result = Declaration(wanted.shape, wanted.dtype, strides)
     if item is None:
         return b.node(replace(op, result=result), operands, call.name)
     which = item.op_as(ops.TupleGetItem).index

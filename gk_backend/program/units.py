@@ -109,7 +109,7 @@ def _lowered_stages(
 
 def _factors(node: Node, slots: dict[Node, int], after: int) -> Factors:
     op, (left, right) = node.op_as(ops.SlabProduct), node.inputs
-    layouts = left.shape, left.strides or (), right.strides or ()
+    layouts = left.shape, left.strides or (), right.shape, right.strides or ()
     return Factors(op, slots[left], slots[right], slots[node], *layouts, op.depth(left.shape, right.shape), after)
 
 

@@ -47,7 +47,7 @@ class KernelRunner:
                 raise CompileError(f"the kernel {self.unit.kernel.name} failed to build: {built}") from built
             warn_once("build", f"the kernel {self.unit.kernel.name} failed to build, and runs as ordinary ops: {built}")
             self.variants[key] = lambda sizes: partial(run_unfused, self.unit, sizes)
-        elif self.unit.kernel.slabs and any(each.may_decline for each in self.unit.kernel.slabs.products):
+        elif self.unit.kernel.slabs and any(each.op.may_decline for each in self.unit.kernel.slabs.products):
             self.variants[key] = lambda sizes: partial(_run_or_decline, built(sizes), self.unit, sizes)
         else:
             self.variants[key] = built

@@ -55,6 +55,27 @@ def test_a_norm_an_activation_and_a_residual_ride_in_each_convolutions_kernel(dy
     assert graph.launches == 4 and not graph.library_calls
 
 
+@both_kinds_of_size
+def test_filters_with_few_channels_keep_their_planes(dynamic):
+    def fn(x, across, down):
+        return (F.conv2d(x, across, padding=(0, 2), groups=3) * F.conv2d(x, down, padding=(1, 0))).relu()
+
+    args = whole(2, 3, 17, 45), whole(3, 1, 1, 5), whole(3, 3, 3, 1)
+    check(fn, *args, dynamic=dynamic, grad=True, exact=True, gradient_strides=True)
+    (graph,) = explain_strictly(fn, *args).graphs
+    assert graph.launches == 1 and not graph.library_calls
+
+
+@pytest.mark.parametrize("channels", [1, 9])
+def test_a_lone_depthwise_convolution_of_a_long_signal_is_generated(channels):
+    model, x = (
+        nn.Conv1d(channels, channels, 4, padding=3, groups=channels).double(),
+        torch.randn(2, channels, 70).double(),
+    )
+    report = check(model, x, grad=True, gradient_strides=True)
+    assert not graph_of(report, "forward").library_calls
+
+
 def test_one_program_serves_images_of_any_size():
     model = Block().eval().requires_grad_(False)
     compiled = compile_strictly(model, dynamic=True)
@@ -126,22 +147,24 @@ def test_a_value_that_no_window_reads_brings_in_no_nan():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "batch", "layout"),
+    ("dtype", "shape", "layout"),
     [
-        (torch.float32, 1, torch.contiguous_format),
-        (torch.float32, 2, torch.contiguous_format),
-        (torch.float32, 2, torch.channels_last),
-        (torch.float64, 2, torch.contiguous_format),
-        (torch.bfloat16, 2, torch.contiguous_format),
+        (torch.float32, (1, 19, 5, 4), torch.contiguous_format),
+        (torch.float32, (2, 19, 5, 4), torch.contiguous_format),
+        (torch.float32, (2, 19, 5, 4), torch.channels_last),
+        (torch.float32, (2, 3, 5, 30), torch.contiguous_format),
+        (torch.float64, (2, 3, 5, 30), torch.contiguous_format),
+        (torch.float64, (2, 19, 5, 4), torch.contiguous_format),
+        (torch.bfloat16, (2, 19, 5, 4), torch.contiguous_format),
     ],
 )
-def test_the_padding_times_a_value_that_is_not_finite_gives_what_eager_does(dtype, batch, layout, monkeypatch):
+def test_the_padding_times_a_value_that_is_not_finite_gives_what_eager_does(dtype, shape, layout, monkeypatch):
     """That depends on its algorithm: oneDNN mostly skips the padding, and PyTorch's own code multiplies by it."""
 
     def fn(x, plain, depthwise, dilated, transposed):
         return (
             F.conv2d(x, plain, padding=1) + 1,
-            F.conv2d(x, depthwise, padding=(1, 3), groups=19),
+            F.conv2d(x, depthwise, padding=(1, 3), groups=channels),
             F.conv2d(x, dilated, padding=2, dilation=2, stride=2),
             F.conv_transpose2d(x, transposed, padding=1, stride=2, output_padding=1),
         )
@@ -152,7 +175,8 @@ def test_the_padding_times_a_value_that_is_not_finite_gives_what_eager_does(dtyp
         return [each.where(each.isfinite(), torch.nan) for each in found]
 
     monkeypatch.setattr(machine, "_native_halves", tuple)
-    shapes = (batch, 19, 5, 4), (19, 19, 3, 3), (19, 1, 3, 3), (3, 19, 3, 3), (19, 3, 3, 3)
+    channels = shape[1]
+    shapes = shape, (channels, channels, 3, 3), (channels, 1, 3, 3), (3, channels, 3, 3), (channels, 3, 3, 3)
     args = [whole(*each, dtype=dtype, largest=1).contiguous(memory_format=layout).requires_grad_() for each in shapes]
     seeds, compiled = [whole(*each.shape, dtype=dtype, largest=1) for each in fn(*args)], compile_strictly(fn)
     with gk_backend.record() as report:

@@ -7,7 +7,7 @@ from gk_backend.ir.ops.leaves import Constant, Iota, Leaf, Parameter, Scalar, Te
 from gk_backend.ir.ops.memory import AsStrided, Joined, Store
 from gk_backend.ir.ops.products import BatchContract, Contract, Cut
 from gk_backend.ir.ops.reductions import Reduce, Reduction, Scan, Segment, Spread, Strips
-from gk_backend.ir.ops.slabs import CHANNELS_LAST, SlabConvolution, SlabFilterGradient, SlabProduct
+from gk_backend.ir.ops.slabs import CHANNELS_LAST, SlabConvolution, SlabFilterGradient, SlabPlanes, SlabProduct
 from gk_backend.ir.ops.views import BroadcastTo, Concat, Reshape, Slice, Transpose, View
 from gk_backend.ir.ops.windows import EagerCall, Window
 from gk_backend.ir.spec import Elementwise
@@ -21,6 +21,6 @@ __all__ = [
     "CHANNELS_LAST", "COMBINING", "INLINED", "AsStrided", "BatchContract", "Bitcast", "BroadcastTo", "Call", "Cast",
     "Chunks", "Concat", "Constant", "Contract", "Cut", "EagerCall", "Elementwise", "Extern", "Indexing", "Iota",
     "Joined", "Leaf", "Operand", "Parameter", "Plan", "Policy", "Reduce", "Reduction", "Reshape", "Scalar", "Scan",
-    "Scatter", "Segment", "Select", "SlabConvolution", "SlabFilterGradient", "SlabProduct", "Slice", "Spread", "Store",
-    "Strips", "Take", "Tensor", "Transpose", "Tuple", "TupleGetItem", "View", "Window",
+    "Scatter", "Segment", "Select", "SlabConvolution", "SlabFilterGradient", "SlabPlanes", "SlabProduct", "Slice",
+    "Spread", "Store", "Strips", "Take", "Tensor", "Transpose", "Tuple", "TupleGetItem", "View", "Window",
 ]  # fmt: skip

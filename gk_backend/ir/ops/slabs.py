@@ -10,7 +10,6 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from gk_backend.ir import dtypes
 from gk_backend.ir.ops.windows import Window
@@ -41,6 +40,11 @@ class SlabProduct(Op):
         """The most terms in one element, from the shapes of the operands."""
         return right[0]
 
+    @property
+    def may_decline(self) -> bool:
+        """Whether it meets padding, and so leaves a call to its reference if a factor is not finite."""
+        return False
+
 
 @dataclass(frozen=True)
 class SlabConvolution(SlabProduct):
@@ -51,22 +55,46 @@ class SlabConvolution(SlabProduct):
 
     def infer(self, equate: Equate, image: Type, filters: Type) -> Type:
         _require_image(image)
-        window = self.window
-        by_inputs = window.transposed and not window.depthwise
-        equate(image.shape[1], filters.shape[0 if by_inputs or window.depthwise else 1])
-        return _matrix(sizes.product([image.shape[0], *window.outputs]), filters.shape[by_inputs], image, filters)
+        pixels = sizes.product([image.shape[0], *self.window.outputs])
+        return _matrix(pixels, self._channels(equate, image, filters), image, filters)
 
     def reference(self, device: torch.device, image: Tensor, filters: Tensor) -> Tensor:
-        window, groups = self.window, image.shape[1] if self.window.depthwise else 1
-        if not window.transposed:
-            return window.convolved(image, filters).permute(CHANNELS_LAST).flatten(0, 2)
-        whole = functional.conv_transpose2d(image, _wide(filters), None, window.stride, 0, 0, groups, window.dilation)
-        (top, left), (height, width) = window.padding, window.outputs
-        found = functional.pad(whole, (0, left + width, 0, top + height))[..., top : top + height, left : left + width]
-        return found.permute(CHANNELS_LAST).flatten(0, 2)
+        return self.window.convolved(image, filters).permute(CHANNELS_LAST).flatten(0, 2)
+
+    @property
+    def may_decline(self) -> bool:
+        return self.window.meets_padding
+
+    def _channels(self, equate: Equate, image: Type, filters: Type) -> Size:
+        """Of the result."""
+        by_inputs = self.window.transposed and not self.window.depthwise
+        equate(image.shape[1], filters.shape[0 if by_inputs or self.window.depthwise else 1])
+        return filters.shape[by_inputs]
 
     def depth(self, left: Shape, right: Shape) -> Size:
         return sizes.product([*self.window.taps, 1 if self.window.depthwise else left[1]])
+
+
+@dataclass(frozen=True)
+class SlabPlanes(SlabConvolution):
+    """With strides of 1, of an image that has any layout and the filters' dtype. The result has a row for each line."""
+
+    name = "slab_planes"
+
+    def infer(self, equate: Equate, image: Type, filters: Type) -> Type:
+        require(image.rank == 4 and image.dtype == filters.dtype and self.window.stride == (1, 1), "it has no planes")
+        height, width = self.window.outputs
+        return _matrix(
+            sizes.product([image.shape[0], self._channels(equate, image, filters), height]), width, image, filters
+        )
+
+    def reference(self, device: torch.device, image: Tensor, filters: Tensor) -> Tensor:
+        return self.window.convolved(_wide(image), filters).flatten(0, 2)
+
+    @property
+    def may_decline(self) -> bool:
+        """It pads a transposed window too."""
+        return self.window.meets_padding or self.window.transposed
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from gk_backend.symbolic.sizes import Record, Shape
 
@@ -43,10 +44,16 @@ class Window(Record):
         return any(self.padding) and not self.transposed
 
     def convolved(self, image: Tensor, filters: Tensor) -> Tensor:
-        """For a window that is not transposed, as is the next. Both sum in the image's wide dtype."""
-        return self._as_in_eager(self._convolved, image, filters)
+        """The image has the wide dtype, in which this sums."""
+        if not self.transposed:
+            return self._as_in_eager(self._convolved, image, filters)
+        settings = self.stride, 0, 0, self._groups(image), self.dilation
+        whole = torch.conv_transpose2d(image, filters.to(image.dtype), None, *settings)
+        (top, left), (height, width) = self.padding, self.outputs
+        return functional.pad(whole, (0, left + width, 0, top + height))[..., top : top + height, left : left + width]
 
     def filter_gradient(self, image: Tensor, seeds: Tensor) -> Tensor:
+        """For a window that is not transposed."""
         return self._as_in_eager(self._filter_gradient, image, seeds)
 
     def _as_in_eager(self, sum_over: Callable[[Tensor, Tensor], Tensor], image: Tensor, factors: Tensor) -> Tensor:

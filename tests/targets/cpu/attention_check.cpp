@@ -44,8 +44,8 @@ static bool agrees() {
     for (i64 i = 0; i < mask.count; ++i) mask.at[i] = below(4) ? mask.at[i] : -__builtin_inff();
     const Heads<f32> masks = {below(2) ? mask.at : nullptr, 0, 0, mask_rows > 1 ? keys : 0, 1};
     const Attention<f32> a = {
-        batch, heads, groups, queries, keys, width, below(2), q.heads, k.heads, v.heads, masks, result.heads, sums.heads,
-        seeds.heads, dq.heads, dk.heads, dv.heads,
+        batch, heads, groups, queries, keys, width, below(2), q.heads, k.heads, v.heads, masks, result.heads,
+        sums.heads, seeds.heads, dq.heads, dk.heads, dv.heads,
     };
     const i64 threads = 1 + below(3);
     Array<f32> room(threads * detail::room_for(a, false)), more_room(threads * detail::room_for(a, true));

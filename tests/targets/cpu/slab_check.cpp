@@ -4,6 +4,7 @@
 
 #include "depthwise.h"
 #include "filter_gradients.h"
+#include "planes.h"
 
 // Runs `body` on every slab, as some threads would. All but the last soon fall asleep.
 template <class T> struct Cut {
@@ -38,14 +39,16 @@ template <class T> static bool product_agrees() {
     return true;
 }
 
-static Slide random_slide(i64 longest, i64 taps = 0, i64 stride = 0) {
+static Slide random_slide(i64 longest, i64 taps = 0, i64 stride = 0, i64 dilation = 1) {
     Slide s = {0, 0, 1 + below(below(8) ? 3 : 11), 1 + below(3), below(below(8) ? 2 : 12), 1 + below(2)};
-    if (taps) s.taps = taps, s.stride = stride, s.dilation = 1;
+    if (taps) s.taps = taps, s.stride = stride, s.dilation = dilation;
     const i64 span = (s.taps - 1) * s.dilation + 1;
     s.inputs = most(1, span - 2 * s.padding) + below(longest);
     s.outputs = (s.inputs + 2 * s.padding - span) / s.stride + 1;
     return s;
 }
+
+static Slide reversed(Slide s) { return {s.outputs, s.inputs, s.taps, s.stride, s.padding, s.dilation}; }
 
 // A convolution and both its gradients. With TAPS, its windows slide.
 template <class T, bool depthwise, int TAPS = 0, int STRIDE = 0> static bool convolution_agrees() {
@@ -61,7 +64,6 @@ template <class T, bool depthwise, int TAPS = 0, int STRIDE = 0> static bool con
     const Filters<T> f = below(2) ? Filters<T>{weights.at, strip_rows, taps, across.taps, 1}
                                   : Filters<T>{weights.at, strip_rows, 1, across.taps * own, own};
     const Filters<T> turned = depthwise ? f : Filters<T>{f.first, f.channel_step, f.column_step, f.down_step, f.across_step};
-    auto reversed = [](Slide s) { return Slide{s.outputs, s.inputs, s.taps, s.stride, s.padding, s.dilation}; };
     const Windows<T> forward = {image.at, inputs, down, across, false, true};
     const Windows<T> backward = {seeds.at, outputs, reversed(down), reversed(across), true};
 
@@ -110,14 +112,54 @@ template <class T, bool depthwise, int TAPS = 0, int STRIDE = 0> static bool con
     return true;
 }
 
+// The channels of these images are innermost, or their pixels.
+template <class T, bool depthwise> static bool planes_agree() {
+    const bool transposed = below(2), pixels_are_inner = below(3);
+    Slide down = random_slide(9, 1 + below(4), 1, 1 + below(2));
+    Slide across = random_slide(70, 1 + below(5), 1, 1 + below(3));
+    if (transposed) down = reversed(down), across = reversed(across);
+    const i64 images = 1 + below(2), inputs = 1 + below(4), results = depthwise ? inputs : 1 + below(4);
+    const i64 own = depthwise ? 1 : inputs, taps = down.taps * across.taps, area = down.inputs * across.inputs;
+    const i64 rows = images * results * down.outputs, step = pixels_are_inner ? 1 : inputs;
+    Array<T> image(images * inputs * area), weights(results * own * taps), result(rows * across.outputs);
+    const Filters<T> f = {weights.at, own * taps, taps, across.taps, 1};
+    const Planes<T> p = {
+        image.at, inputs * area, pixels_are_inner ? area : 1, across.inputs * step, step, inputs, results, down, across,
+        transposed, true,
+    };
+    const Cut<T> cut;
+    const i64 height = cut.height + (down.taps - 1) * down.dilation;
+    const i64 width = cut.width + (across.taps - 1) * across.dilation;
+    Array<T> room(own * (taps + height * (width + LANES<T>)));
+    Array<i64> offsets(own * taps);
+    cut.each(rows, across.outputs, 0, [&](const Slabs<T>& slab, Packed<T>&) {
+        T* to = result.at + slab.top * across.outputs + slab.left;
+        convolve_planes<depthwise>(to, across.outputs, slab, p, f, offsets.at, room.at);
+    });
+    auto source = [&](Slide s, i64 at, i64 tap) { return at + (transposed ? -1 : 1) * (tap * s.dilation - s.padding); };
+    for (i64 at = 0; at < result.count; ++at) {
+        const i64 row = at / across.outputs, plane = row / down.outputs, o = plane % results;
+        for (i64 term = 0; term < own * taps; ++term) {
+            const i64 y = source(down, row % down.outputs, term % taps / across.taps);
+            const i64 x = source(across, at % across.outputs, term % across.taps), c = depthwise ? o : term / taps;
+            if (y < 0 || y >= down.inputs || x < 0 || x >= across.inputs) continue;
+            const i64 in = plane / results * p.image_step + c * p.channel_step + y * p.line_step + x * step;
+            result.at[at] -= image.at[in] * weights.at[o * own * taps + term];
+        }
+        if (result.at[at] != 0) return false;
+    }
+    return true;
+}
+
 int main() {
     bool (*const checks[])() = {
         product_agrees<f32>, convolution_agrees<f32, false>, convolution_agrees<f32, true>,
         product_agrees<f64>, convolution_agrees<f64, false>, convolution_agrees<f64, true>,
         convolution_agrees<f32, true, 5, 1>, convolution_agrees<f32, true, 7, 2>, convolution_agrees<f64, true, 2, 1>,
+        planes_agree<f32, false>, planes_agree<f32, true>, planes_agree<f64, false>,
     };
     int count = 0;
     for (; count < 900; ++count)
-        if (!checks[count % 9]()) return printf("case %d differs\n", count);
+        if (!checks[count % 12]()) return printf("case %d differs\n", count);
     printf("%d cases agree\n", count);
 }

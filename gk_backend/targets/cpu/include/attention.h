@@ -86,7 +86,8 @@ template <class S> struct Attender {
 
     // The same with that matrix transposed, summed over the keys from `start` on.
     void over_keys(const f32* left, i64 start, i64 rows, const f32* right) const {
-        product(turned_result, STRIP, left + start * pitch, 1, pitch, right, STRIP, a.width, rows, columns(), start > 0);
+        left += start * pitch;
+        product(turned_result, STRIP, left, 1, pitch, right, STRIP, a.width, rows, columns(), start > 0);
     }
 
     // Leaves in `scores` the products of some keys, and in `mask` what to add once they are scaled.
@@ -167,7 +168,8 @@ template <class S> struct Differentiator : Attender<S> {
     using Attender<S>::top, Attender<S>::count, Attender<S>::seen;
     f32 *const key_sums = take(a.keys * pitch), *const value_sums = take(a.keys * pitch);
     f32 *const queries = take(STRIP * pitch), *const seeds = take(STRIP * pitch);
-    f32 *const turned_seeds = take(a.width * STRIP), *const weights = take(KEYS * STRIP), *const slopes = take(KEYS * STRIP);
+    f32* const turned_seeds = take(a.width * STRIP);
+    f32 *const weights = take(KEYS * STRIP), *const slopes = take(KEYS * STRIP);
 
     // Adds to the sums of the keys and values, and gives the gradient of the strip's queries.
     bool differentiate() const {
@@ -215,7 +217,8 @@ template <class S> struct Differentiator : Attender<S> {
 // The floats of scratch memory that a thread needs, with room for each matrix to start a cache line.
 template <class S> i64 room_for(const Attention<S>& a, bool backward) {
     const i64 pitch = ceil_div(a.width, LANES<f32>) * LANES<f32>, keys = ceil_div(a.keys, 16) * 16;
-    return backward ? 4 * keys * pitch + (3 * KEYS + 5 * pitch) * STRIP : 2 * keys * pitch + (keys + KEYS + 2 * pitch) * STRIP;
+    if (backward) return 4 * keys * pitch + (3 * KEYS + 5 * pitch) * STRIP;
+    return 2 * keys * pitch + (keys + KEYS + 2 * pitch) * STRIP;
 }
 
 template <class S> i64 work_of(const Attention<S>& a) { return a.batch * a.heads * a.queries * a.keys * a.width / 2; }

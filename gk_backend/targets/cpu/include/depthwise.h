@@ -27,7 +27,8 @@ template <int R, int TAPS, int STRIDE, bool ragged, class T> GK_SHARED void slid
         for (i64 y = 0; y < run.lines; ++y) {
             const T* row = panel + (run.weight_start + y * run.weight_line_step) * PANEL<T>;
             Vec<T, N> weights[TAPS];
-            GK_UNROLLED for (int tap = 0; tap < TAPS; ++tap) weights[tap] = load<N>(row + tap * run.weight_step * PANEL<T>);
+            GK_UNROLLED for (int tap = 0; tap < TAPS; ++tap)
+                weights[tap] = load<N>(row + tap * run.weight_step * PANEL<T>);
             i64 at = run.start + y * run.line_step + column;
             u64 inside = run.inside;
             asm volatile("" : "+r"(inside));  // or GCC keeps each bit on the stack

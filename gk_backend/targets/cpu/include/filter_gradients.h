@@ -130,7 +130,8 @@ GK_SHARED bool filter_gradient_slab(
             const Matrix<T> own = Matrix<T>{seeds.first, slab.all_columns, 1}.from(box.first_pixel(), slab.left);
             const Band<T> band = {packed, box.pixels(), slab.columns};
             if (!depthwise) copy_panels(packed, PANEL<T>, band.depth * PANEL<T>, own, band.depth, band.columns);
-            if (top <= 0 && w.meet_padding && !is_finite(own.first, own.row_step, band.depth, band.columns)) return false;
+            if (top <= 0 && w.meet_padding && !is_finite(own.first, own.row_step, band.depth, band.columns))
+                return false;
             for (i64 tap = 0; tap < taps; ++tap) {
                 const Span channels = {ceil_div(most(0, top - tap), taps), ceil_div(most(0, bottom - tap), taps)};
                 if (channels.count() == 0) continue;

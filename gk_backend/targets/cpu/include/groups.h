@@ -66,7 +66,8 @@ GK_SHARED void multiply_columns(
         const i64 rows = group.rows;
         GK_UNROLLED for (int i = 0; i < R; ++i) {
             if (i == rows) break;
-            GK_UNROLLED for (int j = 0; j < W; ++j) finish(group.to[i] + column + j * N, sums[i][j], W == 1 ? count : N, adds);
+            GK_UNROLLED for (int j = 0; j < W; ++j)
+                finish(group.to[i] + column + j * N, sums[i][j], W == 1 ? count : N, adds);
         }
     }
 }

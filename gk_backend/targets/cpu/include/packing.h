@@ -43,7 +43,8 @@ GK_SHARED void copy_turned(T* to, i64 pitch, const S* from, i64 step, i64 rows, 
                 GK_UNROLLED for (int i = 0; i < N; ++i) square[i] = load<N>(from + i * step + at);
                 // The next rows arrive soonest if they are asked for in the order of their addresses.
                 if (step == length) {
-                    GK_UNROLLED for (int i = 0; i < N * N; i += line) __builtin_prefetch(from + N * (step + at) + i, 0, 2);
+                    GK_UNROLLED for (int i = 0; i < N * N; i += line)
+                        __builtin_prefetch(from + N * (step + at) + i, 0, 2);
                 } else if (at % line == 0) {
                     GK_UNROLLED for (int i = 0; i < N; ++i) __builtin_prefetch(from + (N + i) * step + at, 0, 2);
                 }
@@ -86,7 +87,9 @@ GK_SHARED void copy_panels(T* to, i64 pitch, i64 panel_step, Matrix<S> m, i64 ro
             store<N>(place + N, load<N>(m.first + column + N));
         }
         for (; column < columns; column += N) {
-            store<N>(place, load_strided<N>(m.from(0, column).first, m.column_step, least(N, columns - column)));
+            const S* from = m.from(0, column).first;
+            const i64 count = least(N, columns - column);
+            store<N>(place, m.column_step == 1 ? load<N>(from, count) : load_strided<N>(from, m.column_step, count));
             place += column % PANEL<T> ? panel_step - N : N;
         }
     }

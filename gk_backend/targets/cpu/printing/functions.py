@@ -39,7 +39,7 @@ def print_kernel(schedule: Schedule) -> tuple[str, Entry]:
     if kernel.staged:
         calls = [functions.define(f"{kernel.name}_nest{n}", nest, False) for n, nest in enumerate(schedule.nests)]
         scratch = (TilePrinter if kernel.tiles else SlabPrinter)(entry, schedule).print(calls), 0
-        headers += ["tiles"] if kernel.tiles else ["depthwise", "filter_gradients"]
+        headers += ["tiles"] if kernel.tiles else ["depthwise", "filter_gradients", "planes"]
         symbols = tuple(each for each in symbols if each not in (STRIP, TILE, COUNT, *SLAB_SIZES))
     else:
         scratch = _print_nests(schedule, functions, entry)

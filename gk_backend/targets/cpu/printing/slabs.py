@@ -50,7 +50,7 @@ class SlabPrinter:
                 for stage in slabs.stages(len(calls)):
                     if isinstance(stage, Factors):
                         call = self._product(stage)
-                        code.line(f"if (!{call}) return decline(failure);" if stage.may_decline else f"{call};")
+                        code.line(f"if (!{call}) return decline(failure);" if stage.op.may_decline else f"{call};")
                     else:
                         tasks = code.size(sizes.product(self.schedule.nests[stage].task_digits()))
                         code.line(f"{calls[stage][0]}own + {code.size(places[stage])}, failure, 0, {tasks});")
@@ -74,6 +74,9 @@ class SlabPrinter:
             if isinstance(product.op, ops.SlabFilterGradient):
                 lines.append(f"auto sums{number} = ({self.type}*){reserved(slab.height * slab.pitch)};")
                 lines.append(f"auto seeds{number} = ({self.type}*){reserved(PACKED_PIXELS * slab.width)};")
+            elif isinstance(product.op, ops.SlabPlanes):
+                lines.append(f"auto offsets{number} = (i64*){reserved(product.depth, 8)};")
+                lines.append(f"auto room{number} = ({self.type}*){reserved(self._room(product, product.op.window))};")
             else:
                 panels = reserved(sizes.mul(self._slice(product), slab.width))
                 lines.append(f"Packed<{self.type}> weights{number} = {{({self.type}*){panels}}};")
@@ -83,6 +86,12 @@ class SlabPrinter:
                 )
                 lines.append(f"auto spare{number} = ({self.type}*){reserved(count)};")
         return lines
+
+    def _room(self, product: Factors, window: ops.Window) -> Size:
+        """For a filter, and the padded parts of the planes that it reads."""
+        down, across = ((count - 1) * gap for count, gap in zip(window.taps, window.dilation, strict=True))
+        area = (self.slab.height + down) * (self.slab.width + across + WIDEST_PANEL)
+        return sizes.add(product.depth, sizes.mul(1 if window.depthwise else product.left_shape[1], area))
 
     def _slice(self, product: Factors) -> Size:
         return self.slab.slice or product.depth
@@ -99,18 +108,23 @@ class SlabPrinter:
         pitch = size(self.slabs.columns)
         to = f"{result.name} + {TOP} * {pitch} + {LEFT}, {pitch}, slab"
         to = to if result.within_tile is None else f"{result.name}, {self.slab.pitch}, slab"
-        storage = STORAGE[right.dtype]
-        if not isinstance(op, ops.SlabConvolution):
-            a, b = (
-                f"Matrix<{storage}>{{{buffer.name}, {self._listed(steps)}}}"
-                for buffer, steps in ((left, product.left_steps), (right, product.right_steps))
-            )
-            depths = self._listed([product.depth, self._slice(product)])
-            return f"multiply_slab({to}, {a}, {b}, {depths}, weights{number}, spare{number})"
+        if isinstance(op, ops.SlabConvolution):
+            return self._convolution(product, op, number, to)
+        a, b = (
+            f"Matrix<{STORAGE[right.dtype]}>{{{buffer.name}, {self._listed(steps)}}}"
+            for buffer, steps in ((left, product.left_steps), (right, product.right_steps))
+        )
+        depths = self._listed([product.depth, self._slice(product)])
+        return f"multiply_slab({to}, {a}, {b}, {depths}, weights{number}, spare{number})"
+
+    def _convolution(self, product: Factors, op: ops.SlabConvolution, number: int, to: str) -> str:
+        left, right, result = (self.buffers[slot] for slot in (product.left, product.right, product.result))
+        size = self.code.size
         window, (count, channels, *extents) = op.window, product.left_shape
         axes = zip(extents, window.outputs, window.taps, window.stride, window.padding, window.dilation, strict=True)
         slides = ", ".join(f"{{{self._listed(axis)}}}" for axis in axes)
-        windows = f"{{{left.name}, {size(channels)}, {slides}, {int(window.transposed)}, {int(product.may_decline)}}}"
+        movement = f"{slides}, {int(window.transposed)}, {int(op.may_decline)}"
+        windows = f"{{{left.name}, {size(channels)}, {movement}}}"
         kind = str(window.depthwise).lower()
         if isinstance(op, ops.SlabFilterGradient):
             seeds, room = (
@@ -120,7 +134,11 @@ class SlabPrinter:
             return f"filter_gradient_slab<{kind}>({result.name}, slab, {windows}, {seeds}, {room})"
         first, second, *taps = product.right_steps
         steps = [second, first] if window.transposed and not window.depthwise else [first, second]
-        filters = f"Filters<{storage}>{{{right.name}, {self._listed([*steps, *taps])}}}"
+        filters = f"Filters<{STORAGE[right.dtype]}>{{{right.name}, {self._listed([*steps, *taps])}}}"
+        if isinstance(op, ops.SlabPlanes):
+            results = product.right_shape[window.transposed and not window.depthwise]
+            planes = f"{{{left.name}, {self._listed([*product.left_steps, channels, results])}, {movement}}}"
+            return f"convolve_planes<{kind}>({to}, {planes}, {filters}, offsets{number}, room{number})"
         function = f"convolve_slab<{kind}>"
         if _slides(window):
             function = f"slide_slab<{window.taps[1]}, {window.stride[1]}, {channels} % LANES<{self.type}> != 0>"
