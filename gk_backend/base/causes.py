@@ -119,6 +119,7 @@ class Hazard(Cause):
     STEPS_BETWEEN = "other steps must run between them"
     MERGE_DISABLED = "merge is listed in disable_passes", _ENABLE_PASS
     OTHER_ROWS = "one does not work on each row of the other's tiles by itself"
+    OTHER_PRECISION = "their products sum in different dtypes"
     OTHER_ELEMENTS = "the second does not work on each element of the product by itself"
     NOT_IN_REGISTERS = "a GPU can pass on only whole rows of a tile"
     # Writing over a buffer, which the clause calls "that"

@@ -16,7 +16,7 @@ from gk_backend.base.machine import Machine
 FEW_CHANNELS = 4
 #: Vectors along the pixels then win from a line of this length on, and otherwise from twice that.
 SHORTEST_LINE = 24
-#: Its copy and its one chain of sums limit the elements that a window spans, in all its planes.
+#: The elements that a window may span over all its planes. Those are copied, and summed in one chain.
 LARGEST_WINDOW = 768
 
 
@@ -28,7 +28,7 @@ class Convolution(NamedTuple):
     dtype: torch.dtype
     is_flat: bool  # its operand is a signal, and no image
     is_channels_last: bool  # in eager
-    line: int  # the pixels of one in the result
+    line: int  # the result's width, in pixels
     taps: Sequence[int]
     stride: Sequence[int]
     dilation: Sequence[int]

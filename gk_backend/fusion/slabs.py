@@ -120,6 +120,8 @@ class _Slabs:
 
     def _obstacle(self, stages: tuple[Stage, ...]) -> Cause | None:
         products = [stage.nodes[0] for stage in stages if stage.space is None]
+        if len({product.dtype for product in products}) > 1:
+            return Hazard.OTHER_PRECISION
         results = {node for stage in stages for node in stage.nodes}
         if any(operand in results for product in products for operand in product.inputs):
             return Hazard.OTHER_ELEMENTS

@@ -126,7 +126,7 @@ def _gradient(b: Composer, call: Node, form: ConvolutionForm, item: Node, place:
     if which == IMAGE and place is not Verdict.CHANNELS_LAST:
         back = replace(window, outputs=(1, *form.image.shape[2:])[-2:], transposed=not window.transposed)
         return b.cast(_convolved(b, form.seeds, form.filters, back, item.shape, place), item.dtype)
-    # Its vectors run along the channels of the seeds.
+    # Our kernel has a lane for each filter, so the library is faster for a single one.
     if in_slabs or (place is Verdict.IN_PLANES and form.filters.shape[0] != 1):
         return b.cast(b.reshape(_filter_gradient(b, form, machine), item.shape), item.dtype)
     return _by_library(b, call, form, item, turns=place is Verdict.CHANNELS_LAST)

@@ -1,5 +1,6 @@
 """Convolutions in the CPU's own kernels, and on channels-last images in libraries, against eager."""
 
+import contextlib
 import random
 
 import pytest
@@ -282,3 +283,26 @@ def test_a_result_in_another_layout_is_turned_by_a_kernel_of_its_own():
 
     (graph,) = explain_strictly(fn, torch.ones(2, 16, 8, 8), torch.ones(16, 16, 3, 3)).graphs
     assert [bool(launch.unit.kernel.slabs) for launch in graph.program.launches] == [False, True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes"),
+    [(F.conv2d, [(2, 1, 10, 30), (1, 1, 3, 3)]), (torch.mm, [(60, 50), (50, 40)]), (torch.mm, [(3000, 16), (16, 16)])],
+    ids=["planes", "slabs", "tiles"],
+)
+def test_one_epilogue_may_read_products_of_two_precisions(op, shapes):
+    def fn(x, weights, wide_x, wide_weights):
+        return (op(x, weights) + op(wide_x, wide_weights)).relu()
+
+    args = [whole(*shape, dtype=dtype) for dtype in (torch.float32, torch.float64) for shape in shapes]
+    with slabs_everywhere() if shapes[0][0] < 100 else contextlib.nullcontext():
+        check(fn, *args, exact=True)
+
+
+def test_the_layout_of_a_signals_filters_does_not_change_where_a_nan_spreads():
+    def fn(x, filters):
+        return F.conv1d(x, filters, padding=7)
+
+    x, filters = torch.ones(2, 3, 30), torch.ones(5, 1, 3).permute(1, 2, 0)
+    filters[0, 2, 4] = torch.nan
+    torch.testing.assert_close(compile_strictly(fn)(x, filters), fn(x, filters), equal_nan=True)

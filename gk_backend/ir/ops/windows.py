@@ -58,7 +58,8 @@ class Window(Record):
 
     def _as_in_eager(self, sum_over: Callable[[Tensor, Tensor], Tensor], image: Tensor, factors: Tensor) -> Tensor:
         """The terms whose factor is not finite are summed apart, by the algorithm that eager has for its dtype."""
-        image, is_finite = image.contiguous(memory_format=self._format), factors.isfinite()
+        image, factors = (x.clone(memory_format=self._format) for x in (image, factors))
+        is_finite = factors.isfinite()
         if not self.meets_padding or is_finite.all():
             return sum_over(image, factors.to(image.dtype))
         others = sum_over(image.to(self.eager.dtype), factors.where(~is_finite, 0).to(self.eager.dtype))

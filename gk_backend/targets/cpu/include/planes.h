@@ -12,7 +12,7 @@ template <class S> struct Planes {
     i64 image_step, channel_step, line_step, pixel_step;
     i64 channels, results;  // of one image
     Slide down, across;
-    bool transposed, meet_padding;  // as in `Windows`
+    bool transposed, meet_padding;  // as in `Windows`, but transposed windows are padded too
 };
 
 namespace detail {
