@@ -27,6 +27,8 @@ from gk_backend.symbolic import sizes
 from gk_backend.symbolic.index import ZERO, Axis, Index, Loaded
 from gk_backend.symbolic.sizes import Size
 
+_LARGEST_INT32 = torch.iinfo(torch.int32).max
+
 
 class Dag:
     def __init__(self) -> None:
@@ -90,11 +92,24 @@ class Dag:
                 for one, other in (args, args[::-1]):
                     if one.constant is not None:
                         return other if one.constant else one
+            case primitives.EQUAL if _is_short_position(args[0]) and args[1].axes.isdisjoint(args[0].axes):
+                return self._equal_as_int32(*args)
             case Reduction(Combiner.SUM, ()):
                 return self.value(primitives.ADD, dtype, [args[0], self.const(dtypes.converted(0, dtype), dtype)])
             case Reduction(axes=()):
                 return args[0]
         return None
+
+    def _equal_as_int32(self, position: Value, wanted: Value) -> Value:
+        """That takes half the vector lanes. The limits of the clamp equal no position."""
+        for bound, limit in (primitives.MAXIMUM, -1), (primitives.MINIMUM, _LARGEST_INT32):
+            wanted = self.value(bound, torch.int64, [wanted, self.const(limit, torch.int64)])
+        return self.value(primitives.EQUAL, torch.bool, [self.cast(each, torch.int32) for each in (position, wanted)])
+
+
+def _is_short_position(value: Value) -> bool:
+    bounds = value.op.index.bounds if isinstance(value.op, Position) and value.axes else None
+    return bounds is not None and sizes.known_le(0, bounds[0]) and sizes.known_le(bounds[1], _LARGEST_INT32 - 1)
 
 
 class Rewriter:

@@ -102,7 +102,8 @@ def pack(program: Program, context: Context) -> Program:
             bundle = bundle if isinstance(step, (Alloc, View)) or (isinstance(step, Reuse) and not step.as_is) else []
             steps.append(step)
     units: dict[tuple[Unit, ...], Unit] = {}
-    return replace(program, steps=[_as_one(step, units) if isinstance(step, list) else step for step in steps])
+    packed = [_as_one(step, units, program.hints) if isinstance(step, list) else step for step in steps]
+    return replace(program, steps=packed)
 
 
 def _returned(program: Program) -> set[str]:
@@ -118,18 +119,20 @@ def _returned(program: Program) -> set[str]:
     return names
 
 
-def _as_one(launches: list[Launch], units: dict[tuple[Unit, ...], Unit]) -> Launch:
+def _as_one(launches: list[Launch], units: dict[tuple[Unit, ...], Unit], hints: sizes.Hints) -> Launch:
     if len(launches) == 1:
         return launches[0]
     members = tuple(launch.unit for launch in launches)
-    if members not in units:
-        units[members] = _joined(members, f"{members[0].kernel.name}_pack{len(units)}")
-    buffers = tuple(name for launch in launches for name in launch.buffers)
     values = tuple(size for launch in launches for size in launch.sizes)
+    if members not in units:
+        # Launches that share a unit may differ in their sizes, and its hints are those of the first.
+        likely = tuple(sizes.hint(size, hints) for size in values)
+        units[members] = _joined(members, f"{members[0].kernel.name}_pack{len(units)}", likely)
+    buffers = tuple(name for launch in launches for name in launch.buffers)
     return Launch(units[members], buffers, values, tuple(root for launch in launches for root in launch.roots))
 
 
-def _joined(units: Sequence[Unit], name: str) -> Unit:
+def _joined(units: Sequence[Unit], name: str, hints: tuple[int, ...]) -> Unit:
     buffers: list[Buffer] = []
     nests: list[Nest] = []
     parts: list[Part] = []
@@ -144,7 +147,6 @@ def _joined(units: Sequence[Unit], name: str) -> Unit:
         parts.append(Part(part.graph, inputs, outputs, tuple(len(symbols) + position for position in part.sizes)))
         buffers += [replace(buffer, name=f"{buffer.name}_{number}") for buffer in kernel.buffers]
         symbols += renamed.values()
-    hints = tuple(hint for unit in units for hint in unit.kernel.hints)
     sources = tuple(dict.fromkeys(line for unit in units for line in unit.kernel.sources))
     kernel = Kernel(name, tuple(buffers), tuple(nests), tuple(symbols), hints, units[0].kernel.device, sources)
     return Unit(kernel, tuple(parts), units[0].machine)

@@ -220,6 +220,15 @@ def test_cross_entropy(dynamic):
     check_generated(fn, x, classes, torch.rand(5), grad=True, dynamic=dynamic)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_position_equals_no_number_that_only_shares_its_low_bits(dynamic):
+    def fn(x, wanted):
+        return torch.where(torch.arange(x.shape[1]) == wanted[:, None], x, 0)
+
+    wanted = torch.tensor([3, 0, 18, 19, -1, 2**32 + 3, 3 - 2**32, 2**31 - 1, 2**31, -(2**63)])
+    check_generated(fn, torch.randn(10, 19), wanted, dynamic=dynamic, exact=True)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_cross_entropy_saves_only_the_logits_and_numbers_for_each_row(dtype):
     x, saved = torch.randn(8, 50, dtype=dtype, requires_grad=True), []
@@ -312,3 +321,11 @@ def test_gelu_and_its_slope_are_as_accurate_as_eagers():
     (value, slope), (true_value, true_slope) = compile_strictly(program)(x), program(x.double())
     assert ((value - true_value) / x).abs().max() < 2.5e-7
     assert (slope - true_slope).abs().max() < 2.5e-7
+
+
+def test_equal_kernels_that_share_a_launch_are_each_planned_for_their_own_sizes():
+    report = check(
+        lambda x, y: [each.T.sin().contiguous() for each in (x, y)], torch.randn(5, 7), torch.randn(9, 11), dynamic=True
+    )
+    (launch,) = report.graphs[0].program.launches
+    assert sorted(launch.unit.kernel.hints) == [5, 7, 9, 11]
