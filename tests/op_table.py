@@ -18,7 +18,8 @@ sparse operands; `gk_backend.explain` gives the reason for each call.
 An op that PyTorch traces as simpler ones, such as `cross_entropy` or `rms_norm`, is not listed. Where only some
 overloads are expanded, they follow the name.
 
-Attention is generated only on a CPU and for a single query, as in decoding.
+Attention is generated only on a CPU and for a single query, as in decoding. Longer calls may go to
+[a routine of our own](dense.md#attention).
 
 `native_dropout` becomes `graphkernel.dropout_mask` and a product. The values of a bag's sparse gradient come from
 `graphkernel.spread_over_bags`, and a norm's result that backward repeats comes from `graphkernel.normalised`.

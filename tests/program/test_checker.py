@@ -167,7 +167,7 @@ def test_parts_of_one_launch_may_not_race():
     program = planned(lambda b, x, h: [b.exp(b.narrow(h, 0, 0, 3)), b.neg(h)])
     for candidate in (program, planted(program, allocations=(1,))):
         check(candidate)
-    packed = [*(step for step in candidate.steps if not isinstance(step, Launch)), _as_one(program.launches, {})]
+    packed = [*(step for step in candidate.steps if not isinstance(step, Launch)), _as_one(program.launches, {}, {})]
     rejected(replace(program, steps=packed), "race")
 
 
