@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from gk_backend.base import machine
 from gk_backend.base.errors import CompileError, GraphKernelWarning
 from gk_backend.targets.cpu import attention
-from support import assert_same, both_kinds_of_size, check, compile_strictly, explain_strictly
+from support import assert_same, both_kinds_of_size, check, compile_strictly, deterministic, explain_strictly
 
 pytestmark = pytest.mark.skipif(not machine._has_fma(), reason="the routine needs fused multiply-adds")
 
@@ -107,13 +107,12 @@ def test_a_report_names_the_routine():
     assert "graphkernel's own routine" in str(report) and "PyTorch's attention kernel" not in str(report)
 
 
-def test_deterministic_bits_do_not_depend_on_the_threads(set_threads, calls, request):
-    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
-    torch.use_deterministic_algorithms(True)
+def test_deterministic_bits_do_not_depend_on_the_threads(set_threads, calls):
     compiled, args, found = compile_strictly(F.scaled_dot_product_attention), operands(), []
     for threads in 1, 9:
         set_threads(threads)
-        found.append(with_gradients(compiled, args, torch.ones_like(args[0])))
+        with deterministic():
+            found.append(with_gradients(compiled, args, torch.ones_like(args[0])))
     assert all(map(torch.equal, *found)) and calls == [True] * 4
 
 

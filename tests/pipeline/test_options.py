@@ -26,7 +26,7 @@ def has_step(report, kind):
         ({"opt_level": True}, "0, 1, 2"),
         ({"strict": "yes"}, "False, True"),
         ({"mode": "fast"}, "'reduce-overhead'"),
-        ({"disable_passes": ["fuse"]}, "'segment_atomic_add'.*'tensor_inplace'.*'set_infer_shape'"),
+        ({"disable_passes": ["fuse"]}, "'segment_atomic_add'.*'tensor_inplace', 'choose_libraries', 'set_infer_shape'"),
         ({"disable_ops": ["aten.ad"]}, "'aten.add.Tensor'"),
         ({"disable_ops": 3}, "a list of names"),
         ({"dump_dir": True}, "the path of a folder"),
