@@ -2,16 +2,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+DEMO_READY := $(VENV)/.demo-ready
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 
 # The versions that CI runs; setup.py states the wider ranges that users may install.
 TORCH ?= torch==2.14.1 torchvision==0.29.1
-PINS := transformers==5.27.1 torch-geometric==2.8.1 e3nn==0.6.0 sevenn==0.13.0 chgnet==0.4.2 ruff==0.17.8 mypy==2.5.0
+DEMO_PINS := torch-geometric==2.8.1 e3nn==0.6.0 sevenn==0.13.0
+PINS := $(DEMO_PINS) transformers==5.27.1 chgnet==0.4.2 ruff==0.17.8 mypy==2.5.0
 GRAPHS ?= 200
 
 .PHONY: demo test test-all pytest expected lint bench audit ptx card-pack rehearse fuzz opinfo notebooks test-oldest test-newest test-versions
 
-demo: $(READY)
-	$(BIN)/python benchmarks/demo.py
+# PyTorch's profiler, which counts the memory, would log a warning among the results.
+demo: $(DEMO_READY)
+	TORCH_CPP_LOG_LEVEL=ERROR $(BIN)/python benchmarks/demo.py $(ARGS)
 
 test: lint pytest
 
@@ -86,7 +90,15 @@ test-newest:
 	rm -f $(VENV)/newest/.ready
 	$(MAKE) pytest ARGS='--slow $(ARGS)' VENV=$(VENV)/newest TORCH='--upgrade torch torchvision'
 
-$(READY): setup.py Makefile
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --no-compile $(TORCH) $(PINS) --editable '.[bench,dev]'
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# Only what the demo imports, in the same versions, so that the full set-up just adds to it.
+$(DEMO_READY): setup.py Makefile | $(BIN)/python
+	@echo "Installing PyTorch and SevenNet into $(VENV), which takes a minute or two"
+	$(INSTALL) $(filter-out torchvision%,$(TORCH)) $(DEMO_PINS) --editable .
 	touch $@
+
+$(READY): setup.py Makefile | $(BIN)/python
+	$(INSTALL) $(TORCH) $(PINS) --editable '.[bench,dev]'
+	touch $@ $(DEMO_READY)

@@ -10,6 +10,7 @@ import torch
 
 import chart
 import decoding
+import demo
 import whole_programs
 from contender import Contender
 from programs import PROGRAMS
@@ -118,6 +119,17 @@ def test_a_whole_program_is_checked_result_by_result():
     whole_programs.check([each.clone() for each in want], want)
     with pytest.raises(WrongValues, match="result 1 is off"):
         whole_programs.check([want[0], 1.01 * want[1]], want)
+
+
+@pytest.mark.slow
+def test_the_demo_ends_with_its_figures():
+    *_, results, speed, memory, compile_time = run_script("demo.py").splitlines()
+    assert "eager's within" in results and "ms a step" in speed and "MB" in memory and "Compile time" in compile_time
+
+
+def test_the_demo_refuses_a_wrong_result_in_a_later_step():
+    with pytest.raises(WrongValues):
+        demo.compare(lambda _: [torch.ones(3)], lambda number: [torch.ones(3) + (number == demo.STEPS[-1])], "cpu")
 
 
 @pytest.mark.slow
