@@ -10,7 +10,7 @@ from gk_backend.base.options import OPTIONAL_PASSES
 from gk_backend.pipeline.passes import GRAPH_PASSES, PROGRAM_PASSES
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def examples(page):
@@ -22,6 +22,7 @@ def anchors(page):
     return {re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings}
 
 
+@pytest.mark.slow("force-fields|transformers")
 @pytest.mark.filterwarnings("error::gk_backend.GraphKernelWarning")
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
@@ -43,7 +44,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_page_and_public_name_is_listed():
-    assert all(f"docs/{page.name}" in PAGES[0].read_text("utf-8") for page in PAGES[1:])
+    assert all(page.relative_to(ROOT).as_posix() in PAGES[0].read_text("utf-8") for page in PAGES[1:])
     assert all(f"`{name}`" in (ROOT / "docs/api.md").read_text("utf-8") for name in gk_backend.__all__)
 
 
