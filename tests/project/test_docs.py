@@ -1,7 +1,9 @@
 """The manual's examples run, and its links lead somewhere. A fragment that cannot run is fenced as `py`."""
 
 import re
+import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
@@ -29,8 +31,10 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "example.py"
     script.write_text("\n".join(examples(page)), "utf-8")
+    module = ModuleType("example_" + page.stem.replace("-", "_"))
+    monkeypatch.setitem(sys.modules, module.__name__, module)  # Dynamo finds the globals of a class by that name
     with gk_backend.record() as report:
-        exec(compile(script.read_text("utf-8"), script, "exec"), {"__name__": "__main__"})
+        exec(compile(script.read_text("utf-8"), script, "exec"), vars(module))
     assert any(graph.launches for graph in report.graphs)
 
 
