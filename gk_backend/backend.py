@@ -12,7 +12,7 @@ from torch import fx
 from gk_backend.base.decisions import Decision
 from gk_backend.base.errors import warn_once
 from gk_backend.base.options import Options
-from gk_backend.compat import ambient, aot, operators, patches, reliance, restart
+from gk_backend.compat import ambient, aot, operators, patches, places, reliance, restart
 from gk_backend.compat.aot_node import AotNode, Calling
 from gk_backend.compat.call_site import trim_call
 from gk_backend.compat.collector import collector_paused
@@ -35,7 +35,7 @@ from gk_backend.pipeline.driver import compile_fx, deferred_backward, excuse
 from gk_backend.pipeline.inputs import Inputs
 from gk_backend.pipeline.pieces import as_dynamo_gave_it, compiled_in_pieces
 from gk_backend.pipeline.pruning import is_asked_for_a_part
-from gk_backend.pipeline.trace import publish_uncompiled
+from gk_backend.pipeline.trace import listeners, publish_uncompiled
 from gk_backend.pipeline.tuning import Finish
 from gk_backend.products.rewrite import rewrite_products
 from gk_backend.runtime import cache
@@ -47,15 +47,20 @@ Trace = Callable[[fx.GraphModule, Sequence[Any], Options], Callable[..., Any]]
 def graphkernel(
     module: fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
+    return compile_with(module, inputs, parse_options(options, mode))
+
+
+def compile_with(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
     ambient.add_guard(module)
-    parsed = parse_options({**(options or {}), **({"mode": mode} if mode else {})})
-    compiled = compile_module(module, inputs, parsed, _cached)
+    compiled = compile_module(module, inputs, options, _cached)
     trim_call(module)
     return compiled
 
 
 def compile_module(module: fx.GraphModule, inputs: Sequence[Any], options: Options, trace: Trace) -> Callable[..., Any]:
     """Have `trace` compile a Dynamo graph, or each of its pieces."""
+    if listeners:
+        places.note_modules(module)
     attempt = restart.current_attempt()
     if isinstance(attempt, restart.InEager):
         return _in_eager(module, attempt.reason)
@@ -186,9 +191,9 @@ class Backend:
         return first_order.extend(node, run, self._module, Compiler(compile_stage, key_now), self._options)
 
 
-def parse_options(given: Mapping[str, Any] | None) -> Options:
+def parse_options(given: Mapping[str, Any] | None, mode: str | None = None) -> Options:
     """In a PyTorch program, `disable_ops` names PyTorch's ops."""
-    options = Options.parse(given)
+    options = Options.parse({**(given or {}), **({"mode": mode} if mode else {})})
     for name in options.disable_ops:
         try:
             operators.resolve(name if "." in name else f"aten.{name}")

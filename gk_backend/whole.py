@@ -34,19 +34,10 @@ def graphkernel_whole(
     module: fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
     """Dynamo keeps the graphs of two backends apart."""
-    return _for_fuller_tracing(partial(graphkernel, options=options, mode=mode), module, inputs)
+    return for_fuller_tracing(partial(graphkernel, options=options, mode=mode), module, inputs)
 
 
-def compile_like(fn: Callable[..., Any], backend: Backend, dynamic: bool | None) -> tuple[Callable[..., Any], Backend]:
-    """With another backend, and traced as fully as `fn` is. Also gives that backend as Dynamo calls it."""
-    if not fuller_tracing.is_own(fn):
-        return torch.compile(fn, backend=backend, dynamic=dynamic), backend
-    with fuller_tracing.for_new_wrappers():
-        backend = partial(_for_fuller_tracing, backend)
-        return torch.compile(fn, backend=backend, dynamic=dynamic), backend
-
-
-def _for_fuller_tracing(backend: Backend, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+def for_fuller_tracing(backend: Backend, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     unknown_sizes.refuse_doubtful_copies(module)
     if traced_gradients.calls_in(module):
         traced_gradients.guard_or_refuse(module, must_be_cut(module))

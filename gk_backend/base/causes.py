@@ -5,11 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum, unique
 
+from gk_backend.base.advice import Advice
+
 
 class Cause(Enum):
     """A member is a clause that can follow "because", and perhaps what the user could change."""
 
-    def __init__(self, clause: str, advice: str = "") -> None:
+    def __init__(self, clause: str, advice: Advice | None = None) -> None:
         self.clause, self.advice = clause, advice
 
 
@@ -22,26 +24,16 @@ class Reason:
         return self.cause.clause.format(self.detail)
 
 
-_KEEP_SIZES = "To keep sizes fixed, mask with `torch.where` instead of selecting elements."
-_PLAIN_TENSORS = "Use dense tensors of real numbers on a CPU or a CUDA device."
-_DEFAULT_LEVEL = "Use the default `opt_level`."
-_ONE_DEVICE = "Move the tensors to one device before the call."
-_ENABLE_PASS = "Take the pass out of `disable_passes`."
-
-
 @unique
 class Library(Cause):
     """Why an op runs outside the generated kernels."""
 
     # The options
-    NO_KERNELS = "opt_level is 0", _DEFAULT_LEVEL
-    ONLY_ELEMENTWISE = "opt_level 1 fuses only elementwise ops", _DEFAULT_LEVEL
-    DISABLED_OP = "it is listed in disable_ops", "Take it out of `disable_ops`."
-    DISABLED_SCATTERS = "segment_atomic_add is listed in disable_passes", _ENABLE_PASS
-    FELL_BACK = (
-        "the graph could not be compiled",
-        'With `options={"strict": True}`, the failure raises with its traceback.',
-    )
+    NO_KERNELS = "opt_level is 0", Advice.DEFAULT_LEVEL
+    ONLY_ELEMENTWISE = "opt_level 1 fuses only elementwise ops", Advice.DEFAULT_LEVEL
+    DISABLED_OP = "it is listed in disable_ops", Advice.ENABLE_OP
+    DISABLED_SCATTERS = "segment_atomic_add is listed in disable_passes", Advice.ENABLE_PASS
+    FELL_BACK = "the graph could not be compiled"
     # The op
     MATRIX_PRODUCT = "matrix products are fastest in PyTorch's libraries"
     CONVOLUTION = "this convolution is fastest in PyTorch's libraries"
@@ -49,23 +41,23 @@ class Library(Cause):
     OWN_ATTENTION = "attention is fused by itself, in graphkernel's own routine"
     FLEX_ATTENTION = "it is not fused, and so stores every score"
     SORT = "kernels do not sort or search"
-    RANDOM = "kernels draw random numbers only for dropout", "Draw the numbers before the call and pass them in."
+    RANDOM = "kernels draw random numbers only for dropout"
     SUBGRAPH = "it runs a subgraph or a kernel of the program's own"
-    FOREIGN = "it is not one of PyTorch's own ops", "Written with PyTorch's own ops, it could fuse."
+    FOREIGN = "it is not one of PyTorch's own ops", Advice.USE_TORCH
     CUSTOM = "it carries its own kernel"
-    NO_FORMULA = "graphkernel has no formula for it", "Written with simpler ops, it could fuse."
+    NO_FORMULA = "graphkernel has no formula for it"
     PYTHON_NUMBER = "it works on a Python number"
     # Its arguments
     SPECIAL_CASE = "{}"  # an expander says what its formula leaves out
-    RUN_TIME_ARGUMENT = "{} is known only at run time", "Pass that argument as a constant."
-    DATA_DEPENDENT = "its result is a size, or has one, that depends on data", _KEEP_SIZES
-    UNKNOWN_SIZE = "the size of its result depends on data", _KEEP_SIZES
-    POSITIONS = "it lists positions, whose number depends on data", _KEEP_SIZES
-    BOOLEAN_MASK = "a boolean mask is one of several indices", _KEEP_SIZES
+    RUN_TIME_ARGUMENT = "{} is known only at run time"
+    DATA_DEPENDENT = "its result is a size, or has one, that depends on data"
+    UNKNOWN_SIZE = "the size of its result depends on data"
+    POSITIONS = "it lists positions, whose number depends on data"
+    BOOLEAN_MASK = "a boolean mask is one of several indices"
     PADDING = "a sparse gradient leaves out the ids that are padding, whose number depends on data"
     IRREGULAR_SIZE = "the size of its result is not integer arithmetic on other sizes"
-    OPAQUE = "kernels do not compute on the dtype, layout or device of {}", _PLAIN_TENSORS
-    SEVERAL_DEVICES = "its operands are on different devices", _ONE_DEVICE
+    OPAQUE = "kernels do not compute on the dtype, layout or device of {}"
+    SEVERAL_DEVICES = "its operands are on different devices"
     NARROW_BITS = "kernels widen narrow types as they load them, which changes their bits"
     MAY_BE_REFUSED = "eager may refuse its arguments"
     REFUSED_DTYPES = "eager refuses its dtypes"
@@ -75,10 +67,7 @@ class Library(Cause):
     DROPOUT_SEED = "it draws the seed for dropout"
     SAME_BITS = "backward repeats it and branches on the result, so both need the same bits"
     RUNNING_SUM = "it is a running sum, and {}"
-    GROUPING = (
-        "a scatter needs its index grouped by row",
-        "If the index never changes, `gk_backend.constant_index(index)` groups it only once.",
-    )
+    GROUPING = "a scatter needs its index grouped by row", Advice.CONSTANT_INDEX
     ROW_ENDS = "a scatter needs the ends of the rows in its sorted index"
     FEW_UPDATES = "the updates of one row of a large input must be found and combined"
     NOT_IN_PLACE = "an input's new value could not be written in place"
@@ -89,44 +78,29 @@ class Hazard(Cause):
     """Why a rewrite would be wrong or impossible, whatever it might gain."""
 
     # Moving a matrix product
-    WRITE_BETWEEN = "the program may write to a tensor on the way", "Use out-of-place ops around the product."
+    WRITE_BETWEEN = "the program may write to a tensor on the way", Advice.OUT_OF_PLACE
     STATE_BETWEEN = "grad mode or autocast changes on the way, or code runs there that the compiler does not see"
-    GRADIENT_IS_SEEN = (
-        "the program may ask for the gradient of a value that it would skip",
-        "Neither return that value nor give it a hook.",
-    )
+    GRADIENT_IS_SEEN = "a value that it would skip is returned or has a hook, so its gradient may be asked for"
     OTHER_RESULTS = "they reach different results, so one may get a gradient without the other"
     # Merging two kernels
-    DEVICES = "they run on different devices", _ONE_DEVICE
+    DEVICES = "they run on different devices"
     SCAN = "a running sum, or a spread of rows over their segments, takes a kernel of its own"
     HALF_WRITTEN = "a bad index in one would leave an input half written by the other"
-    UNFINISHED_SCATTER = (
-        "a scatter's result is complete only after its last update",
-        'A "segmented" sum or extreme fuses with what follows it; `mode="max-autotune-no-cudagraphs"` tries that.',
-    )
+    UNFINISHED_SCATTER = "a scatter's result is complete only after its last update"
     UNFILLED_BUFFER = "the buffer must be filled before the scatter updates it"
-    READ_THROUGH_INDEX = (
-        "the second reads the first's result through an index, so all of it must be ready",
-        "If the first works on each row by itself, gather first and compute afterwards.",
-    )
+    READ_THROUGH_INDEX = "the second reads the first's result through an index, so all of it must be ready"
     READ_THROUGH_MEMORY = "the second reads the first's result from memory, through a view or a copy"
-    DIFFERENT_WALKS = (
-        "they walk the tensor differently, so one thread would need the results of others",
-        "Ops fuse when they reduce over the same axes, with no slice or shift between them.",
-    )
+    DIFFERENT_WALKS = "they walk the tensor differently, so one thread would need the results of others"
     DIFFERENT_ORDERS = "they read it in different orders"
     UNSHARED_SEGMENTS = "the rows of the scatter could then not be shared among threads"
     STEPS_BETWEEN = "other steps must run between them"
-    MERGE_DISABLED = "merge is listed in disable_passes", _ENABLE_PASS
+    MERGE_DISABLED = "merge is listed in disable_passes", Advice.ENABLE_PASS
     OTHER_ROWS = "one does not work on each row of the other's tiles by itself"
     OTHER_PRECISION = "their products sum in different dtypes"
     OTHER_ELEMENTS = "the second does not work on each element of the product by itself"
     NOT_IN_REGISTERS = "a GPU can pass on only whole rows of a tile"
     # Writing over a buffer, which the clause calls "that"
-    RETURNED = (
-        "that is returned too, or saved for backward",
-        "Return only what you need, and use `torch.no_grad()` if you need no gradients.",
-    )
+    RETURNED = "that is returned too, or saved for backward"
     READ_LATER = "a later step still reads that"
     ESCAPED = "a library call may have kept a view of that"
     TAKEN = "another result already goes there"
@@ -162,10 +136,7 @@ class Drawback(Cause):
     WOULD_SPILL = "their tiles and running products would not fit in a GPU's registers"
     FAR_APART = "they run far apart, and moving one would keep buffers alive"
     LITTLE_SHARED = "they share too little to be worth holding both results at once"
-    SLOWER = (
-        "one kernel is estimated to be slower, with less parallel work or strided reads",
-        "More rows, or reductions over the last axis, change that estimate.",
-    )
+    SLOWER = "one kernel is estimated to be slower, with less parallel work or strided reads"
     LIBRARY_IS_FASTER = "the library is estimated faster"
     CONVERSION = "converting the result would cost more"
     FORWARD_NOT_REPLAYED = "its forward is not replayed, so every saved tensor would have to be copied"

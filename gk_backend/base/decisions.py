@@ -9,6 +9,7 @@ from typing import TypeAlias
 from gk_backend.base.causes import Cause
 from gk_backend.base.strategy import Strategy
 from gk_backend.base.words import Word
+from gk_backend.compat.places import Place
 
 
 class Rule(Word):
@@ -42,6 +43,13 @@ class Rule(Word):
     def phase(self) -> str:
         """The pass that applies it."""
         return "partition" if self in (Rule.INLINE, Rule.SLABS, Rule.MERGE, Rule.TILE) else self.value
+
+
+#: The rules for Dynamo's graph. Autograd differentiates what they give.
+BEFORE_TRACING = (
+    *(Rule.SPLIT_PRODUCTS, Rule.HOIST_PRODUCTS, Rule.SINK_PRODUCTS),
+    *(Rule.MERGE_PRODUCTS, Rule.ORDER_CONTRACTIONS, Rule.TURN_CHANNELS),
+)
 
 
 class Verdict(Word):
@@ -98,6 +106,7 @@ class Decision:
     label: str = ""  # the user's op
     obstacle: str = ""  # the name of what stands in the way
     estimates: Estimates = field(default_factory=dict, hash=False)
+    place: Place | None = field(default=None, repr=False)  # of a matrix product
 
     @property
     def stage(self) -> str:

@@ -23,6 +23,7 @@ from gk_backend.builder.definitions import DEFINITIONS, define
 from gk_backend.builder.parsing import parse_size
 from gk_backend.builder.parts import Parts, natural_dtype
 from gk_backend.builder.written import CONSTANTS, Written
+from gk_backend.compat.places import Frame, Place
 from gk_backend.ir.composer import Composer
 from gk_backend.ir.emitter import Names
 from gk_backend.ir.graph import LiteGraph, Origin
@@ -309,4 +310,5 @@ def _origin(op: str) -> Origin:
     if frame is None:
         return Origin(op)
     path, line = frame.f_code.co_filename, frame.f_lineno
-    return Origin(op, f"{PurePath(path).name}:{line}: {linecache.getline(path, line).strip()}")
+    place = Place((Frame(path, line, frame.f_code.co_name),))
+    return Origin(op, f"{PurePath(path).name}:{line}: {linecache.getline(path, line).strip()}", place=place)

@@ -2,27 +2,60 @@
 
 from __future__ import annotations
 
+import inspect
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from types import CodeType
-from typing import Any
+from copy import copy
+from functools import cache
+from types import CodeType, FunctionType, MethodType
+from typing import Any, NamedTuple
 
 import torch
 from torch._C._dynamo import eval_frame
 from torch._dynamo import convert_frame
+from torch._dynamo.eval_frame import OptimizeContext
 
 from gk_backend.compat import patches
-from gk_backend.compat.fuller_tracing import tracing_like
 
 #: The reason that Dynamo gives for not using what a trial run compiled.
 VOIDED = "made by gk_backend.explain"
 
 
+class Given(NamedTuple):
+    """What `torch.compile` was given."""
+
+    backend: Any
+    keywords: Mapping[str, Any]  # for the backend: its `options` and its `mode`
+
+
+def given_to(compiled: Any) -> Given | None:
+    """None for anything but a module or a function that `torch.compile` has returned."""
+    function = getattr(compiled, "forward", None) if issubclass(type(compiled), torch.nn.Module) else compiled
+    function = function.__func__ if isinstance(function, MethodType) else function
+    if not isinstance(function, FunctionType) or not hasattr(function, "_torchdynamo_orig_callable"):
+        return None
+    held = inspect.getclosurevars(function).nonlocals.values()
+    return next((_given(_innermost(each.callback)) for each in held if isinstance(each, OptimizeContext)), None)
+
+
+def _innermost(callback: Any) -> Any:
+    while hasattr(callback, "_torchdynamo_orig_backend"):
+        callback = callback._torchdynamo_orig_backend
+    return callback
+
+
+def _given(backend: Any) -> Given:
+    return Given(getattr(backend, "compiler_fn", backend), getattr(backend, "kwargs", {}))
+
+
 @contextmanager
-def trial_run(backend: Callable[..., Any]) -> Iterator[None]:
-    """All compiled functions that this thread calls use `backend`. Dynamo neither uses nor keeps what it has learnt."""
+def trial_run(backend_for: Callable[[Given], Callable[..., Any]], dynamic: bool | None = None) -> Iterator[None]:
+    """All compiled functions that this thread calls use other backends, but keep their other settings.
+
+    Dynamo neither uses nor keeps what it has learnt. Unless it is None, `dynamic` overrules each function's own.
+    """
     if not patches.TRIAL_RUNS.is_available():
         yield
         return
@@ -36,10 +69,20 @@ def trial_run(backend: Callable[..., Any]) -> Iterator[None]:
         (patches.FIXED_FLOATS, set()),
         (patches.COMPILE_COUNTS, Counter()),
     ]
-    wrapped, as_callback = patches.WRAP_BACKEND.get(), patches.BACKEND_AS_CALLBACK.get()
+    if dynamic is not None:
+        afresh += [(patches.STATIC_AT_FIRST, not dynamic), (patches.DYNAMIC_LATER, dynamic)]
+    backends: list[tuple[Any, Any]] = []  # functions with equal backends share their graphs
 
+    @cache
     def choose_backend(_: Any, callback: Any) -> Any:
-        return callback if callback in (False, None) else tracing_like(callback, as_callback(wrapped(backend)))
+        if callback in (False, None):
+            return callback
+        own = _innermost(callback)
+        if (backend := next((other for each, other in backends if each == own), None)) is None:
+            backends.append((own, backend := patches.WRAP_BACKEND.get()(backend_for(_given(own)))))
+        changed = copy(callback)
+        changed._torchdynamo_orig_backend = callback._torchdynamo_orig_backend._clone_with_backend(backend)
+        return changed
 
     def compile_frame(original: Any, converter: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
         """Dynamo holds its lock here, so no other thread's compilation sees these values."""

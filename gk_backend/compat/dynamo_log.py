@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable, Iterator
-from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from torch._dynamo import utils
@@ -13,19 +12,18 @@ from torch._guards import CompileContext, TracingContext
 
 from gk_backend.compat.dynamo import VOIDED
 from gk_backend.compat.fuller_tracing import retreats
+from gk_backend.compat.places import Frame, function_name, source_name
+
+#: The reason of an event for a frame that `gk_backend.compile` has traced again.
+RETREAT = "traced less fully"
 
 
 class Event(NamedTuple):
     is_recompile: bool  # or else a graph break
-    function: str
-    file: str
-    line: int
+    frames: tuple[Frame, ...]  # from the outermost inwards
+    #: A break's is the title of its kind, which holds no name. Its explanation may have Dynamo's own objects in it.
     reason: str
-    hint: str = ""
-
-    @property
-    def place(self) -> str:
-        return f"{PurePath(self.file).name}:{self.line}"
+    explanation: str = ""
 
 
 class DynamoLog:
@@ -40,23 +38,21 @@ class DynamoLog:
 
     def news(self) -> Iterator[Event]:
         for cause in self._unseen(utils.graph_break_reasons):
-            frame = cause.user_stack[-1] if cause.user_stack else None
-            place: tuple[str, str, int] = (
-                (_function(frame.name), frame.filename, frame.lineno or 0) if frame else ("", "", 0)
-            )
-            yield Event(False, *place, *_explained(cause.reason))
-        for frame in self._unseen(utils.get_compilation_metrics()):
-            place = _function(frame.co_name or ""), frame.co_filename or "", frame.co_firstlineno or 0
-            is_known = not self._is_trial or (frame.co_name, place) in self._functions
-            self._functions.add((frame.co_name, place))
-            if is_known and frame.recompile_reason and VOIDED not in frame.recompile_reason:
-                yield Event(True, *place, _path(re.sub(r"^\S+: |\s+#.*", "", frame.recompile_reason.splitlines()[0])))
-            if frame.fail_type and frame.fail_reason and re.search("Unsupported|Limit", frame.fail_type):
-                place = place[0], frame.fail_user_frame_filename or place[1], frame.fail_user_frame_lineno or place[2]
-                yield Event(False, *place, *_explained(frame.fail_reason))
+            frames = (_frame(each.filename, each.lineno, each.name) for each in cause.user_stack)
+            yield Event(False, tuple(frames), *_explained(cause.reason))
+        for each in self._unseen(utils.get_compilation_metrics()):
+            frame = _frame(each.co_filename, each.co_firstlineno, each.co_name)
+            is_known = not self._is_trial or (each.co_name, frame) in self._functions
+            self._functions.add((each.co_name, frame))
+            if is_known and each.recompile_reason and VOIDED not in each.recompile_reason:
+                check = re.sub(r"^\S+: |\s+#.*", "", each.recompile_reason.splitlines()[0])
+                yield Event(True, (frame,), _path(check), check)
+            if each.fail_type and each.fail_reason and re.search("Unsupported|Limit", each.fail_type):
+                if each.fail_user_frame_filename:
+                    frame = _frame(each.fail_user_frame_filename, each.fail_user_frame_lineno, each.co_name)
+                yield Event(False, (frame,), *_explained(each.fail_reason))
         for code, reason in self._unseen(list(retreats)):
-            why = f"`gk_backend.compile` had to trace it less fully: {reason}"
-            yield Event(False, _function(code.co_name), code.co_filename, code.co_firstlineno, why)
+            yield Event(False, (_frame(code.co_filename, code.co_firstlineno, code.co_name),), RETREAT, reason)
 
     def _unseen(self, records: list[Any]) -> list[Any]:
         new = [record for record in records if id(record) not in self._seen]
@@ -75,8 +71,7 @@ def input_names() -> list[tuple[str, bool]]:
         arguments = InstructionTranslator.current_tx().output.graphargs
     except AttributeError:  # Dynamo is not tracing
         return []
-    sources = [getattr(argument.source, "name", "") for argument in arguments]
-    names = [source() if callable(source) else source for source in sources]  # a method in older versions
+    names = [source_name(argument.source) for argument in arguments]
     return [(_path(name), bool(re.search(r"\._(parameters|buffers)\[", name))) for name in names]
 
 
@@ -93,13 +88,13 @@ def _path(text: str) -> str:
     return re.sub(r"___stack\d+", "temporary", re.sub(r"^(self|fn)\.", "", text))
 
 
-def _function(name: str) -> str:
-    return re.sub(r"^torch_dynamo_resume_in_(.*)_at_\d+$", r"\1", name)
+def _frame(file: str | None, line: int | None, function: str | None) -> Frame:
+    return Frame(file or "", line or 0, function_name(function or ""))
 
 
 def _explained(reason: str) -> tuple[str, str]:
-    """The cause and the first hint, out of a message of many lines."""
+    """The title and the explanation, out of a message of many lines."""
     if reason.startswith("generic_jump"):
         return "Data-dependent branching", ""
-    explanation, hint = (re.search(rf"^\s*{part}: (.*)", reason, re.MULTILINE) for part in ("Explanation", "Hint"))
-    return explanation[1] if explanation else reason.partition("\n")[0], hint[1] if hint else ""
+    explanation = re.search(r"^\s*Explanation: (.*)", reason, re.MULTILINE)
+    return reason.strip().partition("\n")[0], explanation[1] if explanation else ""

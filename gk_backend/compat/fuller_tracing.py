@@ -26,7 +26,7 @@ from gk_backend.compat.traced_gradients import GradientRefused
 
 #: Dynamo's own limit is 8, which sizes of 0 and 1 on a few axes use up.
 MOST_RECOMPILES = 64
-_FINAL, _OWN = "_graphkernel_is_final", "_graphkernel_traces_fully"
+_FINAL = "_graphkernel_is_final"
 
 
 class Tracing(NamedTuple):
@@ -65,18 +65,6 @@ def for_new_wrappers() -> Iterator[None]:
         yield
 
 
-def is_own(compiled: Any) -> bool:
-    """Whether it was made under `for_new_wrappers`."""
-    return hasattr(compiled.forward if isinstance(compiled, torch.nn.Module) else compiled, _OWN)
-
-
-def tracing_like(model: Any, callback: Any) -> Any:
-    """Makes one of Dynamo's callbacks trace as another does."""
-    if isinstance(model, _Callback):
-        callback.__class__ = _Callback
-    return callback
-
-
 def make_final(error: Exception) -> None:
     """Have a backend's error reach the caller, with no other attempt."""
     setattr(error, _FINAL, True)
@@ -87,9 +75,7 @@ class _Context(OptimizeContext):
         if not callable(fn) or isinstance(fn, (torch.nn.Module, type, staticmethod)):
             return super().__call__(fn)  # which comes back here with a function
         names_arguments = getattr(self, "_dynamic_shapes", None) is not None  # those of the outermost frame
-        compiled = super().__call__(fn if names_arguments else _entry_to(innermost_fn(fn)))
-        setattr(compiled, _OWN, True)
-        return compiled
+        return super().__call__(fn if names_arguments else _entry_to(innermost_fn(fn)))
 
 
 def _entry_to(fn: Callable[..., Any]) -> Callable[..., Any]:

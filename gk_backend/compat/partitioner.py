@@ -31,6 +31,7 @@ __all__ = [
     "is_tangent",
     "is_traced_in_forward",
     "is_unchecked",
+    "mark_as_forward",
     "merge_duplicates",
     "min_cut",
     "mutated_inputs",
@@ -62,6 +63,10 @@ def is_unchecked(node: fx.Node) -> bool:
 def is_traced_in_forward(node: fx.Node) -> bool:
     """Nodes that a later pass has added are not marked either way."""
     return node.meta.get("partitioner_tag") in ("is_forward", "must_be_in_forward")
+
+
+def mark_as_forward(node: fx.Node) -> None:
+    node.meta["partitioner_tag"] = "is_forward"
 
 
 def writes_in_backward(node: fx.Node) -> bool:

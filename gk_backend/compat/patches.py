@@ -110,7 +110,9 @@ TRIAL_RUNS = Feature("Dynamo remembers the calls that `explain` and `profile` ma
 CHOOSE_BACKEND = Function(TRIAL_RUNS, "torch._dynamo.eval_frame:_callback_from_stance", "callback")
 COUNT_FRAMES = Function(TRIAL_RUNS, "torch._dynamo.eval_frame:set_fullgraph_compiled_frame_count", may_be_absent=True)
 WRAP_BACKEND = Patch(TRIAL_RUNS, "torch._dynamo.eval_frame:get_compiler_fn", "compiler_fn")
-BACKEND_AS_CALLBACK = Patch(TRIAL_RUNS, "torch._dynamo.eval_frame:_create_wrapped_callback", "compiler_fn")
+CLONE_CONVERTER = Patch(TRIAL_RUNS, "torch._dynamo.convert_frame:ConvertFrame._clone_with_backend")
+STATIC_AT_FIRST = Setting(TRIAL_RUNS, "torch._dynamo.config:assume_static_by_default")
+DYNAMIC_LATER = Setting(TRIAL_RUNS, "torch._dynamo.config:automatic_dynamic_shapes")
 COMPILE_FRAME = Function(TRIAL_RUNS, "torch._dynamo.convert_frame:ConvertFrameAssert.__call__", "self, frame, *")
 RECOMPILE_LIMIT = Setting(TRIAL_RUNS, "torch._dynamo.config:recompile_limit")
 SHARE_SIZES = [

@@ -39,6 +39,11 @@ def constant_or_expression(number: Any) -> Any:
     return found if found.free_symbols else number.node.pytype(found)
 
 
+def depends_on_data(symbol: sympy.Symbol) -> bool:
+    """By the name that tracing gives such a size."""
+    return symbol.name[0] == "u" and symbol.name[1:].isdigit()
+
+
 def has_hint(number: Any) -> bool:
     """False for a number that depends on data."""
     return number.node.hint is not None

@@ -21,7 +21,8 @@ import gk_backend.frontend.expanders  # noqa: F401
 from gk_backend.base.causes import Library, Reason
 from gk_backend.base.context import Context
 from gk_backend.base.errors import CompileError
-from gk_backend.compat import gradient_sums, operators, symbols
+from gk_backend.compat import gradient_sums, operators, partitioner, symbols
+from gk_backend.compat.places import place_of
 from gk_backend.frontend.externs import LEFT_TO_LIBRARY, library_cause, sees_storage, with_traits
 from gk_backend.frontend.registry import AlwaysOneError, Expansion, Unsupported, expander_for
 from gk_backend.frontend.shapes import SizeReader
@@ -78,8 +79,7 @@ class _Importer:
 
     def run(self) -> LiteGraph:
         for step in self.module.graph.nodes:
-            source = _source_line(step.meta.get("stack_trace") or "")
-            self.b.origin = Origin(_target_name(step.target), source, gradient_sums.adds_gradients(step))
+            self.b.origin = _origin(step)
             self.b.device = next((tensor.device for tensor in _results(step) if torch.is_tensor(tensor)), CPU)
             if step.op == "output":
                 self.b.set_outputs(map(self._output, step.args[0]))
@@ -376,6 +376,12 @@ def _plain(tree: Any) -> Any:
 
 def _target_name(target: Any) -> str:
     return operators.operator_name(target) or getattr(target, "__name__", "")
+
+
+def _origin(step: fx.Node) -> Origin:
+    source = _source_line(step.meta.get("stack_trace") or "")
+    kinds = gradient_sums.adds_gradients(step), partitioner.is_traced_in_forward(step)
+    return Origin(_target_name(step.target), source, *kinds, place_of(step))
 
 
 @lru_cache(maxsize=1024)

@@ -46,6 +46,9 @@ def extract(tape: Tape, saved: Sequence[Names], keeps: bool) -> Extract:
     for node in nodes:
         if node in needed:
             builder.add(node)
+    for node in computed.difference(tape.nodes, tape.seeds):
+        if is_tensor(node):
+            partitioner.mark_as_forward(builder.made[node])
     returned = {view_chain(gradient)[-1] for gradient in gradients}
     costly = [node for node in tape.nodes if keeps and node in needed and node not in at_hand and _is_costly(node)]
     # The caller may change a seed or a gradient. The rest is private.

@@ -5,16 +5,20 @@ from __future__ import annotations
 import html
 import os
 import warnings
-from abc import ABC, abstractmethod
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from typing_extensions import Self
+
 from gk_backend.base.errors import GraphKernelWarning
+from gk_backend.inspector.findings import Finding
+from gk_backend.inspector.overview import Overview
 from gk_backend.inspector.report import ReportData
 from gk_backend.inspector.timings import ProfileData
+from gk_backend.inspector.trees import Row
 
-_EXTRA = ("jinja2", "markupsafe", "matplotlib", "pygments", "pygraphviz")
+_EXTRA = ("jinja2", "markupsafe", "pygments", "pygraphviz")
 _DOCUMENT = """<!DOCTYPE html>
 <html lang="en">
 <head>
@@ -31,18 +35,25 @@ _DOCUMENT = """<!DOCTYPE html>
 """
 
 
-class Displayed(ABC):
+@dataclass(repr=False)
+class Report(ReportData):
     """Renderers are imported when first used: their libraries are slow to import, and some are optional."""
 
-    @abstractmethod
-    def _text(self) -> str: ...
+    @property
+    def findings(self) -> list[Finding]:
+        return Overview(self).findings
 
-    @abstractmethod
-    def _html(self) -> str:
-        """A fragment that needs nothing outside itself."""
+    def with_ptx(self) -> Self:
+        """The same report, showing each Triton kernel's PTX, registers, shared memory and access widths."""
+        kernels = [kernel for graph in self.graphs for kernel in graph.kernels]
+        if not any(kernel.unit.machine.is_gpu for kernel in kernels):
+            raise ValueError('this report has no Triton kernel, and so no PTX; use options={"target": "triton"}')
+        return replace(self, shows_ptx=True)
 
     def __repr__(self) -> str:
-        return self._text()
+        from gk_backend.inspector.text import report_text
+
+        return report_text(self)
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
         page, advice = self._html_or_advice()
@@ -58,39 +69,23 @@ class Displayed(ABC):
 
     def _html_or_advice(self) -> tuple[str, str]:
         try:
-            return self._html(), ""
+            from gk_backend.inspector.html.page import report_html
+
+            return report_html(self), ""
         except ImportError as error:
             if (missing := (error.name or "").partition(".")[0]) not in _EXTRA:
                 raise
             return "", f"Pictures need {missing}, from the notebook extra: pip install 'gk-backend[notebook]'"
 
 
-class Report(Displayed, ReportData):
-    def with_ptx(self) -> Report:
-        """The same report, showing each Triton kernel's PTX, registers, shared memory and access widths."""
-        kernels = [kernel for graph in self.graphs for kernel in graph.kernels]
-        if not any(kernel.unit.machine.is_gpu for kernel in kernels):
-            raise ValueError('this report has no Triton kernel, and so no PTX; use options={"target": "triton"}')
-        return replace(self, shows_ptx=True)
+@dataclass(repr=False)
+class Profile(Report, ProfileData):
+    @property
+    def by_module(self) -> dict[str, Row]:
+        """By path, the slowest first. The empty path has the whole call."""
+        return {row.name: row for row in sorted(Overview(self).by_module, key=lambda row: -row.seconds)}
 
-    def _text(self) -> str:
-        from gk_backend.inspector.text import report_text
-
-        return report_text(self)
-
-    def _html(self) -> str:
-        from gk_backend.inspector.html.page import report_html
-
-        return report_html(self)
-
-
-class Profile(Displayed, ProfileData):
-    def _text(self) -> str:
-        from gk_backend.inspector.text import profile_text
-
-        return profile_text(self)
-
-    def _html(self) -> str:
-        from gk_backend.inspector.html.page import profile_html
-
-        return profile_html(self)
+    @property
+    def by_line(self) -> list[Row]:
+        """The slowest first."""
+        return Overview(self).by_line.children

@@ -3,32 +3,51 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import fx
 
-from gk_backend.backend import compile_module, parse_options, plan_only
-from gk_backend.compat.dynamo import trial_run
-from gk_backend.compat.rollback import rolled_back
+from gk_backend.backend import compile_module, plan_only
+from gk_backend.base.options import Options
 from gk_backend.inspector.display import Report
-from gk_backend.inspector.recording import recording
-from gk_backend.inspector.snapshot import preserved, trial_arguments
-from gk_backend.whole import compile_like
+from gk_backend.inspector.recording import Recorder
+from gk_backend.inspector.trials import Trial
 
 
 def explain(
-    fn: Callable[..., Any], *args: Any, options: Mapping[str, Any] | None = None, dynamic: bool | None = None
+    fn: Callable[..., Any],
+    *args: Any,
+    options: Mapping[str, Any] | None = None,
+    dynamic: bool | None = None,
+    **kwargs: Any,
 ) -> Report:
-    """Plan the forward and backward graphs of `fn(*args)`, without building or running a generated kernel.
+    """Plan the forward and backward graphs of `fn(*args, **kwargs)`, without building or running a generated kernel.
 
     The call runs once in eager mode, to get past graph breaks, and what it changes is then put back.
     """
-    parsed, args = parse_options(options), trial_arguments(fn, args)
-
-    def plan_then_run_eagerly(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        return compile_module(module, inputs, parsed, plan_only)
-
-    compiled, backend = compile_like(fn, plan_then_run_eagerly, dynamic)
-    with recording(is_trial=True) as report, preserved(fn, args), trial_run(backend), rolled_back():
-        compiled(*args)
+    trial = Trial(fn, args, kwargs, options, dynamic)
+    for compiles_fn in trial.ways():
+        recorder = Recorder(report := Report(), is_trial=True)
+        recorder.sites.add(trial.modules)
+        plan = partial(_plan_then_run_eagerly, recorder)
+        with recorder.listening(), trial.taken_back(), trial.compiling_with(plan):
+            trial.compiled(plan, compiles_fn)()
+        if report.graphs or report.graph_breaks:
+            break
     return report
+
+
+def _plan_then_run_eagerly(
+    recorder: Recorder, module: fx.GraphModule, inputs: Sequence[Any], options: Options
+) -> Callable[..., Any]:
+    earlier = len(recorder.report.graphs)
+    run = compile_module(module, inputs, options, plan_only)
+    planned = [graph for graph in recorder.report.graphs[earlier:] if graph.kind != "backward"]
+
+    def counted(*arguments: Any) -> Any:
+        for graph in planned:
+            graph.note_call(recorder.sites.here())
+        return run(*arguments)
+
+    return counted

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from gk_backend.base.causes import Library, Reason
 from gk_backend.base.words import Word
 from gk_backend.ir import ops
-from gk_backend.ir.graph import LiteGraph, Node
+from gk_backend.ir.graph import LiteGraph, Node, Origin
 from gk_backend.pipeline.compiled import is_native_plan
 from gk_backend.program.steps import (
     Call,
@@ -52,9 +52,11 @@ class Op:
     """One op of the user's program, or as much of it as one block computes."""
 
     name: str
-    line: str
+    origin: Origin
     reads: dict[Op | Input, Node] = field(default_factory=dict)  # where each operand comes from, and its type
     marks: set[Mark] = field(default_factory=set)
+    nodes: list[Node] = field(default_factory=list)  # that a kernel computes for it
+    writes: list[Node] = field(default_factory=list)  # to memory
 
 
 @dataclass(eq=False)
@@ -66,10 +68,6 @@ class Block:
     step: Step  # of the final Program, where several subgraphs may share a launch
     ops: list[Op]
     reason: Reason | None = None  # for a library call
-
-    @property
-    def lines(self) -> list[str]:
-        return list(dict.fromkeys(op.line for op in self.ops if op.line))
 
 
 def call_of(step: Step, program: Program) -> tuple[str, Reason] | None:
@@ -87,11 +85,6 @@ def call_of(step: Step, program: Program) -> tuple[str, Reason] | None:
 def short_name(op: str) -> str:
     """With "aten.native_layer_norm.default" as "layer_norm"."""
     return re.sub(r"^(?:aten|prims)\._?(?:native_)?(\w+)\.\w+$|\.default$", r"\1", op)
-
-
-def readable_line(line: str) -> str:
-    """IPython names a cell's file by a hash."""
-    return re.sub(r"^\d{6,}\.py:", "cell:", line)
 
 
 class Flow:
@@ -122,17 +115,18 @@ class Flow:
             elif isinstance(step, Piece):
                 self._wholes[step.value.name] = step.base
             elif isinstance(step, (View, Call)):
-                self._call(step, call_of(calls.get(step.value.name, step), final))
+                last = calls.get(step.value.name, step)
+                self._call(step, last, call_of(last, final))
             elif isinstance(step, Copy) and step in copies and (call := call_of(step, final)):
-                op = Op(
-                    f"copy to {self.inputs[step.destination].name}", "", self._reads([step.source]), {Mark.IN_PLACE}
-                )
+                name, origin = f"copy to {self.inputs[step.destination].name}", self.values[step.source].origin
+                op = Op(name, origin, self._reads([step.source]), {Mark.IN_PLACE})
                 self._add(Block("library", call[0], step, [op], call[1]))
         returned = partitioned.outputs[: labels.returned]
         self.results = [pair for name in returned for pair in self._reads([name]).items()]
-        for source in self._reads(partitioned.outputs[len(returned) :]):
-            if isinstance(source, Op):
-                source.marks.add(Mark.SAVED)
+        kept = self._reads(partitioned.outputs[len(returned) :])
+        self.saved = {source: value for source, value in kept.items() if isinstance(source, Op)}
+        for op in self.saved:
+            op.marks.add(Mark.SAVED)
 
     def describe(self, value: str) -> str:
         source, *_ = self.sources.get(value) or [Input(value)]
@@ -146,19 +140,16 @@ class Flow:
         tensors = (name for name in names if self.values[name].dtype is not None)
         return {source: self.values[name] for name in tensors for source in self.sources.get(name, ())}
 
-    def _call(self, step: View | Call, call: tuple[str, Reason] | None) -> None:
+    def _call(self, step: View | Call, last: Step, call: tuple[str, Reason] | None) -> None:
         value, operands = step.value, [step.base] if isinstance(step, View) else step.operands
         is_plan = isinstance(value.op, ops.Plan) and not is_kept_plan(value)
         if not (call or is_plan or lists_positions(step)):  # it does no work, like a view
             self.sources[value.name] = list(dict.fromkeys(s for name in operands for s in self.sources.get(name, ())))
             return
         name, reason = call or ("plan" if is_plan else "positions", None)
-        op = Op(
-            "group by row" if isinstance(value.op, ops.Plan) else short_name(name),
-            readable_line(value.origin.source),
-            self._reads(operands),
-        )
-        self._add(Block("library" if call else "plan", name, step, [op], reason))
+        label = "group by row" if isinstance(value.op, ops.Plan) else short_name(name)
+        op = Op(label, value.origin, self._reads(operands))
+        self._add(Block("library" if call else "plan", name, last, [op], reason))
         self.sources[value.name] = [op]
 
     def _launch(self, launch: Launch) -> None:
@@ -179,6 +170,7 @@ class Flow:
             (op,) = self.sources[name] = list(reads[node])
             assert isinstance(op, Op)
             self.writers.setdefault(name, op)
+            op.writes.append(own[node])
             if name in self._wholes:
                 self.sources.setdefault(self._wholes[name], []).append(op)
             reuse = self._reuses.get(name)
@@ -204,7 +196,8 @@ def _ops(graph: LiteGraph, own: Mapping[Node, Node], reads: dict[Node, dict[Op |
         # The nodes of one op share one Origin, but a store has that of the op which needs it.
         origin, is_store = own[node].origin, isinstance(node.op, ops.Store)
         name = ("copy" if operands else "fill") if is_store else short_name(origin.op) or node.op.name
-        op = found.setdefault(id(node if is_store else origin), Op(name, readable_line(origin.source)))
+        op = found.setdefault(id(node if is_store else origin), Op(name, origin))
+        op.nodes.append(own[node])
         scatters = isinstance(node.op, (ops.Scatter, ops.Segment))
         if scatters and op.name in ("add", "sub"):  # `absorb_updates` has joined the two
             op.name = f"scatter and {op.name}"

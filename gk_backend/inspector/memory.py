@@ -32,12 +32,12 @@ def traffic(program: Program) -> dict[int, int]:
     results: Counter[str] = Counter()  # the items of a tuple count for the call that returned it
     for step in program.steps:
         if isinstance(step, Call):
-            results[step.operands[0] if isinstance(step.value.op, ops.TupleGetItem) else step.value.name] += _bytes(
-                step.value, program
+            results[step.operands[0] if isinstance(step.value.op, ops.TupleGetItem) else step.value.name] += bytes_of(
+                step.value, program.hints
             )
 
     def moved(step: Step) -> int:
-        operands = {name: _bytes(values[name], program) for name in names_used(step)}
+        operands = {name: bytes_of(values[name], program.hints) for name in names_used(step)}
         if isinstance(step, Launch):
             return _kernel_traffic(step, operands, program)
         if not isinstance(step, Call):
@@ -72,12 +72,10 @@ def _kernel_traffic(launch: Launch, operands: dict[str, int], program: Program) 
     return sum(min(size, operands[name]) for (name, _), size in touched.items())
 
 
-def _bytes(value: Node, program: Program) -> int:
+def bytes_of(value: Node, hints: sizes.Hints) -> int:
     """An expanded axis has one element."""
     extents = [n for n, stride in zip(value.shape, value.strides or value.shape, strict=True) if stride != 0 or n == 0]
-    return (
-        0 if value.dtype is None else max(0, sizes.hint(sizes.product(extents), program.hints)) * value.dtype.itemsize
-    )
+    return 0 if value.dtype is None else max(0, sizes.hint(sizes.product(extents), hints)) * value.dtype.itemsize
 
 
 @dataclass

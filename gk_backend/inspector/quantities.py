@@ -13,8 +13,13 @@ def in_seconds(seconds: float) -> str:
     return f"{seconds * scale:.3g} {unit}" if seconds < 100 else f"{seconds:.0f} s"
 
 
-def in_bandwidth(bytes_per_second: float) -> str:
-    return f"{bytes_per_second / 1e9:.1f} GB/s"
+def in_operations(count: float) -> str:
+    power = min(max(len(str(int(count))) - 1, 0) // 3, 4)
+    return f"{count / 1000**power:.3g} {' kMGT'[power].strip()}FLOP"
+
+
+def in_percent(share: float) -> str:
+    return "under 1%" if 0 < share < 0.005 else f"{share:.0%}"
 
 
 def in_number(count: int, noun: str) -> str:

@@ -1,61 +1,126 @@
-"""Collect a report on whatever is compiled in a block."""
+"""Collect a report on whatever is compiled in a block, and note where each graph runs."""
 
 from __future__ import annotations
 
-import linecache
-from collections.abc import Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
 
-from gk_backend.compat import dynamo_log
+from gk_backend.compat import dynamo_log, places
+from gk_backend.inspector.breaks import graph_breaks, recompiles
 from gk_backend.inspector.display import Report
-from gk_backend.inspector.flow import Input, Labels, readable_line
-from gk_backend.inspector.report import GraphReport
-from gk_backend.inspector.why_not import counted, of_event
+from gk_backend.inspector.flow import Input, Labels
+from gk_backend.inspector.report import GraphReport, ReportData
+from gk_backend.inspector.sites import Site, Sites
 from gk_backend.pipeline import trace
+from gk_backend.pipeline.compiled import Run
 from gk_backend.program.assemble import node_name
 
-
-def record() -> AbstractContextManager[Report]:
-    """Gives a report that fills with every graph compiled in the block, on any thread."""
-    return recording(is_trial=False)
+#: How many calls of graphs are remembered for their backward passes.
+MOST_CALLS = 1 << 14
+#: Runs a graph on its inputs.
+Around = Callable[[GraphReport, Run, list[Any]], list[Any]]
 
 
 @contextmanager
-def recording(is_trial: bool) -> Iterator[Report]:
-    report, log = Report(), dynamo_log.DynamoLog(is_trial)
-    events: list[dynamo_log.Event] = []
-    names: dict[Hashable, dict[str, Input]] = {}
+def record() -> Iterator[Report]:
+    """Gives a report that fills with every graph compiled in the block, on any thread."""
+    report = Report()
+    with Recorder(report, is_trial=False).listening():
+        yield report
 
-    def catch_up() -> None:
-        events.extend(log.news())
-        # Dynamo meets one break again in each frame of the stack, and at each recompile.
-        breaks = {(event.file, event.line): event for event in events if not event.is_recompile}
-        report.graph_breaks = [of_event(event, _line(event)) for event in breaks.values()]
-        report.recompiles = counted([of_event(event, _line(event)) for event in events if event.is_recompile])
 
-    def listen(compiled: trace.Trace) -> None:
-        catch_up()
+class Recorder:
+    def __init__(self, report: ReportData, is_trial: bool) -> None:
+        self.report, self.sites = report, Sites()
+        self.around: Around | None = self._counting
+        self._is_trial, self._log = is_trial, dynamo_log.DynamoLog(is_trial)
+        self._events: list[dynamo_log.Event] = []
+        self._inputs: dict[Hashable, dict[str, Input]] = {}
+        self._calls: dict[int, tuple[GraphReport, Site]] = {}  # by the number of the node that each gave autograd
+        self._undo = ExitStack()
+        report.classes = self.sites.classes
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        trace.listeners.append(self._listen)
+        try:
+            with self._undo:
+                yield
+        finally:
+            trace.listeners.remove(self._listen)
+            self._catch_up()
+            self.sites.release()
+
+    def site_of_call(self, graph: GraphReport) -> Site:
+        """For a graph that is about to run. A backward graph runs where its forward did."""
+        node, earlier = places.next_node_number() - 1, self._call_before()
+        site = self.sites.here() if graph.kind != "backward" else earlier[1] if earlier else graph.site
+        if graph.kind == "forward" or (graph.kind == "backward" and node not in self._calls):
+            self._calls[node] = graph, site
+            if len(self._calls) > MOST_CALLS:
+                del self._calls[next(iter(self._calls))]
+        return site
+
+    def _call_before(self) -> tuple[GraphReport, Site] | None:
+        """The one whose derivative autograd is taking."""
+        node = places.running_node_number()
+        return None if node is None else self._calls.get(node)
+
+    def _counting(self, graph: GraphReport, run: Run, inputs: list[Any]) -> list[Any]:
+        graph.note_call(self.site_of_call(graph))
+        return run(inputs)
+
+    def _watch(self, graph: GraphReport, run: Run) -> Run:
+        return partial(self.around, graph, run) if self.around else run
+
+    def _catch_up(self) -> None:
+        if news := list(self._log.news()):
+            self._events += news
+            self.report.graph_breaks = graph_breaks(self._events, self.sites)
+            self.report.recompiles = recompiles(self._events, self.sites, self._is_trial)
+
+    def _listen(self, compiled: trace.Trace) -> None:
+        site = self.sites.here()
+        self.sites.add(places.traced_modules())
+        self._catch_up()
         if compiled.program and not compiled.stages:  # it began before the block did
             return
+        graphs = self.report.graphs
+        if compiled.replaces:
+            if (loser := next((each for each in graphs if each.program is compiled.replaces), None)) is None:
+                return
+            graph = graphs[graphs.index(loser)] = loser.replaced_by(compiled)
+            for other in (each for each in graphs if each.forward is loser):
+                other.forward = graph
+        else:
+            graph = GraphReport(compiled, self._labels(compiled), self.sites, site)
+            self._number(graph)
+            graphs.append(graph)
+        if compiled.compiled:
+            compiled.compiled.watchers.append(watcher := partial(self._watch, graph))
+            self._undo.callback(compiled.compiled.watchers.remove, watcher)
+
+    def _number(self, graph: GraphReport) -> None:
+        """Derivatives share the number of their forward, so the order in which they are compiled does not matter."""
+        graphs = self.report.graphs
+        graph.number = max((each.number + 1 for each in graphs), default=0)
+        if graph.kind != "backward":
+            return
+        is_ahead = bool(graphs) and graphs[-1].kind == "forward" and places.running_node_number() is None
+        if before := (graphs[-1], graphs[-1].site) if is_ahead else self._call_before():
+            earlier, graph.site = before
+            graph.forward, graph.number, graph.order = earlier.forward or earlier, earlier.number, earlier.order + 1
+
+    def _labels(self, compiled: trace.Trace) -> Labels:
         frame = dynamo_log.current_frame()
         inputs = [node_name(value.name) for value in compiled.program.inputs] if compiled.program else []
         if compiled.kind == "backward":
             gradients = {name: Input(name.replace("tangents_", "gradient ")) for name in inputs if "tangents_" in name}
-            known = {name: Input(f"saved {name}", True) for name in inputs} | gradients | names.get(frame, {})
-        else:
-            given = [Input(*each) for each in dynamo_log.input_names()]
-            # AOTAutograd may have merged, split or added inputs.
-            known = names[frame] = dict(zip(inputs, given, strict=True)) if len(given) == len(inputs) else {}
-        returned = dynamo_log.forward_results() if compiled.kind == "forward" else None
-        report.graphs.append(GraphReport(compiled, Labels(known, returned)))
-
-    trace.listeners.append(listen)
-    try:
-        yield report
-    finally:
-        trace.listeners.remove(listen)
-        catch_up()
-
-
-def _line(event: dynamo_log.Event) -> str:
-    return readable_line(f"{event.place}: {linecache.getline(event.file, event.line).strip()}") if event.file else ""
+            saved = {name: Input(f"saved {name}", True) for name in inputs}
+            return Labels(saved | gradients | self._inputs.get(frame, {}), None)
+        given = [Input(*each) for each in dynamo_log.input_names()]
+        # AOTAutograd may have merged, split or added inputs.
+        self._inputs[frame] = dict(zip(inputs, given, strict=True)) if len(given) == len(inputs) else {}
+        return Labels(self._inputs[frame], dynamo_log.forward_results() if compiled.kind == "forward" else None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import CellType, FunctionType, MethodType, ModuleType
@@ -13,12 +13,10 @@ import numpy
 import torch
 
 
-def trial_arguments(fn: Any, args: Sequence[Any]) -> tuple[Any, ...]:
-    """Arguments for a call of `fn` that is to be taken back."""
-    if not callable(fn):
-        raise TypeError(f"the first argument must be a function or a module, not a {type(fn).__name__}")
-    copies = {id(arg): _without_history(arg) for arg in args}
-    return tuple(copies[id(arg)] for arg in args)
+def trial_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """Arguments for a call that is to be taken back."""
+    copies = {id(arg): _without_history(arg) for arg in (*args, *kwargs.values())}
+    return [copies[id(arg)] for arg in args], {name: copies[id(arg)] for name, arg in kwargs.items()}
 
 
 def _without_history(arg: Any) -> Any:
@@ -37,7 +35,7 @@ def preserved(fn: Any, args: Sequence[Any]) -> Iterator[None]:
     with ExitStack() as undo, torch.random.fork_rng(gpus):
         undo.callback(random.setstate, random.getstate())
         undo.callback(numpy.random.set_state, numpy.random.get_state())
-        for value in _reachable(fn, args):
+        for value in reachable(fn, args):
             if isinstance(value, (dict, list, set)):
                 undo.callback(_refill, value, dict(value) if isinstance(value, dict) else list(value))
             elif isinstance(value, CellType):
@@ -48,7 +46,7 @@ def preserved(fn: Any, args: Sequence[Any]) -> Iterator[None]:
         yield
 
 
-def _reachable(fn: Any, args: Sequence[Any]) -> list[Any]:
+def reachable(fn: Any, args: Sequence[Any], enters_all: bool = False) -> list[Any]:
     """Any object that is passed in counts. Elsewhere only modules and optimisers do, or a logger would lead to all."""
     found: dict[int, Any] = {}
     pending = [fn, *args]
@@ -60,7 +58,7 @@ def _reachable(fn: Any, args: Sequence[Any]) -> list[Any]:
         found[id(value)] = value
         parts = _parts(value, getattr(fn, "__globals__", None))
         is_entered = id(value) in passed_in or isinstance(value, (torch.nn.Module, torch.optim.Optimizer))
-        if is_entered and hasattr(value, "__dict__"):
+        if (is_entered or enters_all) and hasattr(value, "__dict__"):
             parts.append(vars(value))
         if id(value) in passed_in and value is not fn and not isinstance(value, torch.nn.Module):
             passed_in.update(map(id, parts))

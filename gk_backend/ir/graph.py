@@ -9,6 +9,7 @@ import sympy
 import torch
 from typing_extensions import TypeVar
 
+from gk_backend.compat.places import Place
 from gk_backend.ir import dtypes, ops
 from gk_backend.ir.spec import Declared, Op, Type
 from gk_backend.symbolic import sizes
@@ -25,6 +26,8 @@ class Origin:
     op: str = ""
     source: str = ""
     adds_gradients: bool = False  # autograd wrote the op, and not the program
+    is_forward: bool = False  # in a backward graph, it is repeated
+    place: Place | None = None  # a traced op has one only while someone watches the compiler
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

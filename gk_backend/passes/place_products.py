@@ -12,6 +12,7 @@ The stores cost nothing once `fusion/tiles.py` has put them in one kernel with t
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 from gk_backend.base import placement
@@ -89,7 +90,8 @@ def _place(graph: LiteGraph, node: Node, form: ProductForm, users: Users, contex
     place = placement.best_place(estimates)
     if len(estimates) > 1:
         assert isinstance(place, Verdict)
-        context.record(Decision(Rule.PLACE_PRODUCTS, (node.name,), place, _CAUSES[place], estimates=estimates))
+        decision = Decision(Rule.PLACE_PRODUCTS, (node.name,), place, _CAUSES[place], estimates=estimates)
+        context.record(replace(decision, place=node.origin.place))
     return place
 
 

@@ -19,6 +19,7 @@ from gk_backend.runtime import kernels, plans
 from gk_backend.runtime.handover import handing_over
 from gk_backend.runtime.kernels import KernelRunner
 from gk_backend.runtime.launcher import Launcher
+from gk_backend.symbolic import sizes
 from gk_backend.targets.cpu import attention, positions
 from gk_backend.targets.cpu.planner import NativePlanner
 from gk_backend.targets.registry import target_for
@@ -26,6 +27,8 @@ from gk_backend.targets.unchanged import assert_unchanged
 from gk_backend.verification.launches import verified
 
 Run = Callable[[list[Any]], list[Any]]
+#: Takes the number of a step, which runs in what it gives.
+Span = Callable[[int], AbstractContextManager[Any]]
 
 
 class CompiledGraph:
@@ -34,19 +37,27 @@ class CompiledGraph:
     def __init__(self, program: Program, is_fallback: bool = False) -> None:
         self.program, self.is_fallback = program, is_fallback
         self.runners: list[KernelRunner] = []
+        #: Each is given what would run a call, and gives what is to run it.
+        self.watchers: list[Callable[[Run], Run]] = []
         self._run: Run | None = None
         self._profiled: Run | None = None
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
+        run = self._run or self.load()
         if is_profiling():
-            self._profiled = self._profiled or self.watched(self._profiler_range)
-            return self._profiled(inputs)
-        return (self._run or self.load())(inputs)
+            run = self._profiled = self._profiled or self.in_spans(self._profiler_range)
+        if self.watchers:
+            for watcher in tuple(self.watchers):
+                run = watcher(run)
+        return run(inputs)
+
+    def unwatched(self) -> Run:
+        return self._run or self.load()
 
     def __getstate__(self) -> dict[str, Any]:
         if self.is_fallback:
             raise TypeError("a fallback is not pickled, so that the next process tries again")
-        return {**vars(self), "runners": [], "_run": None, "_profiled": None}
+        return {**vars(self), "runners": [], "watchers": [], "_run": None, "_profiled": None}
 
     def load(self) -> Run:
         """Build the variants for the hinted sizes, all at once."""
@@ -63,15 +74,15 @@ class CompiledGraph:
         self._run = launcher.load(self._callables())
         return self._run
 
-    def watched(self, span: Callable[[int], AbstractContextManager[Any]]) -> Run:
+    def in_spans(self, span: Span, note_sizes: Callable[[sizes.Hints], object] = len) -> Run:
         """A second launcher for the same kernels, so that the first pays nothing for being open to profiling."""
-        return self.launcher_of(self.program, span)
+        return Launcher(self.program, watched=True).load({**self._callables(), "span": span, "note_sizes": note_sizes})
 
-    def launcher_of(self, part: Program, span: Callable[[int], AbstractContextManager[Any]] | None = None) -> Run:
+    def launcher_of(self, part: Program) -> Run:
         """Runs a program that is made of this one's steps, on the same kernels."""
         if self._run is None:
             self.load()
-        return Launcher(part, watched=span is not None).load({**self._callables(), **({"span": span} if span else {})})
+        return Launcher(part).load(self._callables())
 
     def _profiler_range(self, number: int) -> AbstractContextManager[Any]:
         """Library calls show in the profiler by themselves."""

@@ -193,5 +193,5 @@ def _compile(
         if build:
             compiled.load()
             watch.observe("build")
-    watch.publish(program)
+    watch.publish(compiled)
     return compiled

@@ -15,6 +15,7 @@ from gk_backend.base.errors import CompileError
 from gk_backend.compat import traced
 from gk_backend.compat.operators import operator_name
 from gk_backend.ir.graph import LiteGraph
+from gk_backend.pipeline.compiled import CompiledGraph
 from gk_backend.program.steps import Program, Unit
 from gk_backend.runtime.launcher import Launcher
 from gk_backend.targets.registry import target_for
@@ -30,6 +31,8 @@ class Trace:
     keeps_text: bool
     failure: str | None = None  # why the graph runs without generated kernels
     program: Program | None = None  # None if the graph runs as it was traced
+    compiled: CompiledGraph | None = None  # what runs the program
+    replaces: Program | None = None  # one that was published, and has lost a timing to this one
     traced_ops: list[str] = field(default_factory=list)  # what such a graph calls
     source: Callable[[Context], LiteGraph] | None = None  # makes the graph again, under other options
     stages: dict[str, LiteGraph | Program] = field(default_factory=dict)  # the result of each pass
@@ -43,8 +46,8 @@ class Trace:
             self.stages[phase], self.texts[phase] = result, result.dump()
         self._clock = time.perf_counter()
 
-    def publish(self, program: Program | None) -> None:
-        self.program = program
+    def publish(self, compiled: CompiledGraph | None) -> None:
+        self.compiled, self.program = compiled, compiled.program if compiled else None
         for listener in list(listeners):
             listener(self)
 

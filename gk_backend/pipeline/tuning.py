@@ -11,14 +11,14 @@ import torch
 
 from gk_backend.base.causes import Motive
 from gk_backend.base.context import Context
-from gk_backend.base.decisions import Decision, Estimates, Rule, Trial
+from gk_backend.base.decisions import BEFORE_TRACING, Decision, Estimates, Rule, Trial
 from gk_backend.base.strategy import Strategy
 from gk_backend.compat.aot import Boxed
 from gk_backend.ir import ops
 from gk_backend.ir.graph import LiteGraph
+from gk_backend.pipeline import trace
 from gk_backend.pipeline.compiled import CompiledGraph
 from gk_backend.pipeline.passes import run_passes
-from gk_backend.pipeline.trace import source_of
 from gk_backend.program.steps import Program
 from gk_backend.runtime import cache
 
@@ -44,27 +44,31 @@ def tuned(default: CompiledGraph, graph: LiteGraph, context: Context, finish: Fi
     scatters = any(isinstance(node.op, ops.Scatter) for node in graph.ordered_nodes())
     trials = [Trial(strategy) for strategy in STRATEGIES if scatters] + [Trial(without=r) for r in SCHEDULING_RULES]
     distinct = {_fingerprint(program): (Trial(), default)}
+    traces: dict[Trial, trace.Trace] = {}
     for trial in trials:
         disabled = (*options.disable_passes, trial.without.value) if trial.without else options.disable_passes
         changed = replace(
             context, options=replace(options, disable_passes=disabled), strategy=trial.strategy, decisions=[]
         )
-        other = replace(run_passes(graph, changed), guarded=program.guarded)
+        traces[trial] = trace.Trace(program.name, keeps_text=bool(trace.listeners), replaces=program)
+        other = replace(run_passes(graph, changed, traces[trial].observe), guarded=program.guarded)
         distinct.setdefault(_fingerprint(other), (trial, CompiledGraph(other)))
-    return (
-        TunedGraph(dict(distinct.values()), cache.digest(*distinct), finish) if len(distinct) > 1 else finish(default)
-    )
+    if len(distinct) == 1:
+        return finish(default)
+    return TunedGraph(dict(distinct.values()), cache.digest(*distinct), finish, traces if trace.listeners else {})
 
 
 def _fingerprint(program: Program) -> str:
-    kernels = [f"{unit.machine} {unit.kernel.hints} {source_of(unit)}" for unit in program.units]
+    kernels = [f"{unit.machine} {unit.kernel.hints} {trace.source_of(unit)}" for unit in program.units]
     return cache.digest(program.dump(), *kernels)
 
 
 class TunedGraph:
-    def __init__(self, candidates: dict[Trial, CompiledGraph], key: str, finish: Finish) -> None:
-        """The default comes first."""
-        self.candidates, self.key, self.finish = candidates, key, finish
+    def __init__(
+        self, candidates: dict[Trial, CompiledGraph], key: str, finish: Finish, traces: dict[Trial, trace.Trace]
+    ) -> None:
+        """The default comes first. `traces` are those of the others, if someone watches the compiler."""
+        self.candidates, self.key, self.finish, self.traces = candidates, key, finish, traces
         self.winner: Boxed | None = None
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
@@ -82,6 +86,11 @@ class TunedGraph:
             cache.write(self.key, b"%d" % trials.index(winner))
         default = self.candidates[trials[0]].program
         default.decisions.append(Decision(Rule.AUTOTUNE, (default.name,), winner, motive, estimates=best))
+        if winner in self.traces:
+            shared = (each for each in default.decisions if each.rule in (*BEFORE_TRACING, Rule.AUTOTUNE))
+            self.candidates[winner].program.decisions += shared
+            self.traces[winner].publish(self.candidates[winner])
+        self.traces = {}
         self.winner = self.finish(self.candidates[winner])
         return self.winner
 
@@ -106,6 +115,6 @@ def _seconds(graph: CompiledGraph, inputs: list[Any], gpus: list[torch.device]) 
             torch.cuda.synchronize(gpu)
         return time.perf_counter()
 
-    start = now()
-    graph(scratch)
+    run, start = graph.unwatched(), now()
+    run(scratch)
     return now() - start

@@ -15,6 +15,7 @@ from gk_backend.base.causes import Cause, Drawback
 from gk_backend.base.context import Context
 from gk_backend.base.decisions import Decision, Rule, Verdict
 from gk_backend.compat import effects, traced
+from gk_backend.compat.places import place_of
 from gk_backend.compat.size_guards import Hints
 from gk_backend.ir import dtypes
 from gk_backend.products.costs import Costs
@@ -136,8 +137,8 @@ class Rewriter:
 
     def record(self, rule: Rule, nodes: Sequence[fx.Node], verdict: Verdict, cause: Cause, estimate: Estimate) -> None:
         estimates: Any = {Verdict.AS_WRITTEN: estimate.as_written, Verdict.REWRITTEN: estimate.rewritten}
-        names, label = tuple(node.name for node in nodes), name_of(nodes[0])
-        self.context.record(Decision(rule, names, verdict, cause, label=label, estimates=estimates))
+        names, label, place = tuple(node.name for node in nodes), name_of(nodes[0]), place_of(nodes[0])
+        self.context.record(Decision(rule, names, verdict, cause, label=label, estimates=estimates, place=place))
 
     def refuse(self, rule: Rule, nodes: Sequence[fx.Node], estimate: Estimate, hazard: Cause | None = None) -> None:
         self.record(rule, nodes, Verdict.AS_WRITTEN, hazard or Drawback.NO_LESS_WORK, estimate)

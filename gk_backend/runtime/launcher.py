@@ -28,7 +28,8 @@ from gk_backend.symbolic.sizes import Size
 class Launcher:
     """`source` defines `run(inputs)`. It runs in `namespace`, once that has the kernels and the planners.
 
-    If `watched`, each launch and call runs in `with span(number):`, given its number among the steps.
+    If `watched`, each launch and call runs in `with span(number):`, given its number among the steps. In the
+    end, `note_sizes` is given the value of each symbol.
     """
 
     def __init__(self, program: ir.Program, watched: bool = False) -> None:
@@ -63,6 +64,9 @@ class Launcher:
             self._step(step)
             if watched and isinstance(step, (ir.Launch, ir.Call, ir.Copy)):
                 self._lines[first] = f"with span({number}): {self._lines[first]}"
+        if watched:
+            found = (f"{self._constant(symbol, 'symbol')}: {self._text(symbol)}" for symbol in self._known)
+            self._lines.append(f"note_sizes({{{', '.join(found)}}})")
         self._lines.append(f"return [{', '.join(map(self._reference, program.outputs))}]")
         body = "".join(f"    {line}\n" for line in self._lines)
         self.source = "\n".join([*self._functions.values(), f"def run(inputs):\n{body}"])

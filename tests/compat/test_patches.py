@@ -275,7 +275,7 @@ def test_a_trial_run_leaves_other_threads_their_backends_and_what_they_compile()
         with eager_run():
             ours(x)
             other.submit(theirs, x.double()).result()
-        with trial_run(backend("trial")):
+        with trial_run(lambda _: backend("trial")):
             ours(x)
             other.submit(theirs, x).result()
     theirs(x)

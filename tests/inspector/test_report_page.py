@@ -1,15 +1,14 @@
 """The report as a page, in headless Chromium."""
 
+import contextlib
 import gc
 import json
-import os
-import shutil
 import sys
 
 import pytest
 import torch
-from selenium import webdriver
 from selenium.webdriver.common.by import By
+from selenium.webdriver.common.keys import Keys
 from torch import nn
 from transformers import BertConfig, BertModel
 
@@ -18,14 +17,14 @@ from gk_backend.inspector.report import GraphReport
 from gk_backend.ir.graph import LiteGraph
 from gk_backend.pipeline.trace import Trace
 from gk_backend.program.steps import Program
+from inspected import Slow, Stack
 from scatter_programs import message_passing
 from support import compile_strictly, explain_strictly
-
-OFFLINE = "--disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
 
 #: Text that leaves its box or its picture, boxes that overlap, and a page that scrolls sideways.
 LAYOUT_FAULTS = """
 document.querySelectorAll("details").forEach(details => details.open = true);
+document.querySelectorAll(".view").forEach(view => view.style.display = "block");
 const faults = [], box = element => element.getBoundingClientRect();
 const inside = (a, b) => a.left > b.left - 1 && a.right < b.right + 1 && a.top > b.top - 2 && a.bottom < b.bottom + 2;
 const overlap = (a, b) => a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
@@ -42,27 +41,6 @@ for (const svg of document.querySelectorAll("svg")) {
 if (document.documentElement.scrollWidth > innerWidth) faults.push("the page is too wide");
 return faults;
 """
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium, driver = shutil.which("chromium") or shutil.which("chromium-browser"), shutil.which("chromedriver")
-    if not (chromium and driver):
-        pytest.skip("needs chromium and chromedriver on PATH")
-    options = webdriver.ChromeOptions()
-    options.binary_location = chromium
-    as_root = hasattr(os, "geteuid") and os.geteuid() == 0
-    for flag in [
-        "--headless",
-        "--disable-gpu",
-        "--window-size=1000,900",
-        *OFFLINE.split(),
-        *["--no-sandbox"] * as_root,
-    ]:
-        options.add_argument(flag)
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
-        yield opened
 
 
 @pytest.fixture
@@ -115,6 +93,59 @@ def test_selecting_a_kernel_shows_its_source(show):
     assert page.execute_script(LAYOUT_FAULTS) == []
 
 
+def press(page, *keys):
+    page.switch_to.active_element.send_keys(*keys)
+
+
+def test_the_first_screen_of_a_profile_has_the_slowest_line_and_why(show, clock):
+    model = nn.Sequential(nn.Linear(4, 4), Slow(3, 0), Stack())
+    page = show(gk_backend.profile(model, torch.ones(2, 4), options={"strict": True}, repeats=1))
+    slowest = page.find_element(By.CSS_SELECTOR, ".slowest")
+    parts = "Slowest: 3 s, 100% of the call; 3 s in eager", "return slow(x, *self.seconds)", "in 1", "inspected.slow"
+    assert [part for part in parts if part not in slowest.text] == [] and slowest.rect["y"] < 200
+    assert visible(page, ".legend b")[1] == "3 s" and visible(page, ".node > summary code")[:2] == [
+        "the whole call",
+        "1",
+    ]
+    assert page.execute_script("return innerWidth") <= 800 and page.execute_script(LAYOUT_FAULTS) == []
+
+
+def test_search_zoom_and_the_views_work_from_the_keyboard(show):
+    page = show(gk_backend.profile(Stack(3), torch.ones(2, 4), options={"strict": True}, repeats=1))
+    before = visible(page, ".node > summary")
+    press(page, "/")
+    press(page, "blocks.1.NORM")
+    assert visible(page, ".node > summary code") == ["the whole call", "blocks.1", "norm"]
+    assert visible(page, "output")[:2] == ["(1)", "(0)"] and page.find_elements(By.CSS_SELECTOR, "tr.missed")
+    press(page, Keys.ESCAPE)
+    assert visible(page, ".node > summary") == before
+
+    press(page, Keys.TAB)
+    press(page, Keys.ARROW_DOWN)
+    row = page.switch_to.active_element.find_element(By.XPATH, "..")
+    for key, is_open in (Keys.ARROW_RIGHT, True), (Keys.ARROW_LEFT, False):
+        press(page, key)
+        assert row.get_property("open") is is_open and row.get_attribute("data-find").startswith("blocks")
+
+    page.find_element(By.CSS_SELECTOR, "[value=modules]").send_keys(Keys.ARROW_RIGHT)
+    assert any("self.linear(x).sin()" in row for row in visible(page, ".node > summary"))
+    press(page, Keys.ARROW_RIGHT)
+    link = page.find_element(By.CSS_SELECTOR, "td button[data-kernel^=sin]")
+    link.send_keys(Keys.ENTER)
+    assert [source for source in visible(page, "pre.source") if link.get_attribute("data-kernel") in source]
+
+    canvas = next(each for each in page.find_elements(By.CSS_SELECTOR, ".canvas") if each.is_displayed())
+    drawing, widths = canvas.find_element(By.TAG_NAME, "svg"), []
+    for key in "0++++-0":
+        canvas.send_keys(key)
+        widths.append(drawing.rect["width"])
+    assert [width / widths[0] for width in widths] == pytest.approx([1.25**n for n in (0, 1, 2, 3, 4, 3, 0)], rel=0.01)
+    press(page, "/")
+    press(page, "0.linear")
+    assert visible(page, "g.found text.module") == ["blocks.0.linear"] * len(visible(page, "g.found"))
+    assert visible(page, "g.found")
+
+
 def test_text_follows_the_theme(show):
     page, brightness = show(explain_strictly(two_kernels, torch.randn(8, 16), torch.randn(16, 32))), {}
     for theme in ("dark", "light"):
@@ -163,6 +194,11 @@ def test_names_that_hold_html_show_as_text(show):
     with gk_backend.record() as built:
         gk_backend.compile_graph(b.get(), {"strict": True})(torch.ones(4))
     report.graphs += built.graphs
+    with contextlib.redirect_stdout(None):
+        page = show(gk_backend.profile(fn, {"</svg><u>&amp;": torch.ones(2, 4)}, options={"strict": True}, repeats=1))
+    press(page, "/")
+    press(page, "<img")
+    assert not page.find_elements(By.CSS_SELECTOR, "img, u") and name in visible(page, ".node > summary code")
     page = show(report)
     assert not page.find_elements(By.CSS_SELECTOR, "img, u")
     drawn = texts(page, "svg text")
@@ -180,7 +216,7 @@ def test_bert_is_folded_and_small(show, tmp_path, trains):
     assert len(texts(page, ".layer text")) == 1 + trains
     # As torch 2.11 traces the model, the mask is built inside the first layer, which is then drawn apart.
     layers_drawn = {"repeats 12 times": 1, "repeats 11 times": 2}[texts(page, ".layer text")[0]]
-    assert len(texts(page, ".graph:first-of-type g.library")) <= 12 * layers_drawn
+    assert len(texts(page, "[data-graph='0'] g.library")) <= 12 * layers_drawn
     assert page.execute_script(LAYOUT_FAULTS) == []
 
 

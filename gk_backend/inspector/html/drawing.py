@@ -35,10 +35,16 @@ class Box:
     marks: str = ""
     tooltip: str = ""
     kernel: str = ""
+    module: str = ""
     x: float = 0  # of the top left corner
     y: float = 0
     width: float = 0
     height: float = 0
+
+    @property
+    def small_texts(self) -> list[tuple[str, str]]:
+        """Below the main one, each with its CSS class."""
+        return [pair for pair in (("module", self.module), ("note", self.note), ("mark", self.marks)) if pair[1]]
 
     @property
     def small_width(self) -> float:
@@ -58,6 +64,7 @@ class Drawing:
 
     def __init__(self, graph: GraphReport) -> None:
         self._flow, self._stand_in, self._reasons = graph.flow, graph.folding.stand_in, graph.reasons
+        self._site_of = graph.site_of
         self._dot = pygraphviz.AGraph(directed=True, ranksep=0.2, nodesep=0.25, newrank=True)
         self._dot.node_attr.update(shape="box", fixedsize=True, label="")
         self._dot.edge_attr.update(arrowsize=0.6)
@@ -88,12 +95,15 @@ class Drawing:
             frame = Box("kernel", clipped(kernel, LONGEST_TEXT), tooltip=kernel, kernel=kernel)
             parent = self._kernels[block] = self._frame(parent, frame)
         returned = {op for op, _ in self._results} if len(self._results) > MOST_RESULTS else set()
+        module = ""  # is written where it changes
         for ops in [block.ops] if len(block.ops) > MOST_OPS else [[op] for op in block.ops]:
             state = [source.name for op in ops for source in op.reads if isinstance(source, Input) and source.is_state]
             marks = {str(mark) for op in ops for mark in op.marks} | {"result" for op in ops if op in returned}
             text = clipped(ops[0].name, LONGEST_TEXT) if len(ops) == 1 else in_number(len(ops), "op")
-            tooltip = "\n".join(filter(None, [ops[0].line, *state[:8], str(self._reasons.calls.get(block, ""))]))
+            site, reason = self._site_of(ops[0]), self._reasons.calls.get(block, "")
+            tooltip = "\n".join(map(str, filter(None, [site.module, *site.lines, *state[:8], reason])))
             box = Box("op" if kernel else block.kind, text, _note(state), ", ".join(sorted(marks)), tooltip, kernel)
+            box.module, module = "" if site.module == module else _end(site.module), site.module
             self._names.update(dict.fromkeys(ops, self._box(parent, box)))
 
     def _connect(self, block: Block) -> None:
@@ -143,7 +153,7 @@ class Drawing:
         return self._names[key]
 
     def _box(self, parent: Any, box: Box) -> str:
-        small = [_columns(text) * SMALL_CHARACTER for text in (box.note, box.marks) if text]
+        small = [_columns(text) * SMALL_CHARACTER for _, text in box.small_texts]
         box.width, box.height = 18 + max([_columns(box.text) * CHARACTER, *small]), 24 + LINE * len(small)
         if box.role == "shape":
             box.width, box.height = box.small_width + 4, LINE
@@ -199,6 +209,10 @@ def _note(names: Sequence[str]) -> str:
     if len(ends) == 2 and ends[0].partition(".")[0] == ends[1].partition(".")[0]:
         text = f"{ends[0]}, {ends[1].partition('.')[2]}"
     return clipped(f"{ends[0]} +{len(ends) - 1}" if len(ends) > 1 and len(text) > 28 else text, LONGEST_TEXT)
+
+
+def _end(path: str) -> str:
+    return path if len(path) <= LONGEST_TEXT else f"...{path[3 - LONGEST_TEXT :]}"
 
 
 def _columns(text: str) -> int:

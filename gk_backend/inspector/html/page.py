@@ -15,8 +15,8 @@ from gk_backend.base.decisions import Decision
 from gk_backend.inspector import memory, quantities
 from gk_backend.inspector.html import code, lifetimes
 from gk_backend.inspector.html.drawing import Drawing
-from gk_backend.inspector.report import Cost, GraphReport, ReportData
-from gk_backend.inspector.timings import ProfileData
+from gk_backend.inspector.overview import Overview
+from gk_backend.inspector.report import GraphReport, ReportData
 from gk_backend.program.steps import InferShapes, Launch
 from gk_backend.symbolic import sizes
 
@@ -25,33 +25,27 @@ HUES = (215, 150, 32, 280, 180, 330, 85, 250, 52, 200)
 
 
 def report_html(report: ReportData) -> str:
-    graphs = report.graphs
     seconds = Counter[str]()
-    for graph in graphs:
+    for graph in report.graphs:
         seconds.update(graph.seconds)
+    overview = Overview(report)
+    by_kernel = Counter[tuple[object, str]]()
+    for timing in overview.timings:
+        by_kernel[timing.graph, timing.name] += timing.seconds  # type: ignore[assignment]
     return (
         _templates()
         .get_template("report.html")
         .render(
             report=report,
-            views=[_GraphView(graph) for graph in graphs],
-            before=_total([graph.before for graph in graphs]),
-            after=_total([graph.after for graph in graphs]),
+            overview=overview,
+            by_kernel=by_kernel,
+            views=[_GraphView(graph) for graph in report.in_order],
+            before=report.total(lambda graph: graph.before),
+            after=report.total(lambda graph: graph.after),
             phases=seconds.most_common(),
             hues=HUES,
         )
     )
-
-
-def profile_html(profile: ProfileData) -> str:
-    from gk_backend.inspector.html.profile_chart import profile_chart  # Matplotlib takes long to import
-
-    return _templates().get_template("profile.html").render(profile=profile, chart=profile_chart(profile))
-
-
-def _total(costs: list[Cost]) -> Cost:
-    steps, moved = sum(cost.steps for cost in costs), sum(cost.moved_bytes for cost in costs)
-    return Cost(steps, moved, max((cost.peak_bytes for cost in costs), default=0))
 
 
 @dataclass
@@ -77,12 +71,13 @@ class _GraphView:
         self.hues |= {kernel.name: self.hues[stand_ins[kernel.name]] for kernel in self.folded_kernels}
 
     def symbols(self) -> list[tuple[str, str, int]]:
-        """Each symbolic size, the input that gives it, and its value at the first call."""
+        """Each symbolic size that an input gives, with that input and its value at the first call."""
         given = [(value, self.flow.inputs[value.name].name) for value in self.program.inputs]
         places = [(n, f"{name}.shape[{axis}]") for value, name in given for axis, n in enumerate(value.shape)]
         places += [(value.size, name) for value, name in given if value.size is not None]
         found = {size: place for size, place in reversed(places) if getattr(size, "is_Symbol", False)}
-        return [(str(size), found[size], sizes.hint(size, self.program.hints)) for size in sorted(found, key=str)]
+        known = (size for size in sorted(found, key=str) if str(size) not in self.graph.guessed_sizes)
+        return [(str(size), found[size], sizes.hint(size, self.program.hints)) for size in known]
 
     def shape_functions(self, kernel: str) -> str:
         steps = [step for step in self.program.steps if isinstance(step, (InferShapes, Launch))]
@@ -140,7 +135,8 @@ def _templates() -> jinja2.Environment:
     environment.filters.update(
         bytes=quantities.in_bytes,
         seconds=quantities.in_seconds,
-        bandwidth=quantities.in_bandwidth,
+        percent=quantities.in_percent,
+        operations=quantities.in_operations,
         of=quantities.in_number,
         prose=_prose,
     )

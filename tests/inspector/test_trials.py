@@ -1,0 +1,101 @@
+"""What `explain` and `profile` take: compiled objects with their settings, and the model's own keywords."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+import gk_backend
+from gk_backend.base.decisions import Rule
+from gk_backend.pipeline import tuning
+from scatter_programs import message_passing
+from support import compile_strictly, library_ops, whole
+
+each_tool = pytest.mark.parametrize(
+    "inspect", [gk_backend.explain, partial(gk_backend.profile, repeats=1)], ids=["explain", "profile"]
+)
+STRICT = {"strict": True}
+
+
+def masked(x):
+    return x[x > 0].exp() + 1
+
+
+@each_tool
+def test_a_compiled_object_keeps_its_options_and_dynamic(inspect):
+    compiled = compile_strictly(nn.Sequential(nn.Tanh()), dynamic=True, options={"disable_ops": ["tanh"]})
+    report = inspect(compiled, torch.ones(5))
+    assert library_ops(report) == {"aten.tanh.default"} and report.graphs[0].program.hints
+    report = inspect(compiled, torch.ones(5), options={"disable_ops": []}, dynamic=False)
+    (graph,) = report.graphs
+    assert not library_ops(report) and not graph.program.hints and graph.program.options.strict
+
+
+@each_tool
+def test_a_compiled_object_keeps_fullgraph(inspect):
+    assert len(inspect(compile_strictly(masked, fullgraph=False), torch.randn(9)).graphs) == 2
+    assert len(inspect(compile_strictly(masked), torch.randn(9)).graphs) == 1
+
+
+@each_tool
+def test_a_step_around_a_compiled_model_is_taken_as_it_is(inspect):
+    class Calculator:
+        model = None
+
+    calculator = Calculator()
+    calculator.model = whole(masked)
+    report = inspect(lambda x: calculator.model(x.cos()).sin(), torch.randn(9))
+    (graph,) = report.graphs
+    assert not report.graph_breaks and not any("sin" in k.name or "cos" in k.name for k in graph.kernels)
+
+
+@each_tool
+def test_a_function_that_only_holds_a_compiled_one_is_compiled(inspect):
+    unused = compile_strictly(masked)
+    (graph,) = inspect(lambda x: x.sin() if len(x) else unused(x), torch.ones(3), options=STRICT).graphs
+    assert graph.kernels[0].name == "sin_0"
+
+
+def test_a_profile_times_the_plan_that_autotuning_chose(monkeypatch):
+    monkeypatch.setattr(tuning.TunedGraph, "_race", lambda self, _: {t: 9 - n for n, t in enumerate(self.candidates)})
+    compiled = compile_strictly(message_passing, options={"mode": "max-autotune"})
+    profile = gk_backend.profile(compiled, torch.randn(999, 16), *torch.randint(999, (2, 5001)), repeats=1)
+    (graph,) = profile.graphs
+    (choice,) = (each for each in graph.decisions if each.rule is Rule.AUTOTUNE)
+    assert choice.verdict != "the default" and graph.calls == 1
+    assert {kernel.name for kernel in graph.kernels} <= {timing.name for timing in profile.timings}
+
+
+@each_tool
+def test_other_keywords_go_to_the_model_and_are_put_back(inspect):
+    def fn(x, *, total, scale=1):
+        return total.add_(x).sin() if scale == 1 else total.add_(x).cos()
+
+    total = torch.zeros(3)
+    (graph,) = inspect(fn, torch.ones(3), total=total, scale=2, options=STRICT).graphs
+    assert "cos" in graph.kernels[0].name and not total.any()
+
+
+@each_tool
+@pytest.mark.slow("profile")
+def test_a_model_from_e3nn(inspect):
+    o3 = pytest.importorskip("e3nn.o3")
+    model = nn.Sequential(o3.Linear("2x0e + 2x1o", "2x0e + 2x1o"), nn.Tanh())
+    report = inspect(whole(model), torch.randn(5, 8))
+    assert "0" in {path for graph in report.graphs for each in graph.kernels for path in each.modules}
+
+
+@each_tool
+def test_a_model_that_dynamo_refuses_changes_no_later_compilation(inspect):
+    def outline(asks):
+        torch.compiler.reset()
+        if asks:
+            inspect(recurrent, x, options=STRICT)
+        with gk_backend.record() as report:
+            for model in nn.Sequential(nn.Linear(4, 4), nn.Tanh()), nn.GELU():
+                compile_strictly(model, fullgraph=False)(x)
+        return [(graph.kind, graph.launches) for graph in report.graphs]
+
+    recurrent, x = nn.LSTM(4, 4), torch.ones(2, 1, 4)
+    assert outline(asks=True) == outline(asks=False) == [("forward", 1), ("inference", 1)]
