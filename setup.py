@@ -39,6 +39,7 @@ setup(
             "import-linter>=2.18",
             "ipykernel",
             "ipywidgets",
+            "jupyterlab",
             "mypy",
             "nbclient",
             "psutil",

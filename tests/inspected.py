@@ -7,6 +7,8 @@ import textwrap
 import torch
 from torch import nn
 
+import gk_backend
+
 BYTES_A_SECOND, OPERATIONS_A_SECOND = 1e3, 1e4
 
 
@@ -25,16 +27,23 @@ CLOCK = Clock()
 
 
 @torch.library.custom_op("inspected::slow", mutates_args=())
-def slow(x: torch.Tensor, seconds: float, backward_seconds: float) -> torch.Tensor:
+def slow(x: torch.Tensor, seconds: float) -> torch.Tensor:
     CLOCK.spend(seconds)
     return x.clone()
 
 
-slow.register_fake(lambda x, *_: torch.empty_like(x))
-slow.register_autograd(
-    lambda ctx, seed: (slow(seed, ctx.seconds, 0), None, None),
-    setup_context=lambda ctx, inputs, output: setattr(ctx, "seconds", inputs[2]),
-)
+slow.register_fake(lambda x, _: torch.empty_like(x))
+
+
+class SlowBothWays(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, seconds, backward_seconds):
+        ctx.seconds = backward_seconds
+        return slow(x, seconds)
+
+    @staticmethod
+    def backward(ctx, seed):
+        return slow(seed, ctx.seconds), None, None
 
 
 class Slow(nn.Module):
@@ -43,7 +52,7 @@ class Slow(nn.Module):
         self.seconds = seconds, backward_seconds
 
     def forward(self, x):
-        return slow(x, *self.seconds)
+        return SlowBothWays.apply(x, *self.seconds)
 
 
 class Block(nn.Module):
@@ -83,3 +92,7 @@ def installed(folder, monkeypatch, source):
     monkeypatch.setitem(sys.modules, path.stem, module := importlib.util.module_from_spec(spec))
     spec.loader.exec_module(module)
     return module
+
+
+def whole(fn):
+    return gk_backend.compile(fn, options={"strict": True})

@@ -15,7 +15,7 @@ from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 
-from gk_backend.compat import custom_functions, operators, patches, shared_inputs, single_hit
+from gk_backend.compat import custom_functions, operators, patches, places, shared_inputs, single_hit
 from gk_backend.compat.ambient import Ambient, Autocast, allows_tf32, keeping_tf32
 from gk_backend.compat.aot_node import SUMMARY, AotNode, Calling, replay_views_from_their_bases
 from gk_backend.compat.as_written import as_written
@@ -65,6 +65,7 @@ def trace(
     custom_functions.mend(module)
     keys: list[str] = []
     may_restart = single_hit.may_restart(module)
+    places.note_gradients(module)
     if cache is not None:  # it does not show in the graph
         cache = cache[0], f"{cache[1]} {may_restart}"
     with as_in_eager(), ExitStack() as settings:

@@ -65,14 +65,14 @@ def current_frame() -> Hashable:
     return CompileContext.current_compile_id()
 
 
-def input_names() -> list[tuple[str, bool]]:
-    """For each input of the graph being compiled, its name in the program, and whether a module holds it."""
+def inputs() -> list[tuple[str, bool, Any]]:
+    """For each input of the graph being compiled, its name in the program, whether a module holds it, and its value."""
     try:
         arguments = InstructionTranslator.current_tx().output.graphargs
     except AttributeError:  # Dynamo is not tracing
         return []
-    names = [source_name(argument.source) for argument in arguments]
-    return [(_path(name), bool(re.search(r"\._(parameters|buffers)\[", name))) for name in names]
+    named = ((source_name(argument.source), argument.example) for argument in arguments)
+    return [(_path(name), bool(re.search(r"\._(parameters|buffers)\[", name)), value) for name, value in named]
 
 
 def forward_results() -> int | None:

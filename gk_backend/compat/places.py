@@ -7,26 +7,21 @@ compiler, the modules are written into the stack trace.
 from __future__ import annotations
 
 import inspect
-import os
 import re
-import sysconfig
 from collections.abc import Iterator, Sequence
-from functools import cache, lru_cache
-from pathlib import Path
+from functools import lru_cache, partial
+from itertools import islice
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import fx, nn
-from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch.fx import traceback
+from torch.utils._pytree import tree_leaves
 
-_TORCH, _OURS = (f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[1]))
-_COMPILERS = _OURS, f"{_TORCH}_dynamo{os.sep}", f"{_TORCH}_functorch{os.sep}"
-_LAYERS = f"{_TORCH}nn{os.sep}", f"{_TORCH}optim{os.sep}", "<eval_with_key"
-_STANDARD = f"{sysconfig.get_path('stdlib')}{os.sep}"
-#: By FX, by Python itself and by PyTorch Geometric. Their callers say more.
-_GENERATED = re.compile(r"^<(eval_with_key|frozen |lambda>)|fx_generated|_(propagate|edge_updater)_\w{8}\.py$")
+from gk_backend.compat.running import autograd_graph, called_module, is_program, running_frames
+
 _RESUMED = re.compile(r"^(?:torch_dynamo_resume_in_)+(.*?)(?:_at_\d+)+$")
 _NOTE = "graphkernel's modules:"
 
@@ -46,28 +41,6 @@ class Place(NamedTuple):
     caller: int = 0
 
 
-@cache
-def is_program(file: str) -> bool:
-    """Whether it is the user's or a library's, and not PyTorch's, Python's own, or generated."""
-    is_standard = file.startswith(_STANDARD) and not is_installed(file)
-    return not (is_standard or file.startswith((_TORCH, _OURS)) or _GENERATED.search(file))
-
-
-@cache
-def is_installed(file: str) -> bool:
-    """Hugging Face keeps the code that comes with a model in a folder of its own."""
-    return not {"site-packages", "dist-packages", "transformers_modules"}.isdisjoint(Path(file).parts)
-
-
-def is_compiler(file: str) -> bool:
-    return file.startswith(_COMPILERS)
-
-
-def is_a_layer(file: str) -> bool:
-    """Whether it has PyTorch's own layers, its optimisers, or a graph that runs as it was traced."""
-    return file.startswith(_LAYERS)
-
-
 def function_name(name: str) -> str:
     """Dynamo gives the rest of a function, after a graph break, a name of its own."""
     return _RESUMED.sub(r"\1", name)
@@ -75,7 +48,7 @@ def function_name(name: str) -> str:
 
 def note_modules(module: fx.GraphModule) -> None:
     """For a graph that Dynamo is tracing."""
-    caller = next(filter(_is_module, map(called_module, running_frames())), None)
+    caller = next((each for each in map(called_module, running_frames()) if each is not None), None)
     given = [each for each, source in _traced_modules() if "._modules" not in source]
     for node in _nodes(module):
         trace = node.meta.get("stack_trace") or ""
@@ -85,6 +58,36 @@ def note_modules(module: fx.GraphModule) -> None:
             called = (key.partition("@")[0] for key in node.meta.get("nn_module_stack", ()))
             ids = [0 if caller is None else id(caller), *filter(None, resumed), *filter(str.isdigit, called)]
             node.meta["stack_trace"] = f"{_NOTE} {' '.join(map(str, ids))}\n{trace}"
+
+
+def note_gradients(module: fx.GraphModule) -> None:
+    """Have the ops of each `torch.autograd.grad` in a graph take the places of the ops that they differentiate."""
+    calls = list(filter(place_of, module.graph.find_nodes(op="call_function", target=torch.autograd.grad)))
+    for call in calls:
+        with module.graph.inserting_before(call):
+            module.graph.call_function(_hand_on_traces, (call.args[0] if call.args else call.kwargs["outputs"],))
+    if calls:
+        module.recompile()
+
+
+def _hand_on_traces(results: Any) -> None:
+    """AOTAutograd's own hooks for this also mark nodes, and its marks would change what we compile."""
+    roots = (getattr(result, "grad_fn", None) for result in tree_leaves(results))
+    for node in autograd_graph(roots) if traceback.has_preserved_node_meta() else ():
+        node.register_prehook(partial(_set_trace, node.metadata.get("traceback_", [])))
+
+
+def _set_trace(trace: list[str], _: Any) -> None:
+    traceback.set_stack_trace(trace)
+
+
+def place_of_line(frame: FrameType) -> Place | None:
+    """For the code of a graph that runs as it was traced."""
+    module = frame.f_locals.get("self")
+    if not isinstance(module, fx.GraphModule):
+        return None
+    position = (module._lineno_map or {}).get(frame.f_lineno - frame.f_code.co_firstlineno)
+    return None if position is None else place_of(next(islice(module.graph.nodes, position, None)))
 
 
 def place_of(node: fx.Node) -> Place | None:
@@ -142,61 +145,11 @@ def _owner(frame: Frame, modules: Sequence[nn.Module]) -> int:
     return 0
 
 
-def _is_module(value: Any) -> bool:
+def _is_module(value: Any) -> TypeGuard[nn.Module]:
     return issubclass(type(value), nn.Module)
-
-
-def without_wrapper(module: nn.Module) -> nn.Module:
-    return module._orig_mod if isinstance(module, OptimizedModule) else module
 
 
 def named_modules(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Their paths are those of the model before it was compiled."""
     for path, module in root.named_modules():
         yield ".".join(part for part in path.split(".") if part != "_orig_mod"), module
-
-
-# What is running now
-
-
-def running_frames() -> Iterator[FrameType]:
-    """From the innermost outwards."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def called_module(frame: FrameType) -> nn.Module | None:
-    """The module, if the frame is PyTorch's own for a call of one."""
-    return frame.f_locals.get("self") if frame.f_code.co_name == "_call_impl" else None
-
-
-def enters_compiled_code(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "compile_wrapper" and is_compiler(frame.f_code.co_filename)
-
-
-def handles_gradients(frame: FrameType) -> bool:
-    return frame.f_code.co_name in ("backward", "grad", "zero_grad") and frame.f_code.co_filename.startswith(_TORCH)
-
-
-def backward_roots(frame: FrameType) -> list[Any] | None:
-    """The nodes from which autograd starts, if the frame is the one that runs a backward pass."""
-    if frame.f_code.co_name != "_engine_run_backward":
-        return None
-    return [each.grad_fn if torch.is_tensor(each) else each.node for each in frame.f_locals["t_outputs"]]
-
-
-def next_node_number() -> int:
-    """Autograd numbers its nodes as a thread makes them."""
-    return torch._C._autograd._get_sequence_nr()
-
-
-def node_number(node: Any) -> int | None:
-    """None for one that only adds to a leaf's gradient."""
-    return None if hasattr(node, "variable") else node._sequence_nr()
-
-
-def running_node_number() -> int | None:
-    node = torch._C._current_autograd_node()
-    return None if node is None else node_number(node)

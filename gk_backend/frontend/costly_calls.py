@@ -12,7 +12,8 @@ _WARNINGS = {
     "higher_order.flex_attention": (
         "flex_attention runs unfused: it computes and stores every score (batch x heads x queries x keys), whatever "
         "the block mask. Use scaled_dot_product_attention if that can express your mask, or leave this one call to "
-        "Inductor: call torch.compile(flex_attention) from a function marked @torch.compiler.disable."
+        'Inductor: call torch.compile(flex_attention, backend="inductor") from a function marked '
+        "@torch.compiler.disable."
     )
 }
 

@@ -11,7 +11,8 @@ from dataclasses import replace
 
 from gk_backend.base.advice import Advice
 from gk_backend.compat.dynamo_log import RETREAT, Event
-from gk_backend.compat.places import Frame, Place, is_program
+from gk_backend.compat.places import Frame, Place
+from gk_backend.compat.running import is_program
 from gk_backend.inspector.quantities import clipped
 from gk_backend.inspector.sites import Site, Sites
 from gk_backend.inspector.why_not import WhyNot, counted, sentence

@@ -12,7 +12,7 @@ SHORT_SECONDS = 20e-6
 _OUTSIDE = {
     str(Outside.PYTHON): "The time goes to Python or to another library, outside the compiled graphs.",
     str(Outside.AUTOGRAD): "The time goes to autograd itself, which orders a backward pass, or to clearing gradients.",
-    str(Outside.CALLS): "The time goes to calling compiled graphs: to their guards, their wrappers and allocation.",
+    str(Outside.CALLS): "The time goes to calling modules and compiled graphs: to guards, wrappers and allocation.",
 }
 
 
@@ -21,7 +21,7 @@ def diagnosis(timing: Timing, is_measured: bool) -> str:
         return f"It runs {in_number(timing.calls, 'op')} of PyTorch's one by one, outside the compiled graphs."
     if timing.part in (Part.UNCOMPILED, Part.OVERHEAD):
         return _OUTSIDE[timing.name]
-    return " ".join(filter(None, [_work(timing), is_measured and _bound(timing)]))
+    return f"{_work(timing)} {_bound(timing)}" if is_measured else _work(timing)
 
 
 def _work(timing: Timing) -> str:

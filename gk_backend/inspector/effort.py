@@ -73,7 +73,7 @@ class Efforts:
         values += [step.value] if isinstance(step, Call) else []
         largest = max((value for value in values if value.dtype), key=self.bytes_of, default=None)
         factors = (node.inputs[0] for op in each for node in op.nodes if self._multiply_adds(node))
-        dtype = next(factors, largest).dtype if largest and effort.multiply_adds else torch.float32  # type: ignore[union-attr]
+        dtype = next(factors, largest).dtype if largest and effort.multiply_adds else torch.float32
         weights = Counter({op: self.seconds(own, dtype, overlaps=False) + 1e-12 for op, own in each.items()})
         shares = {op: weight / weights.total() for op, weight in weights.items()}
         own = step.unit.kernel.name if isinstance(step, Launch) else native_name(step, self.program)

@@ -9,13 +9,15 @@ from gk_backend.base.advice import Advice
 from gk_backend.inspector.effort import Effort
 from gk_backend.inspector.quantities import in_bytes, in_number
 from gk_backend.inspector.report import ReportData
-from gk_backend.inspector.sites import Site
+from gk_backend.inspector.sites import Located, Site
 from gk_backend.inspector.timings import Outside, Part, ProfileData, Timing, summed
 from gk_backend.inspector.why_not import WhyNot
 
 MOST_FINDINGS = 5
 #: What concerns less of the time than this is no finding.
 LEAST_SHARE = 0.02
+#: A line of Python that takes less than this computes nothing that PyTorch could.
+LEAST_PYTHON_SECONDS = 2e-4
 #: Calls are too small if overhead takes this share.
 MUCH_OVERHEAD = 0.3
 _IN_GRAPHS = Part.KERNELS, Part.LIBRARY
@@ -79,12 +81,16 @@ class _Finder:
         return self.share(lambda t, site: t.part in _IN_GRAPHS and _key(site) in lines and bool(names & {"", t.name}))
 
     def of_uncompiled_code(self, found: Sequence[Finding]) -> Iterator[Finding]:
-        explained = _innermost(found)
+        # A line that runs a backward pass, or clears gradients, would only break the graph.
+        explained = _innermost([*found, *(t for t in self.timings if t.name == str(Outside.AUTOGRAD))])
         own = [t for t in self.timings if t.sites[0].can_be_edited and _key(t.sites[0]) not in explained]
+        if any(each.remedy is Advice.ALLOW for each in found):
+            own = [t for t in own if not t.in_compiled_function]
         if ops := [t for t in own if t.name == str(Outside.OPS) and not t.in_compiled_function]:
             fact = f"{in_number(sum(t.calls for t in ops), 'op')} of PyTorch's run outside the compiled function."
             yield self._of_timings(fact, Advice.COMPILE_MORE, ops)
-        if python := [t for t in own if t.name == str(Outside.PYTHON) and t.seconds >= LEAST_SHARE * self.seconds]:
+        least = max(LEAST_SHARE * self.seconds, LEAST_PYTHON_SECONDS)
+        if python := [t for t in own if t.name == str(Outside.PYTHON) and t.seconds >= least]:
             fact = "Time goes to Python or to another library, which no graph holds."
             yield self._of_timings(fact, Advice.USE_TORCH, python)
 
@@ -103,7 +109,7 @@ class _Finder:
             yield Finding("call", fact, Advice.NO_GRAD, share=min(1, seconds / self.seconds))
         overhead, calls = self.share(lambda t, _: t.part is Part.OVERHEAD), sum(graph.calls for graph in graphs)
         if overhead >= MUCH_OVERHEAD and calls and not any(each.kind == "graph break" for each in found):
-            fact = f"The graphs do too little to outweigh the cost of calling them, {in_number(calls, 'time')} in all."
+            fact = f"With {in_number(calls, 'call')} of a graph, there is too little work to outweigh the overhead."
             yield Finding("call", fact, Advice.LARGER_CALLS, share=overhead)
 
 
@@ -127,5 +133,5 @@ def _key(site: Site) -> object:
     return site.lines[-1] if site.lines else site.module
 
 
-def _innermost(items: Iterable[WhyNot]) -> set[object]:
+def _innermost(items: Iterable[Located]) -> set[object]:
     return {_key(site) for item in items for site in item.sites}

@@ -29,6 +29,7 @@ from gk_backend.program.steps import (
 class Input(NamedTuple):
     name: str
     is_state: bool = False  # a parameter, a buffer, a constant, or something that forward saved
+    is_declared: bool = False  # as a constant index
 
 
 class Labels(NamedTuple):

@@ -19,8 +19,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gk_backend.compat import places
-from gk_backend.compat.places import Frame
+from gk_backend.compat import running
 from gk_backend.compat.profiler import AroundOps, hide_from_dynamo
 from gk_backend.inspector import limits
 from gk_backend.inspector.sites import Site, Sites
@@ -29,6 +28,7 @@ from gk_backend.pipeline.compiled import CompiledGraph
 
 class Activity(Enum):
     PROGRAM = auto()
+    REWRITTEN = auto()  # by Dynamo: it calls graphs, and does what broke them
     LAYERS = auto()  # PyTorch's own, and its optimisers
     AUTOGRAD = auto()
     OVERHEAD = auto()
@@ -41,6 +41,7 @@ class State(NamedTuple):
     is_backward: bool = False
     in_compiled_function: bool = False
     in_module: bool = False
+    is_opaque: bool = False  # what it calls counts for it
 
 
 class LineClock:
@@ -78,18 +79,17 @@ class LineClock:
 
     def _on_call(self, frame: FrameType, *_: Any) -> Any:
         outer = self._state
-        if outer.activity is Activity.GRAPH or frame.f_code is LineClock._on_node.__code__:
+        if outer.is_opaque or frame.f_code is LineClock._on_node.__code__:
             return None
         self._charge()
-        frame.f_trace_lines = places.is_program(frame.f_code.co_filename)
+        frame.f_trace_lines = running.is_program(file := frame.f_code.co_filename) or running.is_a_graph(file)
         self._turn(self._entered(outer, frame))
         return partial(self._on_event, outer)
 
     def _on_event(self, outer: State, frame: FrameType, event: str, _: Any) -> Any:
         self._charge()
         if event == "line":
-            line = Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
-            self._turn(self._state._replace(site=self._sites.at(outer.site, line)))
+            self._turn(self._state._replace(site=self._sites.in_frame(outer.site, frame)))
         else:
             self._turn(outer if event == "return" else self._state)
         return frame.f_trace
@@ -104,40 +104,38 @@ class LineClock:
     def _entered(self, state: State, frame: FrameType) -> State:
         file = frame.f_code.co_filename
         if frame.f_code is CompiledGraph.__call__.__code__:
-            return state._replace(activity=Activity.GRAPH)
-        if places.is_compiler(file):
-            is_inside = state.in_compiled_function or places.enters_compiled_code(frame)
+            return state._replace(activity=Activity.GRAPH, is_opaque=True)
+        if running.runs_a_custom_op(frame):  # as in a graph, its time is that of the line that calls it
+            return state._replace(is_opaque=True)
+        if running.is_compiler(file):
+            is_inside = state.in_compiled_function or running.enters_compiled_code(frame)
             return state._replace(activity=Activity.OVERHEAD, in_compiled_function=is_inside)
-        if (roots := places.backward_roots(frame)) is not None:
+        if (roots := running.backward_roots(frame)) is not None:
             state = state._replace(activity=Activity.AUTOGRAD, is_backward=True)
             self._hook(roots, state)
-        elif places.handles_gradients(frame):
+        elif running.handles_gradients(frame):
             state = state._replace(activity=Activity.AUTOGRAD)
-        elif places.is_program(file):
-            state = state._replace(activity=Activity.PROGRAM)
-        elif places.is_a_layer(file) and state.activity is not Activity.AUTOGRAD:
+        elif running.is_program(file):
+            state = state._replace(activity=Activity.REWRITTEN if running.is_rewritten(frame) else Activity.PROGRAM)
+        elif running.is_a_layer(file) and state.activity is not Activity.AUTOGRAD:
             state = state._replace(activity=Activity.LAYERS)
-        if (module := places.called_module(frame)) is not None:
+        if (module := running.called_module(frame)) is not None:
             return state._replace(site=self._sites.within(state.site, module, not state.in_module), in_module=True)
         return state
 
     def _hook(self, roots: list[Any], engine: State) -> None:
-        pending = list(seen := set(filter(None, roots)))
-        while pending:
-            node = pending.pop()
-            number = places.node_number(node)
+        for node in running.autograd_graph(roots):
+            number = running.node_number(node)
             maker = bisect_right(self._numbers, -1 if number is None else number) - 1
-            state = engine if maker < 0 else self._makers[maker]._replace(is_backward=True)
+            state = engine if maker < 0 else self._makers[maker]._replace(is_backward=True, is_opaque=False)
             self._hooks.callback(node.register_prehook(partial(self._on_node, state)).remove)
-            pending += (new := {each for each, _ in node.next_functions if each is not None} - seen)
-            seen |= new
 
     def _charge(self) -> None:
         self.seconds[self._state] += limits.now() - self._since
 
     def _turn(self, state: State) -> None:
         """The clock's own work, since `_charge`, is not counted."""
-        self._state, number = state, places.next_node_number()
+        self._state, number = state, running.next_node_number()
         if self._numbers[-1:] == [number]:
             self._makers[-1] = state
         else:

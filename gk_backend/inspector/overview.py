@@ -11,13 +11,14 @@ from gk_backend.inspector.findings import Finding, findings
 from gk_backend.inspector.quantities import in_percent, in_seconds
 from gk_backend.inspector.report import ReportData
 from gk_backend.inspector.sites import Site
-from gk_backend.inspector.timings import Part, ProfileData, estimated
+from gk_backend.inspector.timings import Part, ProfileData, Timing, estimated, merged
 from gk_backend.inspector.trees import NO_LINE, Row
 
 #: A row's steps are explained until they make up this share of it, but no more than these.
 EXPLAINED, MOST_EXPLAINED = 0.6, 3
 #: A line that has nearly all of the time only calls the model, so the library's lines below it say more.
 NEARLY_ALL = 0.8
+NEGLIGIBLE = 0.002
 
 
 class Slowest(NamedTuple):
@@ -36,7 +37,25 @@ class Overview:
 
     @cached_property
     def by_module(self) -> Row:
-        return trees.by_module(self.timings, self._eager)
+        """In the model's own order."""
+        root = trees.by_module(self.timings, self._eager)
+        order = {path: position for position, path in enumerate(self.report.classes)}
+        for row in root:
+            row.children.sort(key=lambda child: order.get(child.name, len(order)))
+        return root
+
+    @cached_property
+    def steps(self) -> list[Timing]:
+        """The layers that run the same lines are one."""
+        in_graphs = (timing for timing in self.timings if timing.graph)
+        return merged(in_graphs, lambda t: (t.name, t.graph, frozenset(site.lines or site for site in t.sites)))
+
+    def notable(self, rows: list[Row]) -> list[Row]:
+        def is_notable(row: Row) -> bool:
+            is_long = max(row.seconds, row.eager_seconds) >= NEGLIGIBLE * self.seconds
+            return is_long or any(timing.graph for timing, _ in row.spent)
+
+        return list(filter(is_notable, rows))
 
     @cached_property
     def by_line(self) -> Row:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -85,24 +85,26 @@ def _measure(found: Profile, recorder: Recorder, trial: Trial, compiled: Callabl
         found.eager[state.site] = found.eager.get(state.site, 0) + spent
     outside = shared_out(statistics.median(each.outside_seconds for each in rounds), [clock for _, clock in clocks])
     (counter := LineClock(recorder.sites)).count_ops(compiled)
-    _fit(found, *stopwatch.timings(rounds, limits.Limits()), _outside(outside, counter))
+    _fit(found, *stopwatch.timings(rounds, limits.Limits()), _outside(outside, counter, recorder.break_lines))
 
 
-def _outside(spent: Mapping[State, float], counter: LineClock) -> list[Timing]:
+def _outside(spent: Mapping[State, float], counter: LineClock, break_lines: Container[tuple[str, int]]) -> list[Timing]:
     """A line's time goes to PyTorch's ops if they and its layers account for half of it."""
     lines: dict[State, float] = defaultdict(float)
     for state, seconds in spent.items():
-        activity = Activity.PROGRAM if state.activity is Activity.LAYERS else state.activity
+        activity, line = state.activity, state.site.library or state.site.own
+        if activity in (Activity.REWRITTEN, Activity.LAYERS):
+            breaks = activity is Activity.REWRITTEN and line and (line.file, line.number) in break_lines
+            works = breaks or (state.site, state.is_backward) in counter.ops
+            activity = Activity.PROGRAM if works else Activity.OVERHEAD
         lines[state._replace(activity=activity)] += seconds
     found = []
     for state, seconds in lines.items():
         ops = counter.ops.get((state.site, state.is_backward), [])
         in_torch = max(sum(ops) + SECONDS_AN_OP * len(ops), spent.get(state._replace(activity=Activity.LAYERS), 0))
         name = _NAMES.get(state.activity) or (Outside.OPS if ops and in_torch >= seconds / 2 else Outside.PYTHON)
-        part, calls = (
-            Part.OVERHEAD if name is Outside.CALLS else Part.UNCOMPILED,
-            len(ops) if name is Outside.OPS else 1,
-        )
+        part = Part.OVERHEAD if name is Outside.CALLS else Part.UNCOMPILED
+        calls = len(ops) if name is Outside.OPS else 1
         timing = Timing(str(name), part, calls, seconds, {state.site: 1}, state.is_backward)
         found.append(replace(timing, in_compiled_function=state.in_compiled_function))
     return found

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from gk_backend.compat import dynamo_log, places
+from gk_backend.compat import dynamo_log, places, running
 from gk_backend.inspector.breaks import graph_breaks, recompiles
 from gk_backend.inspector.display import Report
 from gk_backend.inspector.flow import Input, Labels
@@ -16,6 +16,7 @@ from gk_backend.inspector.sites import Site, Sites
 from gk_backend.pipeline import trace
 from gk_backend.pipeline.compiled import Run
 from gk_backend.program.assemble import node_name
+from gk_backend.runtime.plans import is_declared
 
 #: How many calls of graphs are remembered for their backward passes.
 MOST_CALLS = 1 << 14
@@ -53,11 +54,16 @@ class Recorder:
             self._catch_up()
             self.sites.release()
 
+    @property
+    def break_lines(self) -> set[tuple[str, int]]:
+        """With those of the calls that lead to a break."""
+        return {frame[:2] for event in self._events if not event.is_recompile for frame in event.frames}
+
     def site_of_call(self, graph: GraphReport) -> Site:
         """For a graph that is about to run. A backward graph runs where its forward did."""
-        node, earlier = places.next_node_number() - 1, self._call_before()
+        earlier = self._call_before()
         site = self.sites.here() if graph.kind != "backward" else earlier[1] if earlier else graph.site
-        if graph.kind == "forward" or (graph.kind == "backward" and node not in self._calls):
+        if graph.kind != "inference" and (node := running.applied_node_number()) is not None:
             self._calls[node] = graph, site
             if len(self._calls) > MOST_CALLS:
                 del self._calls[next(iter(self._calls))]
@@ -65,7 +71,7 @@ class Recorder:
 
     def _call_before(self) -> tuple[GraphReport, Site] | None:
         """The one whose derivative autograd is taking."""
-        node = places.running_node_number()
+        node = running.running_node_number()
         return None if node is None else self._calls.get(node)
 
     def _counting(self, graph: GraphReport, run: Run, inputs: list[Any]) -> list[Any]:
@@ -108,7 +114,7 @@ class Recorder:
         graph.number = max((each.number + 1 for each in graphs), default=0)
         if graph.kind != "backward":
             return
-        is_ahead = bool(graphs) and graphs[-1].kind == "forward" and places.running_node_number() is None
+        is_ahead = bool(graphs) and graphs[-1].kind == "forward" and running.running_node_number() is None
         if before := (graphs[-1], graphs[-1].site) if is_ahead else self._call_before():
             earlier, graph.site = before
             graph.forward, graph.number, graph.order = earlier.forward or earlier, earlier.number, earlier.order + 1
@@ -120,7 +126,7 @@ class Recorder:
             gradients = {name: Input(name.replace("tangents_", "gradient ")) for name in inputs if "tangents_" in name}
             saved = {name: Input(f"saved {name}", True) for name in inputs}
             return Labels(saved | gradients | self._inputs.get(frame, {}), None)
-        given = [Input(*each) for each in dynamo_log.input_names()]
+        given = [Input(name, is_state, is_declared(value)) for name, is_state, value in dynamo_log.inputs()]
         # AOTAutograd may have merged, split or added inputs.
         self._inputs[frame] = dict(zip(inputs, given, strict=True)) if len(given) == len(inputs) else {}
         return Labels(self._inputs[frame], dynamo_log.forward_results() if compiled.kind == "forward" else None)

@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import takewhile
 from pathlib import PurePath
+from types import FrameType
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from gk_backend.compat import places
+from gk_backend.compat import places, running
 from gk_backend.compat.places import Frame, Place
 from gk_backend.ir.graph import Origin
 
@@ -82,10 +83,10 @@ class Sites:
         for named in sorted(new, key=len, reverse=True):
             if id(root := named[0][1]) in self._paths:
                 continue
-            prefix = self._name_for(places.without_wrapper(root)) if self._paths else ""
+            prefix = self._name_for(running.without_wrapper(root)) if self._paths else ""
             for path, module in named:
                 path = self._paths.setdefault(id(module), ".".join(filter(None, (prefix, path))))
-                self.classes.setdefault(path, type(places.without_wrapper(module)).__name__)
+                self.classes.setdefault(path, type(running.without_wrapper(module)).__name__)
                 self._held.append(module)
 
     def _name_for(self, root: nn.Module) -> str:
@@ -101,9 +102,9 @@ class Sites:
 
     def at(self, site: Site, frame: Frame) -> Site:
         """One frame further in."""
-        if not places.is_program(frame.file):
+        if not running.is_program(frame.file):
             return site
-        if places.is_installed(frame.file):
+        if running.is_installed(frame.file):
             return Site(site.module, site.own, self._line(frame))
         return Site(site.module, self._line(frame))
 
@@ -121,12 +122,18 @@ class Sites:
 
     def here(self) -> Site:
         site, is_outermost = Site(), True
-        frames = takewhile(lambda frame: frame.f_code is not as_the_program.__code__, places.running_frames())
+        frames = takewhile(lambda frame: frame.f_code is not as_the_program.__code__, running.running_frames())
         for frame in reversed(list(frames)):
-            if (module := places.called_module(frame)) is not None:
+            if (module := running.called_module(frame)) is not None:
                 site, is_outermost = self.within(site, module, is_outermost), False
-            site = self.at(site, Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+            site = self.in_frame(site, frame)
         return site
+
+    def in_frame(self, site: Site, frame: FrameType) -> Site:
+        if running.is_a_graph(frame.f_code.co_filename):
+            return self.of(places.place_of_line(frame), site)
+        line = Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
+        return site if running.is_before_its_lines(frame) else self.at(site, line)
 
     def of(self, place: Place | None, caller: Site) -> Site:
         """For a place in a graph that runs at `caller`."""
@@ -154,14 +161,14 @@ class Sites:
         first, last = min(lines, key=lambda line: line.number), max(line.number for line in lines)
         return f"{_qualified(first)}, {first.place}" + f"-{last}" * (last > first.number)
 
-    def _module(self, place: Place, running: str) -> str:
+    def _module(self, place: Place, now: str) -> str:
         known = [self._paths[each] for each in (place.caller, *place.modules) if each in self._paths]
         traced_in = self._paths.get(place.caller)
         if not known:
-            return running
+            return now
         # One graph serves all the layers that are alike.
-        if traced_in and self.classes[traced_in] == self.classes.get(running):
-            return re.sub(rf"^{re.escape(traced_in)}(?=\.|$)", lambda _: running, known[-1])
+        if traced_in and self.classes[traced_in] == self.classes.get(now):
+            return re.sub(rf"^{re.escape(traced_in)}(?=\.|$)", lambda _: now, known[-1])
         return known[-1]
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from gk_backend.compat import running
 from gk_backend.inspector import limits
 from gk_backend.inspector.effort import Efforts, StepEffort
 from gk_backend.inspector.recording import Recorder
@@ -24,6 +25,7 @@ from gk_backend.pipeline.compiled import Run
 class _GraphCall:
     graph: GraphReport
     caller: Site
+    is_backward: bool  # as is a checkpoint's forward, when it is repeated
     seconds: float = 0
     steps: dict[int, float] = field(default_factory=dict)
     sizes: dict[Any, int] = field(default_factory=dict)
@@ -69,13 +71,14 @@ class Stopwatch:
 
     def _launcher(self, graph: GraphReport) -> Run:
         assert graph.compiled
-        running = self._running
-        return graph.compiled.in_spans(lambda n: _Span(running[-1].steps, n), lambda s: running[-1].sizes.update(s))
+        calls = self._running
+        return graph.compiled.in_spans(lambda n: _Span(calls[-1].steps, n), lambda s: calls[-1].sizes.update(s))
 
     def _timed(self, graph: GraphReport, run: Run, inputs: list[Any]) -> list[Any]:
         if self._running:  # its time is that of the step that calls it
             return run(inputs)
-        arrival, call, run = limits.now(), _GraphCall(graph, self._recorder.site_of_call(graph)), self._launchers(graph)
+        arrival, run = limits.now(), self._launchers(graph)
+        call = _GraphCall(graph, self._recorder.site_of_call(graph), running.running_node_number() is not None)
         self._running.append(call)
         start = limits.now()
         try:
@@ -103,14 +106,14 @@ def timings(rounds: Sequence[Round], machine: limits.Limits) -> tuple[list[Timin
             turns[call.graph, call.caller] += 1
             laps[call.graph, call.caller, turns[call.graph, call.caller]].append(call)
     counts = cache(_counts)
-    steps, between = [], []
+    steps: list[Timing] = []
+    between: list[Timing] = []
     for (graph, caller, _), calls in laps.items():
         share = len(calls) / len(rounds)  # a layer may be dropped at random
         efforts, works = counts(graph, frozenset(calls[-1].sizes.items()))
         steps += _of_steps(calls, efforts, works, share, machine)
         rest = statistics.median(call.seconds - sum(call.steps.get(step, 0) for step in works) for call in calls)
-        is_backward = graph.kind == "backward"
-        between.append(Timing(str(Outside.CALLS), Part.OVERHEAD, 1, share * rest, {caller: 1}, is_backward))
+        between.append(Timing(str(Outside.CALLS), Part.OVERHEAD, 1, share * rest, {caller: 1}, calls[0].is_backward))
     return merged(steps, by_place), between
 
 
@@ -127,6 +130,7 @@ def _of_steps(
         seconds = share * statistics.median(call.steps.get(number, 0) for call in calls)
         yield replace(
             of_step(calls[0].graph, calls[0].caller, efforts, work, seconds),
+            is_backward=calls[0].is_backward,
             copy_seconds=share * machine.copy_seconds(work.effort.moved_bytes, efforts.device),
             arithmetic_seconds=share * machine.arithmetic_seconds(work.effort.operations, work.dtype, efforts.device),
         )

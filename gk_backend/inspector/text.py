@@ -46,9 +46,9 @@ def _profile(profile: ProfileData, overview: Overview) -> list[str]:
         (
             *(in_seconds(t.seconds), t.calls, clipped(t.name, NAME_WIDTH), t.graph and t.graph.title),
             *(in_percent(t.share_of_bandwidth), in_percent(t.share_of_arithmetic) if t.operations else ""),
-            *(_first(t.modules), t.sites[0].lines[0].place if t.sites[0].lines else ""),
+            *(_first(t.modules), t.sites[0].lines[-1].place if t.sites[0].lines else ""),
         )
-        for t in profile.timings
+        for t in overview.steps
     ]
     return [
         f"{times}\nOf that, {parts}.",

@@ -131,7 +131,7 @@ def summed(group: list[Timing]) -> Timing:
         return group[0]
     seconds, shares = sum(each.seconds for each in group), Counter[Site]()
     for each in group:
-        shares.update({site: share * each.seconds / seconds for site, share in each.shares.items()})  # type: ignore[misc]
+        shares.update({site: share * each.seconds / seconds for site, share in each.shares.items()})
     return replace(
         max(group, key=lambda each: each.seconds / each.calls),
         calls=sum(each.calls for each in group),

@@ -21,7 +21,7 @@ class Row(Located):
     eager_seconds: float = 0
     spent: dict[tuple[Timing, Site], float] = field(default_factory=dict, repr=False)
     own: dict[tuple[Timing, Site], float] = field(default_factory=dict, repr=False)  # that no child has
-    children: list[Row] = field(default_factory=list, repr=False)  # the slowest first
+    children: list[Row] = field(default_factory=list, repr=False)
 
     @property
     def name(self) -> str:
@@ -77,6 +77,7 @@ def by_module(timings: Iterable[Timing], eager: Mapping[Site, float]) -> Row:
 
 
 def by_line(timings: Iterable[Timing], eager: Mapping[Site, float]) -> Row:
+    """The slowest first."""
     return _tree(timings, eager, lambda site: site.lines or [NO_LINE])
 
 

@@ -121,8 +121,8 @@ class Reasons:
         else:
             found = of_call(block.name, Reason(Library.FELL_BACK) if has_failed else block.reason, sites)
         # Only an index that is passed in can be declared.
-        is_passed_in = all(isinstance(source, Input) for op in block.ops for source in op.reads)
-        is_futile = found.remedy is Advice.CONSTANT_INDEX and not is_passed_in
+        can_be_declared = all(isinstance(each, Input) and not each.is_declared for op in block.ops for each in op.reads)
+        is_futile = found.remedy is Advice.CONSTANT_INDEX and not can_be_declared
         return replace(found, step=block.name, remedy=None if is_futile else found.remedy)
 
     def _reuses(self) -> Iterator[WhyNot]:

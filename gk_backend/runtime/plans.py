@@ -107,6 +107,10 @@ def declared_among(inputs: Sequence[Any], positions: Iterable[int]) -> Declared:
     return tuple((at, kept.has_hubs(inputs[at])) for at in positions if (kept := _declaration_of(inputs[at])))
 
 
+def is_declared(value: Any) -> bool:
+    return bool(_kept) and type(value) is torch.Tensor and _declaration_of(value) is not None
+
+
 def _declaration_of(view: torch.Tensor) -> _Kept | None:
     if view.layout != torch.strided or view.is_floating_point():
         return None

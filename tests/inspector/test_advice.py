@@ -1,9 +1,10 @@
 """Each kind of advice is given where it applies, helps when it is followed, and leaves the results alone.
 
-Help is counted, not timed: in calls of graphs, steps, bytes or compilations.
+Help is counted, not timed: in calls of graphs, steps, bytes, plans of an index, or compilations.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import pytest
@@ -15,8 +16,9 @@ import gk_backend
 from gk_backend.base.advice import Advice
 from gk_backend.inspector import findings
 from gk_backend.inspector.timings import Outside
-from inspected import installed
-from support import compile_strictly, explain_strictly, whole
+from gk_backend.targets.cpu.planner import NativePlanner
+from inspected import installed, whole
+from support import compile_strictly, explain_strictly
 
 STRICT = {"strict": True}
 
@@ -107,7 +109,8 @@ def constant_index():
     x, (source, destination) = torch.randn(2000, 64), torch.randint(2000, (2, 30_000))
     compiled = plain(lambda x, source, destination: torch.zeros_like(x).index_add(0, destination, x[source]))
     declared = gk_backend.constant_index(destination.clone())
-    return Change(lambda: compiled(x, source, destination), lambda: compiled(x, source, declared), (), steps)
+    programs = (partial(compiled, x, source, index) for index in (destination, declared))
+    return Change(*programs, (), lambda profile: round(profile.seconds))
 
 
 def larger_calls():
@@ -171,7 +174,9 @@ def remedies(items):
 
 
 @pytest.mark.parametrize("advice", [each for each in Advice if each is not Advice.DYNAMIC], ids=lambda each: each.name)
-def test_it_helps(advice, all_findings):
+def test_it_helps(advice, all_findings, clock, monkeypatch):
+    plan = NativePlanner.__call__
+    monkeypatch.setattr(NativePlanner, "__call__", lambda *args: clock.spend(1) or plan(*args))
     for make in CHANGES[advice]:
         change = make()
         before, after = (gk_backend.profile(fn, *change.args, repeats=1) for fn in change[:2])

@@ -2,16 +2,17 @@
 
 import copy
 import pickle
+import sys
 
 import pytest
 import torch
 from torch import nn
 
 import gk_backend
-from gk_backend.inspector import profiling
 from gk_backend.pipeline import compiled as compiled_module
 from gk_backend.runtime import launcher
-from support import compile_strictly
+from inspected import BYTES_A_SECOND, OPERATIONS_A_SECOND, Slow, Stack, text_of, whole
+from support import compile_strictly, explain_strictly
 
 
 def layer(x, weight):
@@ -49,47 +50,133 @@ def test_launches_open_no_range_without_a_profiler(monkeypatch):
 STRICT = {"strict": True}
 
 
-def test_a_profile_has_each_kernel_and_library_call():
-    def twice(x, weight):
-        return layer(layer(x, weight), weight)
+def close(value):
+    return pytest.approx(value, abs=1e-3)
 
-    profile = gk_backend.profile(twice, torch.randn(64, 16), torch.randn(16, 16), options=STRICT, repeats=3)
-    rows = {(t.name, t.is_library_call, t.calls, t.moved_bytes) for t in profile.timings}
-    activation, weight = 64 * 16 * 4, 16 * 16 * 4
+
+def test_a_profile_has_each_kernel_and_each_line_of_a_library_call():
+    def fn(x, weight, other):
+        first = layer(layer(x, weight), weight)
+        return first @ other
+
+    args = torch.randn(64, 16), torch.randn(16, 16), torch.randn(16, 8)
+    profile = gk_backend.profile(fn, *args, options=STRICT, repeats=3)
+    rows = {(t.name, t.is_library_call, t.calls, t.moved_bytes, *map(text_of, t.lines)) for t in profile.timings}
+    activation, weight, in_layer = 64 * 16 * 4, 16 * 16 * 4, "return (x @ weight).tanh().mul(2).softmax(1)"
     assert rows == {
-        ("aten.mm.default", True, 2, 2 * (2 * activation + weight)),
-        ("tanh_mul_softmax_0", False, 2, 4 * activation),
+        ("aten.mm.default", True, 2, 2 * (2 * activation + weight), in_layer),
+        ("aten.mm.default", True, 1, activation + weight // 2 + activation // 2, "return first @ other"),
+        ("tanh_mul_softmax_0", False, 2, 4 * activation, in_layer),
     }
-    shown = profile._repr_mimebundle_()
-    assert all("tanh_mul_softmax_0" in text and "eager" in text for text in shown.values())
-    assert "<svg" in shown["text/html"]
+    assert sorted(t.operations for t in profile.timings if t.is_library_call) == [2 * 64 * 16 * 8, 4 * 64 * 16 * 16]
+    assert all("tanh_mul_softmax_0" in text and "eager" in text for text in profile._repr_mimebundle_().values())
 
 
-def test_each_time_goes_to_its_own_step(monkeypatch):
-    """On a clock that only matrix products and copies advance."""
-
-    def timed(function, seconds):
-        def run(*args):
-            clock[0] += seconds
-            return function(*args)
-
-        return run
-
-    def now():
-        clock[0] += 1e-9
-        return clock[0]
-
-    clock = [0.0]
-    monkeypatch.setattr(profiling, "_now", now)
-    monkeypatch.setattr(profiling, "_copy_seconds", lambda nbytes, device: nbytes / 1000)
+def test_each_time_goes_to_its_own_step(clock, monkeypatch):
     resolve = launcher.operators.resolve
-    monkeypatch.setattr(launcher.operators, "resolve", lambda target: timed(resolve(target), 5))
+    monkeypatch.setattr(launcher.operators, "resolve", lambda op: lambda *args: clock.spend(5) or resolve(op)(*args))
     profile = gk_backend.profile(layer, torch.randn(8, 16), torch.randn(16, 4), options=STRICT, repeats=3)
     product, kernel = profile.timings
-    assert (product.name, product.seconds, profile.seconds) == ("aten.mm.default", pytest.approx(5), pytest.approx(5))
+    assert (product.name, product.seconds, profile.seconds) == ("aten.mm.default", close(5), close(5))
     assert max(kernel.seconds, profile.eager_seconds) < 1e-6
-    assert product.bytes_per_second == pytest.approx(product.moved_bytes / 5)
-    assert kernel.copy_bytes_per_second == pytest.approx(1000)
+    assert product.copy_seconds == close(product.moved_bytes / BYTES_A_SECOND)
+    assert product.share_of_arithmetic == close(2 * 8 * 16 * 4 / OPERATIONS_A_SECOND / 5)
+
+
+def test_the_parts_add_up_and_each_module_and_line_has_its_own_time_beside_eagers(clock):
+    model = nn.Sequential(Slow(1, 10), Slow(2, 20))
+
+    @torch.compiler.disable
+    def neighbours():
+        clock.now += 100
+
+    def step(x):
+        neighbours()
+        model(x).sum().backward()
+
+    profile = gk_backend.profile(step, torch.ones(3, requires_grad=True), options=STRICT, repeats=2)
+    assert (profile.seconds, profile.eager_seconds) == (close(133), close(133))
+    assert profile.parts == close({"kernels": 0, "library calls": 33, "uncompiled code": 100, "overhead": 0})
+    times = {path: (row.seconds, row.backward_seconds, row.eager_seconds) for path, row in profile.by_module.items()}
+    assert times == {"": close((133, 30, 133)), "0": close((11, 10, 11)), "1": close((22, 20, 22))}
+    slowest = profile.by_line[0]
+    assert (text_of(slowest.name), slowest.seconds, slowest.eager_seconds) == ("clock.now += 100", *[close(100)] * 2)
+    assert "clock.now += 100" in str(profile).split("\n\n")[1] and "Python or to another library" in str(profile)
+
+
+def test_measured_parts_add_up_to_the_whole_call():
+    profile = gk_backend.profile(Stack(), torch.randn(8, 4), options=STRICT, repeats=2)
+    assert sum(profile.parts.values()) == pytest.approx(profile.seconds) and min(profile.parts.values()) > 0
+    assert sum(row.seconds for row in profile.by_line) == pytest.approx(profile.seconds)
+    root = profile.by_module[""]
+    assert (root.seconds, root.eager_seconds) == pytest.approx((profile.seconds, profile.eager_seconds))
+
+
+def test_code_outside_the_graphs_has_its_backward_too(clock):
+    model = nn.Sequential(compile_strictly(nn.Tanh()), Slow(1, 10))
+    profile = gk_backend.profile(lambda x: model(x).sum().backward(), torch.ones(3, requires_grad=True), repeats=1)
+    assert profile.parts["uncompiled code"] == close(11) and profile.by_module["1"].backward_seconds == close(10)
+    assert {timing.modules for timing in profile.timings} == {("0",)}
+
+
+def test_layers_that_share_a_graph_have_their_own_times():
+    profile = gk_backend.profile(Stack(3).requires_grad_(False), torch.randn(8, 4), options=STRICT, repeats=1)
+    products = [timing for timing in profile.timings if timing.is_library_call]
+    assert sorted(timing.modules for timing in products) == [(f"blocks.{n}.linear",) for n in range(3)]
+    assert len({timing.graph for timing in products}) == 1
+
+
+def test_a_profile_numbers_its_graphs_as_a_report_does():
+    model, x = Stack(), torch.randn(8, 4, requires_grad=True)
+
+    def step(x):
+        model(x).sum().backward()
+
+    reports = gk_backend.explain(step, x, options=STRICT), gk_backend.profile(step, x, options=STRICT, repeats=1)
+    planned, timed = ([(graph.title, graph.name, graph.calls) for graph in each.graphs] for each in reports)
+    assert planned == timed and len(timed) >= 4
+    assert {t.graph for t in reports[1].timings} == {graph for graph in reports[1].graphs if graph.after.steps}
+
+
+def test_a_profile_counts_the_sizes_that_the_data_gave():
+    def fn(x, keep):
+        return x[keep].sin()
+
+    x, keep = torch.randn(1000, 16), torch.arange(1000) < 10
+    profile = gk_backend.profile(whole(fn), x, keep, repeats=1)
+    (kernel,) = (timing for timing in profile.timings if "sin" in timing.name)
+    assert kernel.moved_bytes == 10 * (8 + 2 * 16 * 4) and not kernel.is_guessed
+
+
+@pytest.mark.parametrize(
+    ("model", "shape", "multiply_adds"),
+    [
+        (nn.Linear(256, 512), (512, 256), 512 * 256 * 512),
+        (nn.Conv2d(32, 64, 3, padding=1), (2, 32, 16, 16), 2 * 16 * 16 * 64 * 32 * 9),
+        (nn.ConvTranspose2d(8, 4, 2, 2), (2, 8, 5, 5), 2 * 25 * 8 * 4 * 4),
+        (nn.Linear(32, 32), (20_000, 32), 20_000 * 32 * 32),
+    ],
+    ids=["large", "convolution", "transposed", "tiles"],
+)
+@pytest.mark.parametrize("opt_level", [0, 2])
+def test_a_products_arithmetic_is_counted_wherever_it_runs(model, shape, multiply_adds, opt_level):
+    x = torch.randn(shape, requires_grad=True)
+    report = explain_strictly(lambda x: model(x.sin()).tanh(), x, opt_level=opt_level)
+    counts = [sum(step.effort.multiply_adds for step in graph.efforts.steps().values()) for graph in report.graphs]
+    assert counts == [multiply_adds, 2 * multiply_adds]
+
+
+def test_a_profile_leaves_a_debugger_its_trace_function():
+    def debugger(*_):
+        return None
+
+    earlier = sys.gettrace()
+    sys.settrace(debugger)
+    try:
+        gk_backend.profile(torch.sin, torch.ones(3), options=STRICT, repeats=1)
+        assert sys.gettrace() is debugger
+    finally:
+        sys.settrace(earlier)
 
 
 def test_profiling_a_training_step_times_backward_and_takes_the_step_back():
@@ -106,7 +193,7 @@ def test_profiling_a_training_step_times_backward_and_takes_the_step_back():
     before = state()
     profile = gk_backend.profile(step, x, options=STRICT, repeats=2)
     torch.testing.assert_close(state(), before, rtol=0, atol=0)
-    assert any("(backward)" in timing.name for timing in profile.timings)
+    assert any(timing.graph.kind == "backward" for timing in profile.timings)
 
 
 def test_a_compiled_function_is_profiled_too_and_stays_compiled():
@@ -127,3 +214,10 @@ def test_profile_refuses_what_it_cannot_time():
     pytest.importorskip("triton")
     with pytest.raises(ValueError, match="are interpreted"):
         gk_backend.profile(layer, *args, options={"target": "triton"})
+
+
+def test_a_graph_that_runs_as_it_was_traced_has_its_lines_and_modules(clock, monkeypatch, nothing_warned_yet):
+    monkeypatch.setattr("gk_backend.pipeline.driver.import_graph", lambda *_: {}["planted"])
+    with pytest.warns(gk_backend.GraphKernelWarning), torch.no_grad():
+        profile = gk_backend.profile(nn.Sequential(Slow(1, 0), Slow(2, 0)), torch.ones(3), repeats=1)
+    assert profile.parts["uncompiled code"] == close(3) and profile.by_module["1"].seconds == close(2)

@@ -101,12 +101,10 @@ def test_the_first_screen_of_a_profile_has_the_slowest_line_and_why(show, clock)
     model = nn.Sequential(nn.Linear(4, 4), Slow(3, 0), Stack())
     page = show(gk_backend.profile(model, torch.ones(2, 4), options={"strict": True}, repeats=1))
     slowest = page.find_element(By.CSS_SELECTOR, ".slowest")
-    parts = "Slowest: 3 s, 100% of the call; 3 s in eager", "return slow(x, *self.seconds)", "in 1", "inspected.slow"
-    assert [part for part in parts if part not in slowest.text] == [] and slowest.rect["y"] < 200
-    assert visible(page, ".legend b")[1] == "3 s" and visible(page, ".node > summary code")[:2] == [
-        "the whole call",
-        "1",
-    ]
+    parts = "Slowest: 3 s, 100% of the call; 3 s in eager", "return slow(x, seconds)", "in 1", "inspected.slow"
+    assert all(part in slowest.text for part in parts), slowest.text
+    assert slowest.rect["y"] < 200
+    assert visible(page, ".legend b")[1] == "3 s" and visible(page, ".node > summary code")[1:] == ["0", "1", "2"]
     assert page.execute_script("return innerWidth") <= 800 and page.execute_script(LAYOUT_FAULTS) == []
 
 
@@ -115,7 +113,7 @@ def test_search_zoom_and_the_views_work_from_the_keyboard(show):
     before = visible(page, ".node > summary")
     press(page, "/")
     press(page, "blocks.1.NORM")
-    assert visible(page, ".node > summary code") == ["the whole call", "blocks.1", "norm"]
+    assert visible(page, ".node > summary code") == ["the whole call", "blocks", "1", "norm"]
     assert visible(page, "output")[:2] == ["(1)", "(0)"] and page.find_elements(By.CSS_SELECTOR, "tr.missed")
     press(page, Keys.ESCAPE)
     assert visible(page, ".node > summary") == before

@@ -9,8 +9,8 @@ from torch import nn
 
 import gk_backend
 from gk_backend.compat.nested_breaks import RESUMES_IN_CALLS
-from inspected import Block, Stack, installed, text_of
-from support import compile_strictly, explain_strictly, whole
+from inspected import Block, Stack, installed, text_of, whole
+from support import compile_strictly, explain_strictly
 
 
 class Field(nn.Module):
@@ -52,7 +52,8 @@ def test_so_do_those_of_higher_derivatives(front):
     with gk_backend.record() as report:
         compiled = front(forces) if front is whole else front(forces, fullgraph=False)
         compiled(x).square().sum().backward()
-    assert all(places(graph.library_calls) <= PLACES and graph.library_calls for graph in report.graphs)
+    for graph in report.graphs:
+        assert graph.library_calls and places(graph.library_calls) - PLACES == set()
     assert {graph.number for graph in report.graphs} == {0}
     assert max(graph.order for graph in report.graphs) == (1 if front is whole else 2)
     assert front is whole or "Graph 0, derivative 2: " in str(report)
@@ -123,3 +124,21 @@ def test_a_report_does_not_keep_the_model_alive():
     torch.compiler.reset()
     gc.collect()
     assert alive() is None and places(report.graphs[0].library_calls) == PLACES
+
+
+def test_watching_changes_nothing_that_is_compiled(tmp_path):
+    model, x = Field(), torch.randn(8, 4, requires_grad=True)
+
+    def launchers(folder):
+        torch.compiler.reset()
+        compiled = gk_backend.compile(forces, options={"strict": True, "dump_dir": tmp_path / folder})
+        compiled(x).square().sum().backward()
+        return sorted(path.read_text() for path in (tmp_path / folder).glob("*/launcher.py"))
+
+    def forces(x):
+        hidden = model(x)
+        return torch.autograd.grad((hidden * hidden.sin()).sum(), x, create_graph=True)[0]
+
+    with gk_backend.record():
+        watched = launchers("watched")
+    assert watched == launchers("alone") and len(watched) == 2

@@ -9,8 +9,9 @@ from torch import nn
 import gk_backend
 from gk_backend.base.decisions import Rule
 from gk_backend.pipeline import tuning
+from inspected import whole
 from scatter_programs import message_passing
-from support import compile_strictly, library_ops, whole
+from support import compile_strictly, library_ops
 
 each_tool = pytest.mark.parametrize(
     "inspect", [gk_backend.explain, partial(gk_backend.profile, repeats=1)], ids=["explain", "profile"]
@@ -83,7 +84,7 @@ def test_a_model_from_e3nn(inspect):
     o3 = pytest.importorskip("e3nn.o3")
     model = nn.Sequential(o3.Linear("2x0e + 2x1o", "2x0e + 2x1o"), nn.Tanh())
     report = inspect(whole(model), torch.randn(5, 8))
-    assert "0" in {path for graph in report.graphs for each in graph.kernels for path in each.modules}
+    assert "0" in {path[0] for graph in report.graphs for each in graph.kernels for path in each.modules}
 
 
 @each_tool

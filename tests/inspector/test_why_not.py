@@ -1,5 +1,11 @@
 """The report's figures, and its sentences on what was not fused or not reused."""
 
+import copy
+import logging
+import re
+import time
+import warnings
+
 import pytest
 import torch
 from torch import nn
@@ -8,6 +14,7 @@ import gk_backend
 from field_cases import CASES
 from gk_backend.inspector import memory
 from gk_backend.inspector.flow import Op
+from inspected import text_of, whole
 from scatter_programs import message_passing
 from support import compile_strictly, explain_strictly
 
@@ -36,7 +43,7 @@ def test_a_lookup_moves_only_the_rows_that_it_reads():
     assert graph.before.moved_bytes == graph.after.moved_bytes == 2 * 8 + 2 * 200
 
 
-def test_a_boundary_names_both_kernels_the_users_lines_and_a_remedy():
+def test_a_boundary_names_both_kernels_the_users_lines_and_the_cause():
     def fn(x):
         shares = x.softmax(1)
         return shares.softmax(0)
@@ -45,7 +52,7 @@ def test_a_boundary_names_both_kernels_the_users_lines_and_a_remedy():
     (boundary,) = of_kind(graph, "boundary")
     assert all(f"`{kernel.name}`" in boundary.sentence for kernel in graph.kernels) and len(graph.kernels) == 2
     assert [line.split(": ")[1] for line in boundary.lines] == ["shares = x.softmax(1)", "return shares.softmax(0)"]
-    assert boundary.advice
+    assert "estimated to be slower" in boundary.sentence
 
 
 def test_a_scatter_says_why_it_is_not_fused_with_its_consumer():
@@ -124,6 +131,69 @@ def test_recompiles_are_listed_with_what_changed():
     with gk_backend.record() as later:
         compiled(torch.ones(4), "bb")
     assert not later.recompiles
+
+
+def test_dynamos_reasons_are_put_in_the_users_terms():
+    recurrent, logger = nn.LSTM(4, 4), logging.getLogger("quiet")
+
+    def fn(x, weight):
+        x = x[x > 0]
+        x = x + x.sum().item()
+        logger.debug("a")
+        x = hidden(x * 2)
+        x = x * time.time()
+        x = x + torch.unique(x).sum()
+        torch.autograd.grad((weight * 2).sum(), weight)
+        x = copy.deepcopy(x * 2)
+        return x * 2, recurrent(torch.ones(2, 1, 4))
+
+    hidden = torch.compiler.disable(lambda x: x.sin())
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)
+        report = explain_strictly(fn, torch.ones(3), torch.ones(3, requires_grad=True))
+    said = "\n".join(map(str, report.graph_breaks))
+    assert not re.search(r"0x|config|Variable|step_unsupported|aten\.|Hint|issue|None", said)
+    causes = ["a mask selects", "Python number", "it logs", "under `torch.compiler.disable`", "`time.time`"]
+    assert [cause for cause in (*causes, "`unique`", "autograd.grad", "deepcopy", "LSTM") if cause not in said] == []
+    assert all(each.lines[0].startswith("test_why_not.py") for each in report.graph_breaks)
+
+
+def test_moved_and_fused_products_are_explained_with_their_estimates():
+    def fn(x, source, destination, first, second):
+        hidden = (x[source] @ first).relu()
+        return torch.zeros_like(x).index_add(0, destination, (hidden @ second).tanh())
+
+    edges, weights = torch.randint(1000, (2, 20_000)), torch.randn(2, 32, 32)
+    (graph,) = explain_strictly(fn, torch.randn(1000, 32), *edges, *weights).graphs
+    (moved,) = (each for each in graph.products if "is moved before its gather" in each.sentence)
+    assert re.search(r"Estimates: as written [\d.]+ .s, rewritten [\d.]+ .s", moved.sentence)
+    assert list(map(text_of, moved.lines)) == ["hidden = (x[source] @ first).relu()"]
+    fused = [each for each in graph.products if "tile by tile" in each.sentence and "hidden @ second" in each.lines[0]]
+    assert len(fused) == 1 and "a library call" in fused[0].sentence
+
+
+def test_what_backward_saves_and_repeats_is_explained_with_its_estimates():
+    def fn(x, source, destination, weight):
+        hidden = x @ weight
+        return torch.zeros_like(x).index_add(0, destination, hidden[source].sin())
+
+    x, weight = torch.randn(1024, 16, requires_grad=True), torch.randn(16, 16)
+    forward, backward = explain_strictly(fn, x, *torch.randint(1024, (2, 16_384)), weight).graphs
+    (saved,) = forward.for_backward
+    assert "saves the result of `mm`, 64.0 KiB. Estimates" in saved.sentence and "x @ weight" in saved.lines[0]
+    (repeated,) = backward.for_backward
+    assert "repeats `index`, so that 1.0 MiB need not be saved. Estimates" in repeated.sentence
+
+
+def test_guessed_sizes_are_shown_as_guesses():
+    def fn(x, keep):
+        return x[keep].sin().sum()
+
+    report = gk_backend.explain(whole(fn), torch.randn(1000, 16, requires_grad=True), torch.arange(1000) < 10)
+    assert [list(graph.guessed_sizes.values()) for graph in report.graphs] == [[1000], [1000]]
+    assert "Bytes moved about" in str(report) and "are guessed: u" in str(report)
+    assert "1,000 is a guess" in report._repr_mimebundle_()["text/html"]
+    assert "about" not in str(explain_strictly(torch.sin, torch.ones(5), dynamic=True))
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -12,6 +12,7 @@ import jinja2
 from markupsafe import Markup, escape
 
 from gk_backend.base.decisions import Decision
+from gk_backend.compat.collector import collector_paused
 from gk_backend.inspector import memory, quantities
 from gk_backend.inspector.html import code, lifetimes
 from gk_backend.inspector.html.drawing import Drawing
@@ -24,6 +25,7 @@ from gk_backend.symbolic import sizes
 HUES = (215, 150, 32, 280, 180, 330, 85, 250, 52, 200)
 
 
+@collector_paused()
 def report_html(report: ReportData) -> str:
     seconds = Counter[str]()
     for graph in report.graphs:
