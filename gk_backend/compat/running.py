@@ -63,7 +63,7 @@ def running_frames() -> Iterator[FrameType]:
 def called_module(frame: FrameType) -> nn.Module | None:
     """The module, if the frame is PyTorch's own for a call of one. A graph's pieces are no modules of the program."""
     module = frame.f_locals.get("self") if frame.f_code.co_name == "_call_impl" else None
-    if not isinstance(module, nn.Module) or isinstance(without_wrapper(module), fx.GraphModule):
+    if not isinstance(module, nn.Module) or isinstance(module := without_wrapper(module), fx.GraphModule):
         return None
     return None if type(module).__module__.startswith("gk_backend.") else module
 

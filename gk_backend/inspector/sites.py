@@ -79,11 +79,12 @@ class Sites:
         self._lines: dict[Frame, Line] = {}
 
     def add(self, modules: Iterable[nn.Module]) -> None:
-        new = (list(places.named_modules(module)) for module in modules if id(module) not in self._paths)
+        roots = map(running.without_wrapper, modules)
+        new = (list(places.named_modules(root)) for root in roots if id(root) not in self._paths)
         for named in sorted(new, key=len, reverse=True):
             if id(root := named[0][1]) in self._paths:
                 continue
-            prefix = self._name_for(running.without_wrapper(root)) if self._paths else ""
+            prefix = self._name_for(root) if self._paths else ""
             for path, module in named:
                 path = self._paths.setdefault(id(module), ".".join(filter(None, (prefix, path))))
                 self.classes.setdefault(path, type(running.without_wrapper(module)).__name__)

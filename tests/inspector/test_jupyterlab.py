@@ -12,6 +12,7 @@ import pytest
 import torch
 from nbformat import v4
 from nbformat.sign import NotebookNotary
+from selenium.webdriver import ActionChains
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.wait import WebDriverWait
 
@@ -87,11 +88,11 @@ def test_it_looks_and_works_as_it_does_in_a_file(browser, lab, tmp_path):
     assert colour.startswith("rgba(255, 255, 255")
 
     # JupyterLab would take these keys for commands: to add a cell, and to delete one.
-    first.find_element(By.CSS_SELECTOR, ".node > summary").send_keys("bdd/")
-    browser.switch_to.active_element.send_keys("blocks.1.norm")
+    first.find_element(By.CSS_SELECTOR, ".subject").click()
+    ActionChains(browser).send_keys("bdd/blocks.1.norm").perform()
     assert len(browser.find_elements(By.CSS_SELECTOR, ".jp-Cell")) == 1
     assert [len(each.find_elements(By.CSS_SELECTOR, ".node.missed")) > 0 for each in (first, second)] == [True, False]
-    first.find_element(By.CSS_SELECTOR, "[value=graphs]").send_keys(" ")
+    first.find_element(By.CSS_SELECTOR, "[value=graphs]").click()
     checked = [each.find_element(By.CSS_SELECTOR, ":checked").get_attribute("value") for each in (first, second)]
     assert checked == ["graphs", "modules"]
     browser.get("about:blank")
