@@ -27,7 +27,7 @@ class Advice(Enum):
     ENABLE_PASS = "Take the pass out of `disable_passes`."
     # How it is called
     NO_GRAD = "If you need no gradients from this call, make it under `torch.no_grad()`."
-    CONSTANT_INDEX = "If the index never changes, pass it as `gk_backend.constant_index(index)`, made once."
+    CONSTANT_INDEX = "If the index never changes, declare it once with `gk_backend.constant_index(index)`."
     LARGER_CALLS = "Make fewer and larger calls: batch the inputs, or compile the loop around the calls."
     # The line itself
     SELECT = "If both sides are cheap, compute both and choose with `torch.where`.", True
