@@ -18,6 +18,7 @@ from torch._dynamo import convert_frame
 from torch._dynamo.eval_frame import OptimizeContext
 
 from gk_backend.compat import patches
+from gk_backend.compat.running import is_module
 
 #: The reason that Dynamo gives for not using what a trial run compiled.
 VOIDED = "made by gk_backend.explain"
@@ -32,9 +33,9 @@ class Given(NamedTuple):
 
 def given_to(compiled: Any) -> Given | None:
     """None for anything but a module or a function that `torch.compile` has returned."""
-    function = getattr(compiled, "forward", None) if issubclass(type(compiled), torch.nn.Module) else compiled
-    function = function.__func__ if isinstance(function, MethodType) else function
-    if not isinstance(function, FunctionType) or not hasattr(function, "_torchdynamo_orig_callable"):
+    function = getattr(compiled, "forward", None) if is_module(compiled) else compiled
+    function = function.__func__ if type(function) is MethodType else function
+    if type(function) is not FunctionType or not hasattr(function, "_torchdynamo_orig_callable"):
         return None
     held = inspect.getclosurevars(function).nonlocals.values()
     return next((_given(_innermost(each.callback)) for each in held if isinstance(each, OptimizeContext)), None)

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager
+from types import CodeType
 from typing import Any, NamedTuple
 
 from torch._dynamo import utils
+from torch._dynamo.convert_frame import register_bytecode_hook
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import CompileContext, TracingContext
 
 from gk_backend.compat.dynamo import VOIDED
 from gk_backend.compat.fuller_tracing import retreats
-from gk_backend.compat.places import Frame, function_name, source_name
+from gk_backend.compat.places import Frame, Place, frames_of, function_name, place_of_break, source_name
 
 #: The reason of an event for a frame that `gk_backend.compile` has traced again.
 RETREAT = "traced less fully"
@@ -24,6 +27,7 @@ class Event(NamedTuple):
     #: A break's is the title of its kind, which holds no name. Its explanation may have Dynamo's own objects in it.
     reason: str
     explanation: str = ""
+    gives_up: bool = False  # on the rest of the function
 
 
 class DynamoLog:
@@ -39,7 +43,7 @@ class DynamoLog:
     def news(self) -> Iterator[Event]:
         for cause in self._unseen(utils.graph_break_reasons):
             frames = (_frame(each.filename, each.lineno, each.name) for each in cause.user_stack)
-            yield Event(False, tuple(frames), *_explained(cause.reason))
+            yield Event(False, tuple(frames), *_explained(cause.reason), cause.reason == "step_unsupported")
         for each in self._unseen(utils.get_compilation_metrics()):
             frame = _frame(each.co_filename, each.co_firstlineno, each.co_name)
             is_known = not self._is_trial or (each.co_name, frame) in self._functions
@@ -50,7 +54,7 @@ class DynamoLog:
             if each.fail_type and each.fail_reason and re.search("Unsupported|Limit", each.fail_type):
                 if each.fail_user_frame_filename:
                     frame = _frame(each.fail_user_frame_filename, each.fail_user_frame_lineno, each.co_name)
-                yield Event(False, (frame,), *_explained(each.fail_reason))
+                yield Event(False, (frame,), *_explained(each.fail_reason), gives_up=True)
         for code, reason in self._unseen(list(retreats)):
             yield Event(False, (_frame(code.co_filename, code.co_firstlineno, code.co_name),), RETREAT, reason)
 
@@ -58,6 +62,33 @@ class DynamoLog:
         new = [record for record in records if id(record) not in self._seen]
         self._seen.update({id(record): record for record in new})
         return new
+
+
+class Rewrites:
+    """Where the code that Dynamo makes of each function breaks. If that is inside a call, its own lines do not say."""
+
+    def __init__(self) -> None:
+        self.breaks: dict[int, Place] = {}  # by the id of the code
+        self._kept: list[CodeType] = []
+        self._latest: Any = utils.graph_break_reasons[-1:]
+        self._noted: dict[Hashable, Place] = {}
+
+    def watching(self) -> AbstractContextManager[Any]:
+        return register_bytecode_hook(self._on_rewrite)
+
+    def note_modules(self) -> None:
+        """While a backend is called. By the time that the code is made, Dynamo has forgotten them."""
+        if place := place_of_break():
+            self._noted[current_frame()] = place
+
+    def _on_rewrite(self, _: CodeType, code: CodeType) -> None:
+        earlier, self._latest = self._latest, utils.graph_break_reasons[-1:]
+        noted = self._noted.pop(current_frame(), Place(()))
+        if self._latest and not (earlier and earlier[0] is self._latest[0]):
+            frames = frames_of(self._latest[0].user_stack)
+            if len(frames) > 1 and frames[0].file == code.co_filename:
+                self.breaks[id(code)] = noted._replace(frames=frames)
+                self._kept.append(code)
 
 
 def current_frame() -> Hashable:

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
-from itertools import islice
+from itertools import chain, islice
+from traceback import FrameSummary
 from types import FrameType
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
@@ -20,7 +21,14 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import traceback
 from torch.utils._pytree import tree_leaves
 
-from gk_backend.compat.running import autograd_graph, called_module, is_program, running_frames
+from gk_backend.compat.running import (
+    autograd_graph,
+    is_module,
+    is_program,
+    running_frames,
+    running_module,
+    without_wrapper,
+)
 
 _RESUMED = re.compile(r"^(?:torch_dynamo_resume_in_)+(.*?)(?:_at_\d+)+$")
 _NOTE = "graphkernel's modules:"
@@ -48,16 +56,43 @@ def function_name(name: str) -> str:
 
 def note_modules(module: fx.GraphModule) -> None:
     """For a graph that Dynamo is tracing."""
-    caller = next((each for each in map(called_module, running_frames()) if each is not None), None)
-    given = [each for each, source in _traced_modules() if "._modules" not in source]
+    ids_of = _ids_reader()
     for node in _nodes(module):
         trace = node.meta.get("stack_trace") or ""
         if not trace.startswith(_NOTE):
-            # Dynamo forgets the modules of the frames that it resumes.
-            resumed = (_owner(frame, given) for frame in frames_in(trace) if _RESUMED.match(frame.function))
-            called = (key.partition("@")[0] for key in node.meta.get("nn_module_stack", ()))
-            ids = [0 if caller is None else id(caller), *filter(None, resumed), *filter(str.isdigit, called)]
+            ids = ids_of(frames_in(trace), node.meta.get("nn_module_stack", ()))
             node.meta["stack_trace"] = f"{_NOTE} {' '.join(map(str, ids))}\n{trace}"
+
+
+def place_of_break() -> Place | None:
+    """Where the graph that Dynamo is tracing ends, if it is tracing one."""
+    try:
+        output = InstructionTranslator.current_tx().output
+    except AttributeError:
+        return None
+    frames = frames_of(getattr(output.compile_subgraph_reason, "user_stack", ()))
+    caller, *modules = _ids_reader()(frames, output.current_tx.nn_module_stack)
+    return Place(frames, tuple(modules), caller)
+
+
+def _ids_reader() -> Callable[[Iterable[Frame], Iterable[str]], list[int]]:
+    """From an op's frames and Dynamo's keys for its modules, to the ids of the caller and of those modules."""
+    own = InstructionTranslator.current_tx().f_locals.get("self")
+    callers = chain([without_wrapper(own)] if is_module(own) else [], map(running_module, running_frames()))
+    caller = next((id(each) for each in callers if each is not None), 0)
+    given = [each for each, source in _traced_modules() if "._modules" not in source]
+
+    def ids_of(frames: Iterable[Frame], keys: Iterable[str]) -> list[int]:
+        # Dynamo forgets the modules of the frames that it resumes.
+        resumed = (_owner(frame, given) for frame in frames if _RESUMED.match(frame.function))
+        called = (key.partition("@")[0] for key in keys)
+        return [caller, *filter(None, resumed), *map(int, filter(str.isdigit, called))]
+
+    return ids_of
+
+
+def frames_of(stack: Iterable[FrameSummary]) -> tuple[Frame, ...]:
+    return tuple(Frame(each.filename, each.lineno or 0, each.name) for each in stack)
 
 
 def note_gradients(module: fx.GraphModule) -> None:
@@ -119,7 +154,7 @@ def _traced_modules() -> list[tuple[nn.Module, str]]:
         tracked = InstructionTranslator.current_tx().output.side_effects
     except AttributeError:
         return []
-    modules = list(filter(_is_module, tracked.keepalive))
+    modules = list(filter(is_module, tracked.keepalive))
     sources = (getattr(tracked.id_to_variable.get(id(module)), "source", None) for module in modules)
     return list(zip(modules, map(source_name, sources), strict=True))
 
@@ -145,11 +180,18 @@ def _owner(frame: Frame, modules: Sequence[nn.Module]) -> int:
     return 0
 
 
-def _is_module(value: Any) -> TypeGuard[nn.Module]:
-    return issubclass(type(value), nn.Module)
+def named_modules(root: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Their paths are those of the model before it was compiled. A module need not be hashable."""
+    found: dict[int, tuple[str, nn.Module]] = {}
+    pending = [("", root)]
+    while pending:
+        path, module = pending.pop()
+        if id(module := without_wrapper(module)) not in found:
+            found[id(module)] = path, module
+            children = reversed(module._modules.items())
+            pending += ((f"{path}.{name}".removeprefix("."), child) for name, child in children if child is not None)
+    return list(found.values())
 
 
-def named_modules(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """Their paths are those of the model before it was compiled."""
-    for path, module in root.named_modules():
-        yield ".".join(part for part in path.split(".") if part != "_orig_mod"), module
+def has_parameters(root: nn.Module) -> bool:
+    return any(module._parameters for _, module in named_modules(root))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -18,10 +18,10 @@ _WRITTEN_IN_SECRET = ("running_mean", "running_var")
 
 
 @contextmanager
-def rolled_back() -> Iterator[None]:
-    """A tensor is copied only when it is about to be written."""
-    with ExitStack() as undo, _Journal(undo):
-        yield
+def rolled_back() -> Iterator[Callable[[torch.Tensor], None]]:
+    """A tensor is copied only when it is about to be written, or is passed to the function that this gives."""
+    with ExitStack() as undo, _Journal(undo) as journal:
+        yield journal.save
 
 
 class _Journal(TorchDispatchMode):
@@ -49,10 +49,10 @@ class _Journal(TorchDispatchMode):
             elif isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf:
                 self._save_gradient(value)
         for tensor in _written(op, args, kwargs):
-            self._save(tensor)
+            self.save(tensor)
         results = op(*args, **kwargs)
-        if operators.returns_new_tensors(op):
-            self.new_storages.update(tensor.untyped_storage() for tensor in _strided(results))
+        if (made := _strided(results)) and operators.returns_new_tensors(op):
+            self.new_storages.update(tensor.untyped_storage() for tensor in made)
         return results
 
     def _save_gradient(self, leaf: torch.Tensor) -> None:
@@ -60,7 +60,7 @@ class _Journal(TorchDispatchMode):
             self.leaves.add(id(leaf))
             self.undo.callback(setattr, leaf, "grad", leaf.grad)
 
-    def _save(self, tensor: torch.Tensor) -> None:
+    def save(self, tensor: torch.Tensor) -> None:
         if id(tensor) not in self.saved and tensor.untyped_storage() not in self.new_storages:
             self.saved.add(id(tensor))
             whole = tensor if tensor._base is None else tensor._base

@@ -8,9 +8,10 @@ import re
 import sysconfig
 from collections.abc import Iterable, Iterator
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import fx, nn
@@ -19,7 +20,9 @@ from torch._dynamo.utils import orig_code_map
 
 _TORCH, _OURS = (f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[1]))
 _COMPILERS = _OURS, f"{_TORCH}_dynamo{os.sep}", f"{_TORCH}_functorch{os.sep}"
-_LAYERS = f"{_TORCH}nn{os.sep}", f"{_TORCH}optim{os.sep}"
+_LAYERS, _OPTIMISERS = f"{_TORCH}nn{os.sep}", f"{_TORCH}optim{os.sep}"
+#: Hugging Face keeps the code that comes with a model in a folder of its own.
+_INSTALLED = {"site-packages", "dist-packages", "transformers_modules"}
 _STANDARD = f"{sysconfig.get_path('stdlib')}{os.sep}"
 #: By FX, by Python itself and by PyTorch Geometric. Their callers say more.
 _GENERATED = re.compile(r"^<(?!ipython-input|python-input|stdin)|fx_generated|_(propagate|edge_updater)_\w{8}\.py$")
@@ -35,12 +38,20 @@ def is_program(file: str) -> bool:
 
 @cache
 def is_installed(file: str) -> bool:
-    """Hugging Face keeps the code that comes with a model in a folder of its own."""
-    return not {"site-packages", "dist-packages", "transformers_modules"}.isdisjoint(Path(file).parts)
+    return not _INSTALLED.isdisjoint(Path(file).parts)
+
+
+def within_package(file: str) -> str:
+    """The path of an installed file, from its package on."""
+    return "/".join(reversed([*takewhile(lambda part: part not in _INSTALLED, reversed(Path(file).parts))]))
 
 
 def is_compiler(file: str) -> bool:
     return file.startswith(_COMPILERS)
+
+
+def is_an_optimiser(file: str) -> bool:
+    return file.startswith(_OPTIMISERS)
 
 
 def is_a_graph(file: str) -> bool:
@@ -48,7 +59,7 @@ def is_a_graph(file: str) -> bool:
 
 
 def is_a_layer(file: str) -> bool:
-    """Whether it has PyTorch's own layers, its optimisers, or a graph that runs as it was traced."""
+    """Whether it has PyTorch's own layers, or a graph that runs as it was traced."""
     return file.startswith(_LAYERS) or is_a_graph(file)
 
 
@@ -61,11 +72,28 @@ def running_frames() -> Iterator[FrameType]:
 
 
 def called_module(frame: FrameType) -> nn.Module | None:
-    """The module, if the frame is PyTorch's own for a call of one. A graph's pieces are no modules of the program."""
-    module = frame.f_locals.get("self") if frame.f_code.co_name == "_call_impl" else None
-    if not isinstance(module, nn.Module) or isinstance(module := without_wrapper(module), fx.GraphModule):
-        return None
-    return None if type(module).__module__.startswith("gk_backend.") else module
+    """The module, if the frame is PyTorch's own for a call of one."""
+    return _module_of(frame) if frame.f_code.co_name == "_call_impl" else None
+
+
+def running_module(frame: FrameType) -> nn.Module | None:
+    """The same, or the module whose compiled method the frame runs: its graphs serve others of its class too."""
+    return _module_of(frame) if is_rewritten(frame) else called_module(frame)
+
+
+def _module_of(frame: FrameType) -> nn.Module | None:
+    module = frame.f_locals.get("self")
+    return without_wrapper(module) if is_module(module) else None
+
+
+def is_module(value: Any) -> TypeGuard[nn.Module]:
+    """Unlike `isinstance`, this asks nothing of a proxy."""
+    return issubclass(type(value), nn.Module)
+
+
+def may_be_a_piece(module: nn.Module) -> bool:
+    """Of a graph that was cut."""
+    return isinstance(module, fx.GraphModule) or type(module).__module__.startswith("gk_backend.")
 
 
 def without_wrapper(module: nn.Module) -> nn.Module:
@@ -112,20 +140,20 @@ def node_number(node: Any) -> int | None:
     return None if hasattr(node, "variable") else node._sequence_nr()
 
 
-def applied_node_number() -> int | None:
-    """Of the node of a compiler's whose forward is running, within the innermost backward pass."""
+def applied_node() -> Any:
+    """The node of a compiler's whose forward is running, within the innermost backward pass. None if there is none."""
     for frame in running_frames():
         code = frame.f_code
         if code.co_name == _ENGINE:
             break
         if code.co_name == "forward" and "ctx" in code.co_varnames[:2] and is_compiler(code.co_filename):
-            return node_number(frame.f_locals["ctx"])
+            return frame.f_locals["ctx"]
     return None
 
 
-def running_node_number() -> int | None:
-    node = torch._C._current_autograd_node()
-    return None if node is None else node_number(node)
+def running_node() -> Any:
+    """The node whose backward is running, or None."""
+    return torch._C._current_autograd_node()
 
 
 def autograd_graph(roots: Iterable[Any]) -> Iterator[Any]:

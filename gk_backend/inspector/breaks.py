@@ -17,7 +17,7 @@ from gk_backend.inspector.quantities import clipped
 from gk_backend.inspector.sites import Site, Sites
 from gk_backend.inspector.why_not import WhyNot, counted, sentence
 
-_TRAINING = "every training step does so at `backward`, `step` and `zero_grad`, and each piece is compiled"
+_TRAINING = "it calls `backward`, `step` or `zero_grad`. That is expected, and each piece is compiled"
 #: For a pattern of "title: explanation", what to say instead, and what helps.
 _BREAKS: dict[str, tuple[str, Advice | None]] = {
     rf"^{RETREAT}: (.*)": (r"`gk_backend.compile` had to trace it less fully: \1", None),
@@ -36,16 +36,16 @@ _BREAKS: dict[str, tuple[str, Advice | None]] = {
     r"Tensor\.backward\(\)|Optimizer\.zero_grad": (_TRAINING, None),
     r"builtin operator `print`": ("it prints", Advice.MOVE_OUT),
     r"^logging\.Logger method": ("it logs", Advice.MOVE_OUT),
-    r"^Skip \w+ `torch\.compiler\.disable": ("it calls a function under `torch.compiler.disable`", Advice.ALLOW),
+    r"^Skip \w+ `torch\.compiler\.disable": ("it calls a function under `torch.compiler.disable`", None),
     r"^Call to `torch\._dynamo\.graph_break": ("it calls `graph_break()`", Advice.ALLOW),
-    r"^Attempted to wrap RNN": ("Dynamo does not trace `nn.RNN`, `nn.GRU` or `nn.LSTM`", None),
+    r"^Attempted to wrap RNN": ("Dynamo does not trace `nn.RNN`, `nn.GRU` or `nn.LSTM`", Advice.ISOLATE),
     r"(?:marked that the function|trace the builtin|trace builtin operator) `([\w.]*\w)\.?`": (
         r"Dynamo does not trace `\1`",
         None,
     ),
     r"no traceable __call__": ("it calls compiled code of another library", Advice.USE_TORCH),
-    r"recompile.limit|RecompileLimit": ("it was compiled too often, and now runs in eager", None),
-    r"^step_unsupported": ("Dynamo cannot trace this line", None),
+    r"recompile.limit|RecompileLimit": ("it was compiled too often", None),
+    r"^step_unsupported": ("Dynamo cannot trace this line", Advice.ISOLATE),
 }
 _RECOMPILES = {
     r"^tensor '(.*)' (size|stride) mismatch at index (\d+)\. expected (\d+), actual (\d+)": (
@@ -69,6 +69,9 @@ def graph_breaks(events: Sequence[Event], sites: Sites) -> list[WhyNot]:
     for event in (each for each in events if not each.is_recompile):
         by_line.setdefault(event.frames[-1][:2] if event.frames else None, []).append(event)
     found = [_graph_break(group, sites) for group in by_line.values()]
+    found = [each for each in found if _TRAINING not in each.sentence] + counted(
+        each for each in found if _TRAINING in each.sentence
+    )
     if any(event.reason == RETREAT for event in events):  # it is traced as fully as it can be
         return [replace(each, remedy=None) if each.remedy in _FULLER else each for each in found]
     if all(each.remedy is Advice.FULL_GRAPH for each in found):
@@ -87,6 +90,10 @@ def _graph_break(group: Sequence[Event], sites: Sites) -> WhyNot:
     if event.frames and not is_program(event.frames[-1].file):
         is_optimiser = event.frames[-1].file.endswith("optimizer.py")
         clause, remedy = _TRAINING if is_optimiser else clause, None if remedy and remedy.edits_the_line else remedy
+    if not any(each.gives_up for each in group):
+        remedy = None if remedy is Advice.ISOLATE else remedy
+    else:
+        clause = f"{clause.rstrip('.')}. The rest of the function then runs in eager"
     fact = f"The graph breaks in `{_function(event.frames)}`"
     return sentence("graph break", fact, clause, remedy, [site for site in places if site.own] or places)
 

@@ -7,18 +7,22 @@ from gk_backend.inspector.timings import Outside, Part, Timing
 
 #: A step that reaches this share of a limit is held back by it.
 NEAR_A_LIMIT = 0.5
+#: The same for rows that are gathered or scattered, as a share of a copy's speed.
+BY_INDEX = 0.2
 #: Starting a step takes much of this.
 SHORT_SECONDS = 20e-6
 _OUTSIDE = {
     str(Outside.PYTHON): "The time goes to Python or to another library, outside the compiled graphs.",
     str(Outside.AUTOGRAD): "The time goes to autograd itself, which orders a backward pass, or to clearing gradients.",
+    str(Outside.OPTIMISER): "The time goes to the optimiser, which runs in eager.",
     str(Outside.CALLS): "The time goes to calling modules and compiled graphs: to guards, wrappers and allocation.",
 }
 
 
 def diagnosis(timing: Timing, is_measured: bool) -> str:
     if timing.name == str(Outside.OPS):
-        return f"It runs {in_number(timing.calls, 'op')} of PyTorch's one by one, outside the compiled graphs."
+        subject = "In backward, it" if timing.is_backward else "It"
+        return f"{subject} runs {in_number(timing.calls, 'op')} one by one, outside the compiled graphs."
     if timing.part in (Part.UNCOMPILED, Part.OVERHEAD):
         return _OUTSIDE[timing.name]
     return f"{_work(timing)} {_bound(timing)}" if is_measured else _work(timing)
@@ -48,7 +52,7 @@ def _bound(timing: Timing) -> str:
         return f"At {in_seconds(timing.seconds / timing.calls)} a call, starting it costs about as much as its work."
     if bandwidth >= NEAR_A_LIMIT:
         return f"Memory holds it back: it runs at {in_percent(bandwidth)} of the speed of a plain copy."
-    if timing.effort.indexed_bytes > timing.moved_bytes / 2:
+    if timing.effort.indexed_bytes * bandwidth > BY_INDEX * timing.moved_bytes:
         return "Access by index holds it back: a row is fetched each time that it is named, in the order of the index."
     if timing.name in ("plan", "aten.sort.stable"):
         return "It groups an index by row, which writes to memory in no order."

@@ -109,9 +109,12 @@ class Efforts:
         return math.prod(self.shape(value))
 
     def _indexed_bytes(self, node: Node) -> int:
-        if isinstance(node.op, ops.Scatter):
-            return self.bytes_of(node.inputs[1])
-        return self.bytes_of(node) if isinstance(node.op, ops.Take) and not node.op.computed else 0
+        match node.op:
+            case ops.Scatter() if any(map(_is_data, node.inputs[3:])):
+                return self.bytes_of(node.inputs[1])
+            case ops.Take() if any(map(_is_data, node.inputs[1:])):
+                return self.bytes_of(node)
+        return 0
 
     def _additions(self, node: Node) -> int:
         match node.op:
@@ -149,3 +152,14 @@ class Efforts:
             (query, key, value), products = (given[1:4], 2.5) if "backward" in name else (given[:3], 1)
             return int(products * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1]))
         return 0
+
+
+def _is_data(index: Node) -> bool:
+    """Unlike an index that is computed from positions, as for a diagonal or a pad."""
+    seen = {index}
+    for node in (pending := [index]):
+        if not isinstance(node.op, (ops.Elementwise, ops.View, ops.Iota, ops.Scalar)):
+            return True
+        pending += (new := set(node.inputs) - seen)
+        seen |= new
+    return False

@@ -28,7 +28,8 @@ def explain(
     """
     trial = Trial(fn, args, kwargs, options, dynamic)
     for compiles_fn in trial.ways():
-        recorder = Recorder(report := Report(), is_trial=True)
+        report = Report(is_partly_compiled=not (compiles_fn or trial.is_compiled))
+        recorder = Recorder(report, is_trial=True)
         recorder.sites.add(trial.modules)
         plan = partial(_plan_then_run_eagerly, recorder)
         with recorder.listening(), trial.taken_back(), trial.compiling_with(plan):

@@ -20,6 +20,10 @@ LEAST_SHARE = 0.02
 LEAST_PYTHON_SECONDS = 2e-4
 #: Calls are too small if overhead takes this share.
 MUCH_OVERHEAD = 0.3
+_LEFT_IN_EAGER = str(Outside.AUTOGRAD), str(Outside.OPTIMISER)
+_TABLE_GRADIENTS = "aten.embedding_dense_backward.default", "aten._embedding_bag_backward.default"
+#: A table's gradient is better sparse if it has this many times the bytes of the rows that were looked up.
+MOSTLY_ZEROS = 8
 _IN_GRAPHS = Part.KERNELS, Part.LIBRARY
 
 
@@ -31,7 +35,7 @@ class Finding(WhyNot):
 def findings(report: ReportData, timings: Sequence[Timing]) -> list[Finding]:
     """One for each piece of advice, the costliest first."""
     finder = _Finder(report, timings)
-    found = [*finder.of_tracing(), *finder.of_graphs()]
+    found = [*finder.of_tracing(), *finder.of_graphs(), *finder.of_tables()]
     if isinstance(report, ProfileData):
         found += [*finder.of_uncompiled_code(found), *finder.of_calls(found)]
     worth_it = (each for each in found if each.share is None or each.share >= LEAST_SHARE)
@@ -56,7 +60,7 @@ class _Finder:
     def _of_breaks(self, group: Sequence[WhyNot], breaks: Sequence[WhyNot]) -> float:
         """Their own lines, and their part of what the calls of many graphs cost."""
         own, all_lines = _innermost(group), _innermost(breaks)
-        hides_code = group[0].remedy is Advice.ALLOW
+        hides_code = group[0].remedy is Advice.ISOLATE
 
         def is_theirs(timing: Timing, site: Site) -> bool:
             is_hidden = hides_code and timing.in_compiled_function and _key(site) not in all_lines
@@ -80,14 +84,27 @@ class _Finder:
         lines, names = _innermost(group), {item.step for item in group}
         return self.share(lambda t, site: t.part in _IN_GRAPHS and _key(site) in lines and bool(names & {"", t.name}))
 
+    def of_tables(self) -> Iterator[Finding]:
+        tables: dict[Site, list[Effort]] = {}
+        for graph in (each for each in self.report.graphs if each.program and each.kind == "backward" and each.calls):
+            for op in (op for block in graph.flow.blocks for op in block.ops if op.origin.op in _TABLE_GRADIENTS):
+                tables.setdefault(graph.site_of(op), []).append(graph.efforts.of(op))
+        sparse = [
+            site
+            for site, efforts in tables.items()
+            if max(each.moved_bytes for each in efforts) > MOSTLY_ZEROS * max(e.indexed_bytes for e in efforts) > 0
+        ]
+        if sparse:
+            fact = "Backward fills a gradient for a whole embedding table, of which few rows were looked up."
+            share = self.share(lambda timing, site: timing.is_backward and site in sparse)
+            yield Finding("call", fact, Advice.SPARSE_GRADIENT, tuple(sparse), share=share)
+
     def of_uncompiled_code(self, found: Sequence[Finding]) -> Iterator[Finding]:
-        # A line that runs a backward pass, or clears gradients, would only break the graph.
-        explained = _innermost([*found, *(t for t in self.timings if t.name == str(Outside.AUTOGRAD))])
+        # A backward pass would only break the graph. An optimiser would be compiled again whenever a rate changes.
+        explained = _innermost([*found, *(t for t in self.timings if t.name in _LEFT_IN_EAGER)])
         own = [t for t in self.timings if t.sites[0].can_be_edited and _key(t.sites[0]) not in explained]
-        if any(each.remedy is Advice.ALLOW for each in found):
-            own = [t for t in own if not t.in_compiled_function]
         if ops := [t for t in own if t.name == str(Outside.OPS) and not t.in_compiled_function]:
-            fact = f"{in_number(sum(t.calls for t in ops), 'op')} of PyTorch's run outside the compiled function."
+            fact = "PyTorch's ops run one by one here, outside the compiled function."
             yield self._of_timings(fact, Advice.COMPILE_MORE, ops)
         least = max(LEAST_SHARE * self.seconds, LEAST_PYTHON_SECONDS)
         if python := [t for t in own if t.name == str(Outside.PYTHON) and t.seconds >= least]:
@@ -125,7 +142,11 @@ def _finding(group: Sequence[WhyNot], share: float | None) -> Finding:
     first, others = group[0], sum(item.count for item in group) - 1
     sites = tuple(dict.fromkeys(site for item in group for site in item.sites))
     found = Finding(first.kind, first.sentence, first.remedy, sites, others + 1, share=share)
-    return replace(found, sentence=f"{first.sentence} The same advice fits {others} more.") if others else found
+    return (
+        replace(found, sentence=f"{first.sentence} There {'is' if others == 1 else 'are'} {others} more like it.")
+        if others
+        else found
+    )
 
 
 def _key(site: Site) -> object:

@@ -10,7 +10,7 @@ import statistics
 import sys
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from enum import Enum, auto
 from functools import partial
@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gk_backend.compat import running
+from gk_backend.compat.places import Place
 from gk_backend.compat.profiler import AroundOps, hide_from_dynamo
 from gk_backend.inspector import limits
 from gk_backend.inspector.sites import Site, Sites
@@ -29,7 +30,8 @@ from gk_backend.pipeline.compiled import CompiledGraph
 class Activity(Enum):
     PROGRAM = auto()
     REWRITTEN = auto()  # by Dynamo: it calls graphs, and does what broke them
-    LAYERS = auto()  # PyTorch's own, and its optimisers
+    LAYERS = auto()  # PyTorch's own
+    OPTIMISER = auto()
     AUTOGRAD = auto()
     OVERHEAD = auto()
     GRAPH = auto()
@@ -45,7 +47,9 @@ class State(NamedTuple):
 
 
 class LineClock:
-    def __init__(self, sites: Sites) -> None:
+    def __init__(self, sites: Sites, breaks: Mapping[int, Place]) -> None:
+        """`breaks` has, by its id, where some code that Dynamo made breaks inside a call."""
+        self._breaks = breaks
         self.seconds: dict[State, float] = defaultdict(float)
         #: The time of each of PyTorch's ops outside graphs, by site and by whether it is in a backward pass.
         self.ops: dict[tuple[Site, bool], list[float]] = defaultdict(list)
@@ -82,7 +86,10 @@ class LineClock:
         if outer.is_opaque or frame.f_code is LineClock._on_node.__code__:
             return None
         self._charge()
-        frame.f_trace_lines = running.is_program(file := frame.f_code.co_filename) or running.is_a_graph(file)
+        file = frame.f_code.co_filename
+        frame.f_trace_lines = id(frame.f_code) not in self._breaks and (
+            running.is_program(file) or running.is_a_graph(file)
+        )
         self._turn(self._entered(outer, frame))
         return partial(self._on_event, outer)
 
@@ -107,6 +114,8 @@ class LineClock:
             return state._replace(activity=Activity.GRAPH, is_opaque=True)
         if running.runs_a_custom_op(frame):  # as in a graph, its time is that of the line that calls it
             return state._replace(is_opaque=True)
+        if place := self._breaks.get(id(frame.f_code)):
+            return state._replace(site=self._sites.of(place, state.site), activity=Activity.REWRITTEN)
         if running.is_compiler(file):
             is_inside = state.in_compiled_function or running.enters_compiled_code(frame)
             return state._replace(activity=Activity.OVERHEAD, in_compiled_function=is_inside)
@@ -115,9 +124,11 @@ class LineClock:
             self._hook(roots, state)
         elif running.handles_gradients(frame):
             state = state._replace(activity=Activity.AUTOGRAD)
+        elif running.is_an_optimiser(file) and state.activity is not Activity.AUTOGRAD:
+            state = state._replace(activity=Activity.OPTIMISER)
         elif running.is_program(file):
             state = state._replace(activity=Activity.REWRITTEN if running.is_rewritten(frame) else Activity.PROGRAM)
-        elif running.is_a_layer(file) and state.activity is not Activity.AUTOGRAD:
+        elif running.is_a_layer(file) and state.activity not in (Activity.AUTOGRAD, Activity.OPTIMISER):
             state = state._replace(activity=Activity.LAYERS)
         if (module := running.called_module(frame)) is not None:
             return state._replace(site=self._sites.within(state.site, module, not state.in_module), in_module=True)

@@ -5,20 +5,25 @@ from __future__ import annotations
 from functools import cached_property
 from typing import NamedTuple
 
+from gk_backend.base.advice import Advice
+from gk_backend.compat.running import is_installed, within_package
 from gk_backend.inspector import trees
 from gk_backend.inspector.diagnosis import diagnosis
 from gk_backend.inspector.findings import Finding, findings
-from gk_backend.inspector.quantities import in_percent, in_seconds
+from gk_backend.inspector.quantities import in_number, in_percent, in_seconds
 from gk_backend.inspector.report import ReportData
-from gk_backend.inspector.sites import Site
-from gk_backend.inspector.timings import Part, ProfileData, Timing, estimated, merged
+from gk_backend.inspector.sites import Line, Site
+from gk_backend.inspector.timings import Outside, Part, ProfileData, Timing, estimated, merged
 from gk_backend.inspector.trees import NO_LINE, Row
 
 #: A row's steps are explained until they make up this share of it, but no more than these.
 EXPLAINED, MOST_EXPLAINED = 0.6, 3
-#: A line that has nearly all of the time only calls the model, so the library's lines below it say more.
-NEARLY_ALL = 0.8
+#: Further lines are shown with the slowest if they take this share of its time, and of the call's.
+NEARLY_AS_SLOW, NOTABLE, MOST_LINES = 0.5, 0.15, 3
+#: A part outside graphs is pointed out if it takes this share.
+MUCH = 0.25
 NEGLIGIBLE = 0.002
+_GIVEN_UP = "Dynamo has given up on its function before. After `torch.compiler.reset()`, a profile says why."
 
 
 class Slowest(NamedTuple):
@@ -66,22 +71,64 @@ class Overview:
         return findings(self.report, self.timings)
 
     @cached_property
-    def slowest(self) -> Slowest | None:
-        """The slowest line. Where PyTorch's own modules are all that there is, the slowest of those."""
-        if not self.seconds:
-            return None
-        line = self.by_line.children[0]
-        if line.key is NO_LINE:
-            leaves = [row for row in self.by_module if not row.children]
-            return Slowest(max(leaves, key=lambda row: row.seconds), None)
-        is_only_a_call = line.seconds >= NEARLY_ALL * self.seconds and sum(line.own.values()) < line.seconds / 2
-        return Slowest(line.children[0], line) if is_only_a_call else Slowest(line, None)
+    def slowest(self) -> list[Slowest]:
+        """The slowest line, and any that are nearly as slow. PyTorch's own modules stand in for their lines."""
+        found = [each for line in self.by_line.children if line.seconds for each in self._within(line)]
+        found.sort(key=lambda each: -each.row.seconds)
+        least = max(NEARLY_AS_SLOW * found[0].row.seconds, NOTABLE * self.seconds) if found else 0
+        return found[:1] + [each for each in found[1:MOST_LINES] if self.is_measured and each.row.seconds >= least]
+
+    def _within(self, line: Row) -> list[Slowest]:
+        """A line that calls the whole model says less than the lines or the modules below it."""
+        models = {site.module.partition(".")[0] for site in line.sites} - {""}
+        calls_the_model = line.seconds > self.seconds / 2 and (len(models) > 1 or not models)
+        if calls_the_model and line.children and sum(line.own.values()) < line.seconds / 2:
+            return [Slowest(row, line) for row in line.children if row.seconds]
+        if line.key is NO_LINE or (calls_the_model and models):
+            rows = trees.by_module(self.timings, self._eager, only=lambda site: trees.lines_of(site)[0] == line.key)
+            return [Slowest(row.by_itself(), None if line.key is NO_LINE else line) for row in rows if row.own]
+        return [Slowest(line, None)]
+
+    @property
+    def spread(self) -> list[str]:
+        """For time outside graphs that is much in all, but that the slowest lines do not account for."""
+        found = []
+        for part in (Part.UNCOMPILED, Part.OVERHEAD):
+            timings = [timing for timing in self.timings if timing.part is part]
+            seconds = sum(timing.seconds for timing in timings)
+            if seconds > MUCH * self.seconds and sum(row.parts[part] for row, _ in self.slowest) < seconds / 2:
+                lines = in_number(len({site.lines for timing in timings for site in timing.sites}), "line")
+                (most, *_) = merged(timings, lambda timing: timing.name)
+                spread = f"{in_percent(seconds / self.seconds)} of the call is {part}, spread over {lines}."
+                found.append(f"{spread} {diagnosis(most, True)}")
+        return found
+
+    @property
+    def scope(self) -> str:
+        """Where a report leaves something out that a profile would show."""
+        is_partial = self.report.is_partly_compiled and not self.is_measured
+        return "This has only the compiled parts. For the whole, pass `gk_backend.compile(fn)`." * is_partial
+
+    def name(self, row: Row) -> str:
+        """A module's has its class."""
+        return f"{row.name} {self.report.classes.get(row.name, '')}".strip() or "the call itself"
+
+    def modules(self, row: Row) -> tuple[str, ...]:
+        """Those in which a line runs."""
+        return row.modules if isinstance(row.key, Line) else ()
+
+    def source(self, row: Row) -> str:
+        """For a library's line, its function and its package."""
+        if isinstance(line := row.key, Line) and is_installed(line.file):
+            return f"{line.function}, in {within_package(line.file)}"
+        return ""
 
     def cost(self, row: Row) -> str:
         share = in_percent(row.seconds / self.seconds)
         if not self.is_measured:
             return f"{share} of the estimated work"
-        backward = f", {in_percent(row.backward_seconds / row.seconds)} of it in backward" * bool(row.backward_seconds)
+        part = row.backward_seconds
+        backward = f", {in_percent(part / row.seconds)} of it in backward" if part else ""
         return f"{in_seconds(row.seconds)}, {share} of the call{backward}; {in_seconds(row.eager_seconds)} in eager"
 
     def why(self, row: Row) -> list[str]:
@@ -90,13 +137,18 @@ class Overview:
             if left > 0:
                 sentences = [diagnosis(timing, self.is_measured)]
                 if timing.part is Part.UNCOMPILED:
-                    sentences += [each.sentence for each in self.report.graph_breaks if _meet(each.sites, site)][:1]
-                elif seconds < EXPLAINED * timing.seconds:
-                    sentences.append(f"{in_percent(seconds / timing.seconds).capitalize()} of its work is for this.")
+                    sentences += self._why_uncompiled(timing, site)
+                elif timing.graph and seconds < EXPLAINED * timing.seconds:
+                    sentences.append("Much of its time counts for other lines or modules.")
                 found.append(f"{in_percent(seconds / row.seconds).capitalize()} of it: {' '.join(sentences)}")
             left -= seconds
         return found
 
-
-def _meet(sites: tuple[Site, ...], site: Site) -> bool:
-    return any(each.lines and each.lines[-1] in site.lines for each in sites)
+    def _why_uncompiled(self, timing: Timing, site: Site) -> list[str]:
+        breaks = self.report.graph_breaks
+        here = [each for each in breaks if any(s.lines and s.lines[-1] in site.lines for s in each.sites)]
+        if not here and timing.in_compiled_function and timing.name == str(Outside.OPS):
+            here = [each for each in breaks if each.remedy is Advice.ISOLATE]
+            if not breaks:
+                return [_GIVEN_UP]
+        return [each.sentence for each in here[:1]]

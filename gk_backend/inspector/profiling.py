@@ -6,6 +6,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import fx
@@ -25,7 +26,7 @@ WARM_UP_CALLS = 2
 MOST_ROUNDS_BY_LINE = 3
 #: What Python takes to call one of PyTorch's ops.
 SECONDS_AN_OP = 5e-6
-_NAMES = {Activity.OVERHEAD: Outside.CALLS, Activity.AUTOGRAD: Outside.AUTOGRAD}
+_NAMES = {Activity.OVERHEAD: Outside.CALLS, Activity.AUTOGRAD: Outside.AUTOGRAD, Activity.OPTIMISER: Outside.OPTIMISER}
 
 
 def profile(
@@ -41,10 +42,12 @@ def profile(
         raise ValueError(f"repeats must be a positive integer, not {repeats!r}")
     trial = Trial(fn, args, kwargs, options, dynamic)
     for compiles_fn in trial.ways():
-        recorder = Recorder(found := Profile(), is_trial=True)
+        found = Profile(is_partly_compiled=not (compiles_fn or trial.is_compiled))
+        recorder = Recorder(found, is_trial=True)
         recorder.sites.add(trial.modules)
         with recorder.listening(), trial.taken_back():
             trial.in_eager()  # shows the journal what the call writes
+            trial.prepare_for_unseen_writes()
             with without_dispatch_modes(), trial.compiling_with(_without_replay):
                 compiled = trial.compiled(_without_replay, compiles_fn)
                 for _ in range(WARM_UP_CALLS):
@@ -77,14 +80,15 @@ def _measure(found: Profile, recorder: Recorder, trial: Trial, compiled: Callabl
     for graph in (each for each in found.graphs if each.compiled):
         graph.counted = callers[graph]
 
-    clocks = [(LineClock(recorder.sites), LineClock(recorder.sites)) for _ in range(min(repeats, MOST_ROUNDS_BY_LINE))]
+    new_clock = partial(LineClock, recorder.sites, recorder.rewrites.breaks)
+    clocks = [(new_clock(), new_clock()) for _ in range(min(repeats, MOST_ROUNDS_BY_LINE))]
     for in_eager, as_compiled in clocks:
         trial.in_eager(in_eager.run)
         as_compiled.run(compiled)
     for state, spent in shared_out(found.eager_seconds, [clock for clock, _ in clocks]).items():
         found.eager[state.site] = found.eager.get(state.site, 0) + spent
     outside = shared_out(statistics.median(each.outside_seconds for each in rounds), [clock for _, clock in clocks])
-    (counter := LineClock(recorder.sites)).count_ops(compiled)
+    (counter := new_clock()).count_ops(compiled)
     _fit(found, *stopwatch.timings(rounds, limits.Limits()), _outside(outside, counter, recorder.break_lines))
 
 

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch.autograd.function import BackwardCFunction
 
 from gk_backend.compat import dynamo_log, places, running
 from gk_backend.inspector.breaks import graph_breaks, recompiles
@@ -18,8 +22,6 @@ from gk_backend.pipeline.compiled import Run
 from gk_backend.program.assemble import node_name
 from gk_backend.runtime.plans import is_declared
 
-#: How many calls of graphs are remembered for their backward passes.
-MOST_CALLS = 1 << 14
 #: Runs a graph on its inputs.
 Around = Callable[[GraphReport, Run, list[Any]], list[Any]]
 
@@ -39,20 +41,19 @@ class Recorder:
         self._is_trial, self._log = is_trial, dynamo_log.DynamoLog(is_trial)
         self._events: list[dynamo_log.Event] = []
         self._inputs: dict[Hashable, dict[str, Input]] = {}
-        self._calls: dict[int, tuple[GraphReport, Site]] = {}  # by the number of the node that each gave autograd
-        self._undo = ExitStack()
+        self._calls: WeakKeyDictionary[Any, tuple[GraphReport, Site]] = WeakKeyDictionary()  # by autograd's nodes
+        self._undo, self.rewrites = ExitStack(), dynamo_log.Rewrites()
         report.classes = self.sites.classes
 
     @contextmanager
     def listening(self) -> Iterator[None]:
         trace.listeners.append(self._listen)
         try:
-            with self._undo:
+            with self._undo, self.rewrites.watching() if self._is_trial else nullcontext():
                 yield
         finally:
             trace.listeners.remove(self._listen)
             self._catch_up()
-            self.sites.release()
 
     @property
     def break_lines(self) -> set[tuple[str, int]]:
@@ -63,16 +64,14 @@ class Recorder:
         """For a graph that is about to run. A backward graph runs where its forward did."""
         earlier = self._call_before()
         site = self.sites.here() if graph.kind != "backward" else earlier[1] if earlier else graph.site
-        if graph.kind != "inference" and (node := running.applied_node_number()) is not None:
+        if graph.kind != "inference" and (node := running.applied_node()) is not None:
             self._calls[node] = graph, site
-            if len(self._calls) > MOST_CALLS:
-                del self._calls[next(iter(self._calls))]
         return site
 
     def _call_before(self) -> tuple[GraphReport, Site] | None:
         """The one whose derivative autograd is taking."""
-        node = running.running_node_number()
-        return None if node is None else self._calls.get(node)
+        node = running.running_node()
+        return self._calls.get(node) if isinstance(node, BackwardCFunction) else None
 
     def _counting(self, graph: GraphReport, run: Run, inputs: list[Any]) -> list[Any]:
         graph.note_call(self.site_of_call(graph))
@@ -91,6 +90,8 @@ class Recorder:
         site = self.sites.here()
         self.sites.add(places.traced_modules())
         self._catch_up()
+        if self._is_trial:
+            self.rewrites.note_modules()
         if compiled.program and not compiled.stages:  # it began before the block did
             return
         graphs = self.report.graphs
@@ -105,6 +106,8 @@ class Recorder:
             self._number(graph)
             graphs.append(graph)
         if compiled.compiled:
+            if not (self._is_trial or compiled.compiled.program.options.replays):  # a replay does not call it
+                graph.counted = Counter()
             compiled.compiled.watchers.append(watcher := partial(self._watch, graph))
             self._undo.callback(compiled.compiled.watchers.remove, watcher)
 
@@ -114,7 +117,7 @@ class Recorder:
         graph.number = max((each.number + 1 for each in graphs), default=0)
         if graph.kind != "backward":
             return
-        is_ahead = bool(graphs) and graphs[-1].kind == "forward" and running.running_node_number() is None
+        is_ahead = bool(graphs) and graphs[-1].kind == "forward" and running.running_node() is None
         if before := (graphs[-1], graphs[-1].site) if is_ahead else self._call_before():
             earlier, graph.site = before
             graph.forward, graph.number, graph.order = earlier.forward or earlier, earlier.number, earlier.order + 1

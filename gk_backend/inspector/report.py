@@ -241,6 +241,7 @@ class ReportData:
     graph_breaks: list[WhyNot] = field(default_factory=list)
     recompiles: list[WhyNot] = field(default_factory=list)
     shows_ptx: bool = False
+    is_partly_compiled: bool = False  # the function that was inspected only calls compiled ones
     classes: dict[str, str] = field(default_factory=dict)  # of the modules, by their paths
 
     @property

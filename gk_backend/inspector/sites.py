@@ -5,6 +5,8 @@ from __future__ import annotations
 import ast
 import linecache
 import re
+import weakref
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -18,6 +20,9 @@ from torch import nn
 from gk_backend.compat import places, running
 from gk_backend.compat.places import Frame, Place
 from gk_backend.ir.graph import Origin
+
+#: Further models of one class share a name.
+MOST_ALIKE = 16
 
 
 @dataclass(frozen=True)
@@ -75,31 +80,30 @@ class Sites:
     def __init__(self) -> None:
         self.classes: dict[str, str] = {}  # for each path
         self._paths: dict[int, str] = {}
-        self._held: list[nn.Module] = []  # so that their ids stay theirs
+        self._modules: dict[int, weakref.ref[nn.Module]] = {}  # an id may pass to another module
+        self._roots: Counter[str] = Counter()
         self._lines: dict[Frame, Line] = {}
 
     def add(self, modules: Iterable[nn.Module]) -> None:
-        roots = map(running.without_wrapper, modules)
-        new = (list(places.named_modules(root)) for root in roots if id(root) not in self._paths)
+        new = (places.named_modules(module) for module in modules if not self._knows(module))
         for named in sorted(new, key=len, reverse=True):
-            if id(root := named[0][1]) in self._paths:
+            if self._knows(root := named[0][1]):
                 continue
             prefix = self._name_for(root) if self._paths else ""
-            for path, module in named:
-                path = self._paths.setdefault(id(module), ".".join(filter(None, (prefix, path))))
-                self.classes.setdefault(path, type(running.without_wrapper(module)).__name__)
-                self._held.append(module)
+            for path, module in (each for each in named if not self._knows(each[1])):
+                self._paths[id(module)], self._modules[id(module)] = _joined(prefix, path), weakref.ref(module)
+                self.classes.setdefault(self._paths[id(module)], type(module).__name__)
+
+    def _knows(self, module: nn.Module) -> bool:
+        known = self._modules.get(id(module := running.without_wrapper(module)))
+        return known is not None and known() is module
 
     def _name_for(self, root: nn.Module) -> str:
-        """One without parameters, such as a loss, may be made anew in every call."""
-        name, count = f"({type(root).__name__})", 1
-        while name in self.classes and next(root.parameters(), None) is not None:
-            name = f"({type(root).__name__} {(count := count + 1)})"
-        return name
-
-    def release(self) -> None:
-        """The paths of those that were met stay known."""
-        self._held.clear()
+        """One may be made anew in every call, as a loss often is."""
+        name = type(root).__name__
+        has_weights = places.has_parameters(root)
+        self._roots[name] = count = min(self._roots[name] + 1, MOST_ALIKE) if has_weights else 1
+        return f"({name})" if count == 1 else f"({name} {count})"
 
     def at(self, site: Site, frame: Frame) -> Site:
         """One frame further in."""
@@ -117,15 +121,15 @@ class Sites:
 
     def within(self, site: Site, module: nn.Module, is_outermost: bool) -> Site:
         """One call of a module further in. One that its caller does not hold, such as `nn.ReLU()(x)`, has no path."""
-        if is_outermost and id(module) not in self._paths:
+        if is_outermost and not running.may_be_a_piece(module):
             self.add([module])
-        return site._replace(module=self._paths.get(id(module), site.module))
+        return site._replace(module=self._paths[id(module)]) if self._knows(module) else site
 
     def here(self) -> Site:
         site, is_outermost = Site(), True
         frames = takewhile(lambda frame: frame.f_code is not as_the_program.__code__, running.running_frames())
         for frame in reversed(list(frames)):
-            if (module := running.called_module(frame)) is not None:
+            if (module := running.running_module(frame)) is not None:
                 site, is_outermost = self.within(site, module, is_outermost), False
             site = self.in_frame(site, frame)
         return site
@@ -168,9 +172,14 @@ class Sites:
         if not known:
             return now
         # One graph serves all the layers that are alike.
-        if traced_in and self.classes[traced_in] == self.classes.get(now):
-            return re.sub(rf"^{re.escape(traced_in)}(?=\.|$)", lambda _: now, known[-1])
-        return known[-1]
+        if traced_in is None or self.classes[traced_in] != self.classes.get(now):
+            return known[-1]
+        is_inside = f"{known[-1]}.".startswith(f"{traced_in}.") if traced_in else not known[-1].startswith("(")
+        return _joined(now, known[-1][len(traced_in) :].removeprefix(".")) if is_inside else known[-1]
+
+
+def _joined(*paths: str) -> str:
+    return ".".join(filter(None, paths))
 
 
 def _shared(paths: Sequence[Sequence[Any]], key: Callable[[Any], Hashable]) -> list[tuple[Any, ...]]:

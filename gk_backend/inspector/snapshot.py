@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import gc
+import inspect
 import random
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from types import CellType, FunctionType, MethodType, ModuleType
+from itertools import islice
+from types import CellType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy
 import torch
+
+#: A proxy may be dead, and then raises at any question.
+_NOT_ENTERED = type, ModuleType, FrameType, *weakref.ProxyTypes
+#: Bounds on the search for what a program holds: the references in a row, those of one object, and all objects.
+DEEPEST, WIDEST, MOST_HELD = 8, 256, 50_000
 
 
 def trial_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
@@ -30,12 +39,12 @@ def _without_history(arg: Any) -> Any:
 
 
 @contextmanager
-def preserved(fn: Any, args: Sequence[Any]) -> Iterator[None]:
+def preserved(fn: Any, args: Sequence[Any], others: Iterable[Any]) -> Iterator[None]:
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     with ExitStack() as undo, torch.random.fork_rng(gpus):
         undo.callback(random.setstate, random.getstate())
         undo.callback(numpy.random.set_state, numpy.random.get_state())
-        for value in reachable(fn, args):
+        for value in reachable(fn, args, others):
             if isinstance(value, (dict, list, set)):
                 undo.callback(_refill, value, dict(value) if isinstance(value, dict) else list(value))
             elif isinstance(value, CellType):
@@ -46,23 +55,40 @@ def preserved(fn: Any, args: Sequence[Any]) -> Iterator[None]:
         yield
 
 
-def reachable(fn: Any, args: Sequence[Any], enters_all: bool = False) -> list[Any]:
-    """Any object that is passed in counts. Elsewhere only modules and optimisers do, or a logger would lead to all."""
+def reachable(fn: Any, args: Sequence[Any], others: Iterable[Any] = ()) -> list[Any]:
+    """Any object that is passed in counts. Elsewhere only those with a state do, or a logger would lead to all."""
     found: dict[int, Any] = {}
     pending = [fn, *args]
     passed_in = {id(value) for value in (*pending, getattr(fn, "__self__", None))}
+    pending[:0] = others
     while pending:
         value = pending.pop()
-        if id(value) in found or isinstance(value, (type, ModuleType)) or _is_lazy(value):
+        if id(value) in found or issubclass(type(value), _NOT_ENTERED) or _is_lazy(value):
             continue
         found[id(value)] = value
         parts = _parts(value, getattr(fn, "__globals__", None))
-        is_entered = id(value) in passed_in or isinstance(value, (torch.nn.Module, torch.optim.Optimizer))
-        if (is_entered or enters_all) and hasattr(value, "__dict__"):
+        is_entered = id(value) in passed_in or has_state(value)
+        if is_entered and hasattr(value, "__dict__"):
             parts.append(vars(value))
         if id(value) in passed_in and value is not fn and not isinstance(value, torch.nn.Module):
             passed_in.update(map(id, parts))
         pending += parts
+    return list(found.values())
+
+
+def has_state(value: Any) -> bool:
+    """As modules, optimisers, schedulers and gradient scalers have."""
+    return inspect.getattr_static(type(value), "load_state_dict", None) is not None
+
+
+def held(nearest: Sequence[Any]) -> list[Any]:
+    """These, and what they hold in objects of any class. No code of those runs."""
+    found = level = {id(value): value for value in nearest}
+    for _ in range(DEEPEST):
+        holders = (value for value in level.values() if not issubclass(type(value), (*_NOT_ENTERED, FunctionType)))
+        parts = (part for holder in holders for part in gc.get_referents(holder)[:WIDEST] if id(part) not in found)
+        level = {id(part): part for part in islice(parts, max(0, MOST_HELD + len(nearest) - len(found)))}
+        found = found | level
     return list(found.values())
 
 
@@ -78,7 +104,12 @@ def _parts(value: Any, own_globals: dict[str, Any] | None) -> list[Any]:
             return [value.func, value.args, value.keywords]
         case FunctionType():
             names = value.__code__.co_names if value.__globals__ is own_globals else ()
-            return [*(value.__closure__ or ()), *map(value.__globals__.get, names)]
+            return [
+                *(value.__closure__ or ()),
+                value.__defaults__,
+                value.__kwdefaults__,
+                *map(value.__globals__.get, names),
+            ]
         case CellType():
             with suppress(ValueError):
                 return [value.cell_contents]

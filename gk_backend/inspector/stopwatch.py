@@ -78,7 +78,7 @@ class Stopwatch:
         if self._running:  # its time is that of the step that calls it
             return run(inputs)
         arrival, run = limits.now(), self._launchers(graph)
-        call = _GraphCall(graph, self._recorder.site_of_call(graph), running.running_node_number() is not None)
+        call = _GraphCall(graph, self._recorder.site_of_call(graph), running.running_node() is not None)
         self._running.append(call)
         start = limits.now()
         try:

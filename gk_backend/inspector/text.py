@@ -6,6 +6,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tabulate import tabulate
@@ -23,6 +24,7 @@ MOST_ROWS = 20
 #: Sentences of one kind.
 MOST_SENTENCES = 8
 PAGE_WIDTH, LINE_WIDTH, NAME_WIDTH = 110, 64, 40
+_wrapped = partial(textwrap.wrap, width=PAGE_WIDTH, break_on_hyphens=False, break_long_words=False)
 _OF_REWRITES = Verdict.REWRITTEN, Verdict.AS_WRITTEN
 
 
@@ -32,7 +34,12 @@ def report_text(report: ReportData) -> str:
         sections = _profile(report, overview)
     else:
         graphs = [_graph(report.graphs.index(graph), graph, report.shows_ptx) for graph in report.in_order]
-        sections = [_findings(overview), *(graphs or ["graphkernel compiled no graph."])]
+        sections = [
+            overview.scope,
+            _slowest(overview),
+            _findings(overview),
+            *(graphs or ["graphkernel compiled no graph."]),
+        ]
     sections += [_sentences("Graph breaks", report.graph_breaks, "report.graph_breaks")]
     sections += [_sentences("Recompiles", report.recompiles, "report.recompiles")]
     return "\n\n".join(filter(None, sections))
@@ -61,12 +68,14 @@ def _profile(profile: ProfileData, overview: Overview) -> list[str]:
 
 
 def _slowest(overview: Overview) -> str:
-    if overview.slowest is None:
-        return ""
-    row, caller = overview.slowest
-    lines = [row.name, caller and f"called from {caller.name}", row.modules and f"in {_first(row.modules)}"]
-    lines += [line for each in overview.why(row) for line in textwrap.wrap(each, PAGE_WIDTH, subsequent_indent="  ")]
-    return "\n  ".join([f"The slowest takes {overview.cost(row)}:", *map(str, filter(None, lines))])
+    lines = []
+    for number, (row, caller) in enumerate(overview.slowest):
+        title = "Next" if number else "Slowest" if overview.is_measured else "Most work"
+        places = [overview.name(row), overview.source(row), caller and f"called from {caller.name}"]
+        places += [f"in {_first(row.modules)}"] * bool(overview.modules(row))
+        reasons = [line for each in overview.why(row) for line in _wrapped(each, subsequent_indent="  ")]
+        lines += [f"{title}: {overview.cost(row)}", *(f"  {line}" for line in (*places, *reasons) if line)]
+    return "\n".join([*lines, *(line for each in overview.spread for line in _wrapped(each))])
 
 
 def _findings(overview: Overview) -> str:
@@ -124,7 +133,7 @@ def _sentences(title: str, items: Sequence[WhyNot], whole: str) -> str:
     for item in items:
         kinds[item.kind] += 1
         if kinds[item.kind] <= MOST_SENTENCES:
-            first, *rest = textwrap.wrap(str(item), PAGE_WIDTH, break_on_hyphens=False, break_long_words=False)
+            first, *rest = _wrapped(str(item))
             lines += [f"{item.count:3}  {first}", *(f"     {line}" for line in rest)]
             lines += [f"       {clipped(line, PAGE_WIDTH)}" for line in item.lines[:2]]
             lines += [f"       and {in_number(len(item.lines) - 2, 'more line')}"] * (len(item.lines) > 2)

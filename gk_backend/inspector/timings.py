@@ -28,6 +28,7 @@ class Outside(Word):
     OPS = "PyTorch's ops, one by one"
     PYTHON = "Python, or another library"
     AUTOGRAD = "autograd, and clearing gradients"
+    OPTIMISER = "the optimiser"
     CALLS = "guards, wrappers and allocation"
 
 
@@ -101,7 +102,7 @@ def of_step(graph: GraphReport, caller: Site, efforts: Efforts, step: StepEffort
 
 
 def _shape(efforts: Efforts, value: Node | None) -> str:
-    return " x ".join(f"{size:,}" for size in efforts.shape(value)) if value else ""
+    return " x ".join(f"{size:,}" for size in efforts.shape(value) if size != 1) if value else ""
 
 
 def estimated(report: ReportData) -> list[Timing]:

@@ -10,6 +10,7 @@ from itertools import accumulate
 from gk_backend.inspector.sites import Line, Located, Site
 from gk_backend.inspector.timings import Part, Timing, summed
 
+Path = Sequence[str | Line]
 NO_LINE = Line("", 0, "", "no line: the call itself, or PyTorch's own modules")
 
 
@@ -62,6 +63,11 @@ class Row(Located):
             found.append((whole, sum(group.values()), max(group, key=group.__getitem__)[1]))
         return sorted(found, key=lambda each: -each[1])
 
+    def by_itself(self) -> Row:
+        """Without its children."""
+        eager_seconds = max(0, self.eager_seconds - sum(child.eager_seconds for child in self.children))
+        return Row(self.key, eager_seconds, self.own, self.own)
+
     def __iter__(self) -> Iterator[Row]:
         """It and all the rows below it."""
         yield self
@@ -69,23 +75,33 @@ class Row(Located):
             yield from child
 
 
-def by_module(timings: Iterable[Timing], eager: Mapping[Site, float]) -> Row:
-    def prefixes(site: Site) -> list[str]:
-        return list(accumulate(filter(None, site.module.split(".")), lambda path, name: f"{path}.{name}"))
+def by_module(
+    timings: Iterable[Timing], eager: Mapping[Site, float], only: Callable[[Site], bool] = lambda _: True
+) -> Row:
+    def prefixes(site: Site) -> list[str] | None:
+        names = filter(None, site.module.split("."))
+        return list(accumulate(names, lambda path, name: f"{path}.{name}")) if only(site) else None
 
     return _tree(timings, eager, prefixes)
 
 
 def by_line(timings: Iterable[Timing], eager: Mapping[Site, float]) -> Row:
     """The slowest first."""
-    return _tree(timings, eager, lambda site: site.lines or [NO_LINE])
+    return _tree(timings, eager, lines_of)
 
 
-def _tree(timings: Iterable[Timing], eager: Mapping[Site, float], keys: Callable[[Site], Sequence[str | Line]]) -> Row:
+def lines_of(site: Site) -> Sequence[Line]:
+    return site.lines or [NO_LINE]
+
+
+def _tree(timings: Iterable[Timing], eager: Mapping[Site, float], keys: Callable[[Site], Path | None]) -> Row:
+    """A site without keys is left out."""
     rows: dict[tuple[str | Line, ...], Row] = {(): Row("")}
 
     def path_to(site: Site) -> list[Row]:
-        path = tuple(keys(site))
+        if (found := keys(site)) is None:
+            return []
+        path = tuple(found)
         for depth in range(1, len(path) + 1):
             if path[:depth] not in rows:
                 rows[path[:depth]] = Row(path[depth - 1])
@@ -96,7 +112,8 @@ def _tree(timings: Iterable[Timing], eager: Mapping[Site, float], keys: Callable
         for site, share in timing.shares.items():
             for row in (path := path_to(site)):
                 row.spent[timing, site] = share * timing.seconds
-            path[-1].own[timing, site] = share * timing.seconds
+            if path:
+                path[-1].own[timing, site] = share * timing.seconds
     for site, seconds in eager.items():
         for row in path_to(site):
             row.eager_seconds += seconds

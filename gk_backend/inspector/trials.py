@@ -9,17 +9,23 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.nn.parameter import Parameter, is_lazy
+from torch.optim.lr_scheduler import LRScheduler
 
 from gk_backend.backend import graphkernel, parse_options
 from gk_backend.base.options import Options
 from gk_backend.compat.dynamo import Given, eager_run, given_to, trial_run
 from gk_backend.compat.rollback import rolled_back
+from gk_backend.compat.running import is_module
 from gk_backend.inspector.sites import as_the_program
-from gk_backend.inspector.snapshot import preserved, reachable, trial_arguments
+from gk_backend.inspector.snapshot import has_state, held, preserved, reachable, trial_arguments
 from gk_backend.whole import Backend, for_fuller_tracing, graphkernel_whole
 
 Compile = Callable[[fx.GraphModule, Sequence[Any], Options], Callable[..., Any]]
 _OURS = graphkernel, graphkernel_whole
+_PLAIN = torch.Tensor, Parameter
+#: A larger tensor that the first call does not write is taken for data that no call writes.
+LARGEST_KEPT = 1 << 28
 
 
 class Trial:
@@ -37,24 +43,47 @@ class Trial:
             raise TypeError(f"the first argument must be a function or a module, not a {type(fn).__name__}")
         parse_options(options)  # raises now, and not from within Dynamo
         self._fn, self._given, self._options, self._dynamic = fn, (args, kwargs), options or {}, dynamic
-        self._held = reachable(fn, [*args, *kwargs.values()], enters_all=True)
+        self._held = held(reachable(fn, [*args, *kwargs.values()]))
         self._call: Callable[[Callable[..., Any]], Any]
 
     @property
     def modules(self) -> list[torch.nn.Module]:
-        return [each for each in self._held if issubclass(type(each), torch.nn.Module)]
+        return list(filter(is_module, self._held))
+
+    @property
+    def is_compiled(self) -> bool:
+        return given_to(self._fn) is not None
 
     def ways(self) -> list[bool]:
         """Whether to compile `fn`, at each attempt. A program that uses graphkernel already is first run as it is."""
         holds_ours = any(given and given.backend in _OURS for given in map(given_to, self._held))
-        return [False, True] if holds_ours or given_to(self._fn) else [True]
+        return [False, True] if holds_ours or self.is_compiled else [True]
 
     @contextmanager
     def taken_back(self) -> Iterator[None]:
         args, kwargs = trial_arguments(*self._given)
-        self._call = lambda fn: as_the_program(partial(fn, *args, **kwargs))
-        with preserved(self._fn, [*args, *kwargs.values()]), rolled_back():
+        schedulers = [(each, dict(vars(each))) for each in self._held if issubclass(type(each), LRScheduler)]
+
+        def call(fn: Callable[..., Any]) -> Any:
+            for scheduler, state in schedulers:  # or its schedule could run out
+                vars(scheduler).update(state)
+            return as_the_program(partial(fn, *args, **kwargs))
+
+        self._call, stateful = call, filter(has_state, self._held)
+        with preserved(self._fn, [*args, *kwargs.values()], stateful), rolled_back() as self._keep:
             yield
+
+    def prepare_for_unseen_writes(self) -> None:
+        """For calls that no journal sees, after one that it has. They may write more, as every fourth step does.
+
+        The weights of a model that is not trained are left out, since they may fill most of the memory.
+        """
+        tensors = [each for each in self._held if issubclass(type(each), torch.Tensor) and not is_lazy(each)]
+        trains = any(each.is_leaf and each.grad is not None for each in tensors)
+        trains = trains or any(issubclass(type(each), torch.optim.Optimizer) for each in self._held)
+        for each in (tensor for tensor in tensors if type(tensor) in _PLAIN and tensor.layout == torch.strided):
+            if trains if isinstance(each, Parameter) else each.nbytes <= LARGEST_KEPT and each.grad_fn is None:
+                self._keep(each)
 
     def in_eager(self, watch: Callable[[Callable[[], Any]], Any] = lambda call: call()) -> Any:
         """`watch` makes the call, so that it can time nothing else."""

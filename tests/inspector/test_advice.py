@@ -17,7 +17,7 @@ from gk_backend.base.advice import Advice
 from gk_backend.inspector import findings
 from gk_backend.inspector.timings import Outside
 from gk_backend.targets.cpu.planner import NativePlanner
-from inspected import installed, whole
+from inspected import installed, slow, whole
 from support import compile_strictly, explain_strictly
 
 STRICT = {"strict": True}
@@ -138,6 +138,41 @@ def out_of_place():
     return Change(*programs, (torch.randn(500, 64), torch.randint(500, (20_000,)), torch.randn(64, 64)), operations)
 
 
+class Recurrent(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        hidden, _ = self.layer(x.sin())
+        return shares(hidden)
+
+
+class Isolated(Recurrent):
+    @torch.compiler.disable
+    def apart(self, x):
+        return self.layer(x)
+
+    def forward(self, x):
+        hidden, _ = self.apart(x.sin())
+        return shares(hidden)
+
+
+def isolate():
+    layer = nn.LSTM(16, 16).requires_grad_(False)
+    return Change(plain(Recurrent(layer)), plain(Isolated(layer)), (rows(),), ops_outside)
+
+
+def sparse_gradient():
+    def step(table):
+        compiled = plain(table)
+        return lambda ids: torch.autograd.grad(compiled(ids).sin().sum(), table.weight)[0]
+
+    weights = torch.randn(5000, 16)
+    tables = (nn.Embedding.from_pretrained(weights, freeze=False, sparse=sparse) for sparse in (False, True))
+    return Change(*map(step, tables), (torch.randint(5000, (64,)),), moved)
+
+
 def option(**options):
     return lambda: Change(plain(shares, options=options), plain(shares), (rows(),), steps)
 
@@ -158,6 +193,8 @@ CHANGES = {
     Advice.SELECT: [lambda: Change(plain(branching), plain(selecting), (rows(),), graph_calls)],
     Advice.MOVE_OUT: [lambda: Change(plain(printing), plain(lambda x: x.sin() * 2), (rows(),), graph_calls)],
     Advice.ALLOW: [lambda: Change(plain(breaking), plain(lambda x: x.sin() * 2), (rows(),), graph_calls)],
+    Advice.ISOLATE: [isolate],
+    Advice.SPARSE_GRADIENT: [sparse_gradient],
     Advice.USE_TORCH: [lambda: Change(plain(with_scipy), plain(lambda x: x.sin().erf() * 2), (rows(),), graph_calls)],
     Advice.OUT_OF_PLACE: [out_of_place],
 }
@@ -183,7 +220,8 @@ def test_it_helps(advice, all_findings, clock, monkeypatch):
         assert advice in remedies(before.findings) and advice.text[:30] in str(before).replace("\n    ", "")
         assert change.cost(after) < change.cost(before)
         assert advice is Advice.LARGER_CALLS or advice not in remedies(after.findings)
-        torch.testing.assert_close(change.after(*change.args), change.before(*change.args), rtol=1e-4, atol=1e-4)
+        want, got = (fn(*change.args) for fn in change[:2])
+        torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4, check_layout=False)
 
 
 def test_dynamic_helps():
@@ -222,9 +260,9 @@ def test_a_training_step_is_not_told_to_move_its_parts(is_step_compiled, all_fin
 
     profile = gk_backend.profile(step, rows(), options=STRICT, repeats=1)
     assert not remedies(profile.graph_breaks) and bool(profile.graph_breaks) == is_step_compiled
-    assert all("every training step" in each.sentence for each in profile.graph_breaks)
+    assert all("That is expected" in each.sentence for each in profile.graph_breaks)
     lines = " ".join(line for each in profile.findings for line in each.lines)
-    assert "zero_grad" not in lines and "backward()" not in lines
+    assert not any(call in lines for call in ("zero_grad", "backward()", "optimizer.step"))
 
 
 def test_a_line_of_an_installed_library_is_not_to_be_rewritten(tmp_path, monkeypatch):
@@ -249,12 +287,24 @@ def test_findings_come_in_the_order_of_their_cost(clock):
         clock.now += 0.1
         return hidden
 
-    @torch.compiler.disable
-    def hidden_work():
-        clock.spend(70)
-
-    compiled = plain(lambda x: (hidden_work(), x.sin())[1])
+    compiled = plain(lambda x: slow(x, 70.0).sin())
     first, second = gk_backend.profile(fn, torch.ones(3), repeats=1).findings
-    assert (first.remedy, first.share) == (Advice.ALLOW, pytest.approx(0.7, abs=0.01))
-    assert (second.remedy, second.share) == (Advice.USE_TORCH, pytest.approx(0.3, abs=0.01))
+    assert (first.kind, first.share) == ("library call", pytest.approx(0.7, abs=0.01))
+    assert (second.kind, second.share) == ("uncompiled", pytest.approx(0.3, abs=0.01))
     assert len(second.lines) == 1 and second.lines[0].endswith("clock.now += 30")
+
+
+def test_a_table_whose_rows_are_mostly_looked_up_is_not_to_be_sparse():
+    assert not explain_strictly(nn.Embedding(100, 16), torch.randint(100, (500,))).findings
+
+
+def test_a_function_that_dynamo_has_given_up_on_says_so(clock):
+    def skipped(x):
+        for _ in range(2):
+            torch._dynamo.graph_break()
+            x = slow(x, 1.0)
+        return x
+
+    compiled = plain(skipped)
+    compiled(torch.ones(3))
+    assert "torch.compiler.reset()" in str(gk_backend.profile(lambda: compiled(plain(shares)(rows())), repeats=1))

@@ -1,17 +1,20 @@
 """`gk_backend.profile`, and our kernels in `torch.profiler`."""
 
 import copy
+import io
 import pickle
 import sys
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 
 import gk_backend
+from gk_backend.inspector import limits
 from gk_backend.pipeline import compiled as compiled_module
 from gk_backend.runtime import launcher
-from inspected import BYTES_A_SECOND, OPERATIONS_A_SECOND, Slow, Stack, text_of, whole
+from inspected import BYTES_A_SECOND, OPERATIONS_A_SECOND, Slow, Stack, slow, text_of, whole
 from support import compile_strictly, explain_strictly
 
 
@@ -221,3 +224,79 @@ def test_a_graph_that_runs_as_it_was_traced_has_its_lines_and_modules(clock, mon
     with pytest.warns(gk_backend.GraphKernelWarning), torch.no_grad():
         profile = gk_backend.profile(nn.Sequential(Slow(1, 0), Slow(2, 0)), torch.ones(3), repeats=1)
     assert profile.parts["uncompiled code"] == close(3) and profile.by_module["1"].seconds == close(2)
+
+
+@pytest.mark.parametrize("front", [whole, partial(compile_strictly, fullgraph=False)], ids=["whole", "plain"])
+def test_the_time_at_a_break_inside_a_call_is_that_lines(front, clock, monkeypatch):
+    """Compiled code of another library has no lines of its own, and neither has `print`."""
+
+    class Printing(nn.Module):
+        def forward(self, x):
+            hidden = x.sin()
+            print("x", end="", file=slow_file)
+            return hidden.cos()
+
+    class Outer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = Printing()
+
+        def forward(self, x):
+            return self.inner(x.exp()) + 1
+
+    slow_file = io.StringIO()
+    monkeypatch.setattr(limits, "now", lambda: clock.read() + 7 * slow_file.tell())
+    profile = gk_backend.profile(front(Outer()), torch.ones(3), repeats=1)
+    slowest = profile.by_line[0]
+    assert "print(" in slowest.name and (slowest.seconds, slowest.eager_seconds) == (close(7), close(7))
+    assert profile.parts["uncompiled code"] == close(7) == profile.by_module["inner"].seconds
+    assert profile.findings[0].advice.startswith("Return the value") and "because it prints" in str(profile)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Sequential(nn.Flatten(), nn.Dropout()).eval(),
+        lambda: nn.utils.parametrize.register_parametrization(nn.Linear(4, 4), "weight", nn.Identity()),
+        lambda: torch.export.export(nn.Linear(4, 4), (torch.ones(2, 4),)).module(),
+    ],
+    ids=["no work", "a child without work", "exported"],
+)
+def test_a_model_without_lines_of_its_own_has_a_slowest_part(make):
+    assert "Slowest: " in str(gk_backend.profile(make(), torch.ones(2, 4), options=STRICT, repeats=1))
+
+
+def test_the_slowest_module_may_have_children(clock, monkeypatch):
+    resolve = launcher.operators.resolve
+    monkeypatch.setattr(
+        launcher.operators, "resolve", lambda op: lambda *args: clock.spend(5 * ("addmm" in op)) or resolve(op)(*args)
+    )
+    model = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)))
+    text = str(gk_backend.profile(model, torch.ones(2, 4), options=STRICT, repeats=1))
+    assert "Slowest: 5 s, 100% of the call" in text and "\n  0 ParametrizedLinear" in text
+
+
+def test_a_diagonal_is_not_taken_for_a_gather():
+    report = explain_strictly(lambda x: (x @ x.T).diagonal(), torch.randn(30, 8, requires_grad=True))
+    assert not any(step.effort.indexed_bytes for step in report.graphs[1].efforts.steps().values())
+
+
+def test_the_slowest_is_a_line_and_the_models_own_row_does_not_repeat_it(clock):
+    class Waits(nn.Module):
+        def forward(self, x):
+            return slow(x, 3.0)
+
+    text = str(gk_backend.profile(compile_strictly(Waits()), torch.ones(3), repeats=1))
+    assert "return slow(x, 3.0)" in text.partition("Slowest: 3 s")[2].splitlines()[1] and "Next:" not in text
+
+
+def test_time_that_is_spread_over_many_lines_is_pointed_out(clock):
+    def fn(x):
+        clock.now += 1
+        clock.now += 1
+        clock.now += 1
+        clock.now += 1
+        return compiled(x)
+
+    compiled = compile_strictly(lambda x: slow(x, 6.0))
+    assert "40% of the call is uncompiled code, spread over" in str(gk_backend.profile(fn, torch.ones(3), repeats=1))

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -142,3 +143,51 @@ def test_watching_changes_nothing_that_is_compiled(tmp_path):
     with gk_backend.record():
         watched = launchers("watched")
     assert watched == launchers("alone") and len(watched) == 2
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_two_models_that_share_a_graph_have_their_own_paths(order):
+    models = [compile_strictly(Field()) for _ in range(2)]
+    (graph, _) = gk_backend.explain(lambda x: [model(x) for model in models[::order]], torch.randn(8, 4)).graphs
+    assert {*graph.library_calls[0].modules} == {"parts.first", "(Field).parts.first"}
+
+
+def test_layers_that_are_called_through_another_method_have_their_own_paths():
+    model = Stack(3).requires_grad_(False)
+    report = explain_strictly(lambda x: [block.forward(x) for block in model.blocks], torch.randn(8, 4))
+    assert report.graphs[0].library_calls[0].modules == tuple(f"blocks.{n}.linear" for n in range(3))
+
+
+def test_a_block_keeps_no_model_alive_and_names_only_so_many():
+    compiled, alive = compile_strictly(Field()), []
+    with gk_backend.record() as report:
+        for _ in range(40):
+            compiled(x := torch.randn(8, 4))
+            model = nn.Sequential(nn.Linear(4, 4), compiled)
+            alive.append(weakref.ref(model)), model(x.detach())
+        gc.collect()
+        assert sum(each() is not None for each in alive) == 1
+    assert len(report.classes) < 50
+
+
+def test_a_backward_is_paired_with_its_forward_on_another_thread():
+    def first(x):
+        return x.sin()
+
+    def second(x):
+        return x.cos()
+
+    results = []
+    with gk_backend.record() as report:
+        for fn in first, second:
+            with ThreadPoolExecutor(1) as fresh:
+                results.append(fresh.submit(compile_strictly(fn), torch.ones(3, requires_grad=True)).result())
+        results[0].sum().backward()
+    assert report.graphs[-1].forward is report.graphs[0]
+
+
+def test_a_backward_that_never_runs_is_not_counted():
+    compiled = compile_strictly(torch.sin, dynamic=True)
+    with gk_backend.record() as report:
+        compiled(torch.ones(3, requires_grad=True))
+    assert [(graph.kind, graph.calls) for graph in report.graphs] == [("forward", 1), ("backward", 0)]

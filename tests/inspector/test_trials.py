@@ -1,6 +1,12 @@
 """What `explain` and `profile` take: compiled objects with their settings, and the model's own keywords."""
 
+import copy
+import itertools
+import warnings
+import weakref
+from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -100,3 +106,63 @@ def test_a_model_that_dynamo_refuses_changes_no_later_compilation(inspect):
 
     recurrent, x = nn.LSTM(4, 4), torch.ones(2, 1, 4)
     assert outline(asks=True) == outline(asks=False) == [("forward", 1), ("inference", 1)]
+
+
+@each_tool
+def test_a_compiled_model_is_found_in_a_default_argument(inspect):
+    compiled = whole(masked)
+    report = inspect(lambda x, model=compiled: model(x).sin(), torch.randn(9))
+    assert len(report.graphs) == 1 and not report.graph_breaks
+
+
+def test_a_report_says_when_it_has_only_the_compiled_parts():
+    model = nn.Sequential(nn.Linear(4, 4), compile_strictly(nn.Tanh()))
+    partly, wholly = (gk_backend.explain(each, torch.ones(4)) for each in (model, whole(model)))
+    assert "only the compiled parts" in str(partly) and not library_ops(partly)
+    assert "only the compiled parts" not in str(wholly) and library_ops(wholly)
+
+
+@pytest.mark.parametrize("inspect", [gk_backend.explain, gk_backend.profile])
+def test_a_schedule_and_a_step_that_comes_only_sometimes_are_taken_back(inspect):
+    class Trainer:
+        def __init__(self):
+            self.model = compile_strictly(nn.Linear(4, 4))
+            self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1, momentum=0.9)
+            self.schedule = torch.optim.lr_scheduler.OneCycleLR(self.optimizer, 1, total_steps=5)
+
+    def step():
+        trainer.model(torch.ones(2, 4)).sum().backward()
+        if next(counter) % 4 == 3:
+            trainer.optimizer.step()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # that it steps before the optimiser
+            trainer.schedule.step()
+
+    def state():
+        return copy.deepcopy([each.state_dict() for each in vars(trainer).values()])
+
+    trainer, counter = Trainer(), itertools.count()
+    weights, *others = state()
+    inspect(step)
+    torch.testing.assert_close(state()[0], weights, rtol=0, atol=0)
+    assert state()[1:] == others
+
+
+@each_tool
+def test_whatever_else_a_model_holds_is_asked_nothing(inspect):
+    class Touchy:
+        def __getattribute__(self, name):
+            raise AssertionError(f"{name} was asked for")
+
+    @dataclass
+    class Unhashable(nn.Module):
+        def __post_init__(self):
+            super().__init__()
+            self.act = compile_strictly(nn.Tanh())
+
+        def forward(self, x):
+            return self.act(x)
+
+    model = Unhashable()
+    model.trainer = SimpleNamespace(gone=weakref.proxy(nn.ReLU()), touchy=Touchy(), data=[[n] for n in range(10**5)])
+    assert inspect(model, torch.ones(3)).graphs[0].kernels[0].modules == ("act",)
