@@ -81,14 +81,14 @@ class Rewrites:
         if place := place_of_break():
             self._noted[current_frame()] = place
 
-    def _on_rewrite(self, _: CodeType, code: CodeType) -> None:
+    def _on_rewrite(self, code: CodeType, new_code: CodeType) -> None:
         earlier, self._latest = self._latest, utils.graph_break_reasons[-1:]
         noted = self._noted.pop(current_frame(), Place(()))
         if self._latest and not (earlier and earlier[0] is self._latest[0]):
             frames = frames_of(self._latest[0].user_stack)
             if len(frames) > 1 and frames[0].file == code.co_filename:
-                self.breaks[id(code)] = noted._replace(frames=frames)
-                self._kept.append(code)
+                self.breaks[id(new_code)] = noted._replace(frames=frames)
+                self._kept.append(new_code)
 
 
 def current_frame() -> Hashable:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ _WRITTEN_IN_SECRET = ("running_mean", "running_var")
 def rolled_back() -> Iterator[Callable[[torch.Tensor], None]]:
     """A tensor is copied only when it is about to be written, or is passed to the function that this gives."""
     with ExitStack() as undo, _Journal(undo) as journal:
-        yield journal.save
+        yield partial(journal.save, may_stay=True)
 
 
 class _Journal(TorchDispatchMode):
@@ -60,7 +61,7 @@ class _Journal(TorchDispatchMode):
             self.leaves.add(id(leaf))
             self.undo.callback(setattr, leaf, "grad", leaf.grad)
 
-    def save(self, tensor: torch.Tensor) -> None:
+    def save(self, tensor: torch.Tensor, may_stay: bool = False) -> None:
         if id(tensor) not in self.saved and tensor.untyped_storage() not in self.new_storages:
             self.saved.add(id(tensor))
             whole = tensor if tensor._base is None else tensor._base
@@ -68,13 +69,15 @@ class _Journal(TorchDispatchMode):
                 self.undo.callback(_forget_history, whole)
             if not tensor.is_inference():
                 self.undo.callback(torch._C._autograd._unsafe_set_version_counter, (tensor,), (tensor._version,))
-            self.undo.callback(_restore, tensor, tensor.detach(), tensor.clone())
+            self.undo.callback(_restore, tensor, tensor.detach(), tensor.clone(), may_stay)
 
 
-def _restore(tensor: torch.Tensor, memory: torch.Tensor, contents: torch.Tensor) -> None:
+def _restore(tensor: torch.Tensor, memory: torch.Tensor, contents: torch.Tensor, may_stay: bool) -> None:
+    """One that has stayed as it was may be in memory that cannot be written."""
     with torch.inference_mode(memory.is_inference()), torch.no_grad():
         distinct = tuple(slice(None if step else 1) for step in memory.stride())  # an expanded axis has one element
-        memory[distinct].copy_(contents[distinct])
+        if not (may_stay and (memory.eq(contents) | (memory.isnan() & contents.isnan())).all()):
+            memory[distinct].copy_(contents[distinct])
         if not tensor.is_set_to(memory):
             tensor.data = memory
 

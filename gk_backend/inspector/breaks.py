@@ -60,6 +60,7 @@ _RECOMPILES = {
 }
 #: `dynamic=True` leaves sizes of 0 and 1, and those of parameters, as they are.
 _RESIZED = re.compile(r"^(?!.*\._parameters).* size mismatch at index \d+\. expected (?![01],)\d+, actual (?![01]\b)")
+_FULLER = Advice.FULL_GRAPH, Advice.WHOLE
 _INTERNALS = re.compile(r"\w+(Variable|Tracker|Source)\b|0x[0-9a-f]{6,}")
 
 
@@ -69,17 +70,13 @@ def graph_breaks(events: Sequence[Event], sites: Sites) -> list[WhyNot]:
     for event in (each for each in events if not each.is_recompile):
         by_line.setdefault(event.frames[-1][:2] if event.frames else None, []).append(event)
     found = [_graph_break(group, sites) for group in by_line.values()]
-    found = [each for each in found if _TRAINING not in each.sentence] + counted(
-        each for each in found if _TRAINING in each.sentence
-    )
+    expected = [each for each in found if _TRAINING in each.sentence]
+    found = [each for each in found if each not in expected] + counted(expected)
     if any(event.reason == RETREAT for event in events):  # it is traced as fully as it can be
         return [replace(each, remedy=None) if each.remedy in _FULLER else each for each in found]
     if all(each.remedy is Advice.FULL_GRAPH for each in found):
         return found
     return [replace(each, remedy=Advice.WHOLE) if each.remedy in _FULLER else each for each in found]
-
-
-_FULLER = Advice.FULL_GRAPH, Advice.WHOLE
 
 
 def _graph_break(group: Sequence[Event], sites: Sites) -> WhyNot:
@@ -90,10 +87,10 @@ def _graph_break(group: Sequence[Event], sites: Sites) -> WhyNot:
     if event.frames and not is_program(event.frames[-1].file):
         is_optimiser = event.frames[-1].file.endswith("optimizer.py")
         clause, remedy = _TRAINING if is_optimiser else clause, None if remedy and remedy.edits_the_line else remedy
-    if not any(each.gives_up for each in group):
-        remedy = None if remedy is Advice.ISOLATE else remedy
-    else:
+    if any(each.gives_up for each in group):
         clause = f"{clause.rstrip('.')}. The rest of the function then runs in eager"
+    elif remedy is Advice.ISOLATE:
+        remedy = None
     fact = f"The graph breaks in `{_function(event.frames)}`"
     return sentence("graph break", fact, clause, remedy, [site for site in places if site.own] or places)
 

@@ -112,6 +112,8 @@ class Efforts:
         match node.op:
             case ops.Scatter() if any(map(_is_data, node.inputs[3:])):
                 return self.bytes_of(node.inputs[1])
+            case ops.Segment():
+                return self.bytes_of(node.inputs[0])
             case ops.Take() if any(map(_is_data, node.inputs[1:])):
                 return self.bytes_of(node)
         return 0

@@ -34,7 +34,7 @@ def explain(
         plan = partial(_plan_then_run_eagerly, recorder)
         with recorder.listening(), trial.taken_back(), trial.compiling_with(plan):
             trial.compiled(plan, compiles_fn)()
-        if report.graphs or report.graph_breaks:
+        if report.graphs or report.graph_breaks or trial.is_compiled:
             break
     return report
 

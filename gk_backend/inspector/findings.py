@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from gk_backend.base.advice import Advice
 from gk_backend.inspector.effort import Effort
@@ -141,12 +141,8 @@ def _by_remedy(items: Iterable[WhyNot]) -> list[list[WhyNot]]:
 def _finding(group: Sequence[WhyNot], share: float | None) -> Finding:
     first, others = group[0], sum(item.count for item in group) - 1
     sites = tuple(dict.fromkeys(site for item in group for site in item.sites))
-    found = Finding(first.kind, first.sentence, first.remedy, sites, others + 1, share=share)
-    return (
-        replace(found, sentence=f"{first.sentence} There {'is' if others == 1 else 'are'} {others} more like it.")
-        if others
-        else found
-    )
+    more = f" There {'is' if others == 1 else 'are'} {others} more like it." * bool(others)
+    return Finding(first.kind, first.sentence + more, first.remedy, sites, share=share)
 
 
 def _key(site: Site) -> object:

@@ -52,7 +52,8 @@ def profile(
                 compiled = trial.compiled(_without_replay, compiles_fn)
                 for _ in range(WARM_UP_CALLS):
                     compiled()
-                if found.graphs or compiles_fn:
+                recorder.catch_up()
+                if found.graphs or found.graph_breaks or compiles_fn or trial.is_compiled:
                     _measure(found, recorder, trial, compiled, repeats)
                     break
     found.graphs = found.in_order

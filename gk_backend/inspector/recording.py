@@ -53,7 +53,7 @@ class Recorder:
                 yield
         finally:
             trace.listeners.remove(self._listen)
-            self._catch_up()
+            self.catch_up()
 
     @property
     def break_lines(self) -> set[tuple[str, int]]:
@@ -80,7 +80,8 @@ class Recorder:
     def _watch(self, graph: GraphReport, run: Run) -> Run:
         return partial(self.around, graph, run) if self.around else run
 
-    def _catch_up(self) -> None:
+    def catch_up(self) -> None:
+        """With the breaks and the recompiles that led to no graph."""
         if news := list(self._log.news()):
             self._events += news
             self.report.graph_breaks = graph_breaks(self._events, self.sites)
@@ -89,7 +90,7 @@ class Recorder:
     def _listen(self, compiled: trace.Trace) -> None:
         site = self.sites.here()
         self.sites.add(places.traced_modules())
-        self._catch_up()
+        self.catch_up()
         if self._is_trial:
             self.rewrites.note_modules()
         if compiled.program and not compiled.stages:  # it began before the block did

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.nn.parameter import Parameter, is_lazy
+from torch.nn.parameter import Parameter
 from torch.optim.lr_scheduler import LRScheduler
 
 from gk_backend.backend import graphkernel, parse_options
@@ -23,7 +23,6 @@ from gk_backend.whole import Backend, for_fuller_tracing, graphkernel_whole
 
 Compile = Callable[[fx.GraphModule, Sequence[Any], Options], Callable[..., Any]]
 _OURS = graphkernel, graphkernel_whole
-_PLAIN = torch.Tensor, Parameter
 #: A larger tensor that the first call does not write is taken for data that no call writes.
 LARGEST_KEPT = 1 << 28
 
@@ -44,7 +43,6 @@ class Trial:
         parse_options(options)  # raises now, and not from within Dynamo
         self._fn, self._given, self._options, self._dynamic = fn, (args, kwargs), options or {}, dynamic
         self._held = held(reachable(fn, [*args, *kwargs.values()]))
-        self._call: Callable[[Callable[..., Any]], Any]
 
     @property
     def modules(self) -> list[torch.nn.Module]:
@@ -78,11 +76,11 @@ class Trial:
 
         The weights of a model that is not trained are left out, since they may fill most of the memory.
         """
-        tensors = [each for each in self._held if issubclass(type(each), torch.Tensor) and not is_lazy(each)]
-        trains = any(each.is_leaf and each.grad is not None for each in tensors)
-        trains = trains or any(issubclass(type(each), torch.optim.Optimizer) for each in self._held)
-        for each in (tensor for tensor in tensors if type(tensor) in _PLAIN and tensor.layout == torch.strided):
-            if trains if isinstance(each, Parameter) else each.nbytes <= LARGEST_KEPT and each.grad_fn is None:
+        tensors = list(filter(_is_plain, self._held))
+        has_optimiser = any(issubclass(type(each), torch.optim.Optimizer) for each in self._held)
+        trains = has_optimiser or any(each.grad is not None for each in tensors)
+        for each in tensors:
+            if trains if isinstance(each, Parameter) else each.nbytes <= LARGEST_KEPT:
                 self._keep(each)
 
     def in_eager(self, watch: Callable[[Callable[[], Any]], Any] = lambda call: call()) -> Any:
@@ -108,3 +106,8 @@ class Trial:
             return compile_graph(module, inputs, options)
 
         return partial(for_fuller_tracing, backend) if given.backend is graphkernel_whole else backend
+
+
+def _is_plain(value: Any) -> bool:
+    is_dense = type(value) in (torch.Tensor, Parameter) and value.layout == torch.strided and not value.is_nested
+    return is_dense and value.is_leaf and not (value.is_meta or value.is_quantized)

@@ -294,8 +294,10 @@ def test_findings_come_in_the_order_of_their_cost(clock):
     assert len(second.lines) == 1 and second.lines[0].endswith("clock.now += 30")
 
 
-def test_a_table_whose_rows_are_mostly_looked_up_is_not_to_be_sparse():
-    assert not explain_strictly(nn.Embedding(100, 16), torch.randint(100, (500,))).findings
+@pytest.mark.parametrize(("count", "is_advised"), [(3000, True), (200_000, False)])
+def test_only_a_table_of_which_few_rows_are_looked_up_is_to_be_sparse(count, is_advised):
+    report = explain_strictly(nn.Embedding(300_000, 32), torch.randint(300_000, (count,)))
+    assert (Advice.SPARSE_GRADIENT in remedies(report.findings)) == is_advised
 
 
 def test_a_function_that_dynamo_has_given_up_on_says_so(clock):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -166,3 +167,11 @@ def test_whatever_else_a_model_holds_is_asked_nothing(inspect):
     model = Unhashable()
     model.trainer = SimpleNamespace(gone=weakref.proxy(nn.ReLU()), touchy=Touchy(), data=[[n] for n in range(10**5)])
     assert inspect(model, torch.ones(3)).graphs[0].kernels[0].modules == ("act",)
+
+
+def test_a_table_in_read_only_memory_is_not_written(tmp_path):
+    numpy.save(tmp_path / "table.npy", numpy.array([1, numpy.nan], numpy.float32))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # that it is not writable
+        table = torch.from_numpy(numpy.load(tmp_path / "table.npy", mmap_mode="r"))
+    assert gk_backend.profile(lambda x: x + table, torch.ones(2), options=STRICT, repeats=1).timings
