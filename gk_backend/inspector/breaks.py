@@ -43,7 +43,8 @@ _BREAKS: dict[str, tuple[str, Advice | None]] = {
         r"Dynamo does not trace `\1`",
         None,
     ),
-    r"no traceable __call__": ("it calls compiled code of another library", Advice.USE_TORCH),
+    r"no traceable __call__|of class `ufunc`": ("it calls compiled code of another library", Advice.USE_TORCH),
+    r"trace method `(\w+)` of class `(\w+)`": (r"Dynamo does not trace `\2.\1`", None),
     r"recompile.limit|RecompileLimit": ("it was compiled too often", None),
     r"^step_unsupported": ("Dynamo cannot trace this line", Advice.ISOLATE),
 }
