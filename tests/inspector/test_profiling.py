@@ -15,6 +15,7 @@ from gk_backend.inspector import limits
 from gk_backend.pipeline import compiled as compiled_module
 from gk_backend.runtime import launcher
 from inspected import BYTES_A_SECOND, OPERATIONS_A_SECOND, Slow, Stack, slow, text_of, whole
+from stand_ins import under_hollow
 from support import compile_strictly, explain_strictly
 
 
@@ -300,3 +301,15 @@ def test_time_that_is_spread_over_many_lines_is_pointed_out(clock):
 
     compiled = compile_strictly(lambda x: slow(x, 6.0))
     assert "40% of the call is uncompiled code, spread over" in str(gk_backend.profile(fn, torch.ones(3), repeats=1))
+
+
+def modules_on_a_gpu():
+    model = compile_strictly(Stack().cuda(), fullgraph=False)
+    x = torch.ones(8, 4, device="cuda")
+    profile = gk_backend.profile(lambda: model(x).sum().backward(), repeats=1)
+    assert sum(profile.parts.values()) == pytest.approx(profile.seconds) and "Slowest" in str(profile)
+    return {path for path, row in profile.by_module.items() if row.backward_seconds and row.eager_seconds}
+
+
+def test_a_gpus_backward_has_its_modules_too():
+    assert {f"blocks.{n}.{part}" for n in (0, 1) for part in ("linear", "norm")} <= under_hollow(modules_on_a_gpu)
