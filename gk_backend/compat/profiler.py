@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -27,21 +26,23 @@ def hide_from_dynamo(*functions: Any) -> None:
         eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
 
 
-class AroundOps(TorchDispatchMode):
-    """Has `around` run each op, which it is given with its arguments bound."""
+#: Takes an op, its arguments and its keywords, and runs it.
+Around = Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]
 
+
+class AroundOps(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, around: Callable[[Callable[[], Any]], Any]) -> None:
+    def __init__(self, around: Around) -> None:
         super().__init__()
         self._around = around
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Otherwise Dynamo would run nothing compiled under this mode."""
+        """Otherwise Dynamo would trace nothing under this mode."""
         return True
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        return self._around(partial(op, *args, **(kwargs or {})))
+        return self._around(op, args, kwargs or {})

@@ -9,10 +9,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from gk_backend.compat import operators
+from gk_backend.compat.profiler import AroundOps
 
 #: Batch norm writes to these, though its schema does not say so.
 _WRITTEN_IN_SECRET = ("running_mean", "running_var")
@@ -21,29 +21,18 @@ _WRITTEN_IN_SECRET = ("running_mean", "running_var")
 @contextmanager
 def rolled_back() -> Iterator[Callable[[torch.Tensor], None]]:
     """A tensor is copied only when it is about to be written, or is passed to the function that this gives."""
-    with ExitStack() as undo, _Journal(undo) as journal:
+    with ExitStack() as undo, AroundOps((journal := _Journal(undo)).run):
         yield partial(journal.save, may_stay=True)
 
 
-class _Journal(TorchDispatchMode):
-    supports_higher_order_operators = True
-
+class _Journal:
     def __init__(self, undo: ExitStack) -> None:
-        super().__init__()
         self.undo = undo
         self.new_storages: weakref.WeakSet[Any] = weakref.WeakSet()
         self.saved: set[int] = set()  # `undo` keeps these tensors alive, so their ids stay theirs
         self.leaves: set[int] = set()
 
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        """Otherwise Dynamo would trace nothing under this mode."""
-        return True
-
-    def __torch_dispatch__(
-        self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
+    def run(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         for value in tree_leaves((args, kwargs)):
             if isinstance(value, torch.Generator):
                 self.undo.callback(value.set_state, value.get_state())

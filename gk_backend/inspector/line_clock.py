@@ -74,9 +74,9 @@ class LineClock:
         with AroundOps(self._on_op):
             self.run(call)
 
-    def _on_op(self, op: Callable[[], Any]) -> Any:
+    def _on_op(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         state, start = self._state, limits.now()
-        result = op()
+        result = op(*args, **kwargs)
         if state.activity is not Activity.GRAPH:
             self.ops[state.site, state.is_backward].append(limits.now() - start)
         return result

@@ -62,7 +62,7 @@ def _profile(profile: ProfileData, overview: Overview) -> list[str]:
         _slowest(overview),
         _findings(overview),
         _rows("module", sorted(modules, key=lambda row: -row.seconds)),
-        _rows("line", overview.by_line.children),
+        _rows("line", sorted((row for row in overview.by_line if row.key), key=lambda row: -row.seconds)),
         _table(steps, ["time", "n", "step", "in", "of a copy", "of a product", "module", "line"]),
     ]
 
