@@ -7,7 +7,7 @@ from setuptools import find_namespace_packages, setup
 README = Path(__file__).with_name("README.md")
 TRITON_HAS_WHEELS = 'platform_system == "Linux" and (platform_machine == "x86_64" or platform_machine == "aarch64")'
 # From version 2 on, pygraphviz's wheels hold Graphviz itself.
-PICTURES = ["jinja2", "matplotlib>=3.6", "pygments", "pygraphviz>=2"]
+PICTURES = ["jinja2", "pygments", "pygraphviz>=2"]
 
 setup(
     name="gk-backend",
