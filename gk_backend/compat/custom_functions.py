@@ -15,6 +15,7 @@ from torch import fx
 from gk_backend.compat import traced
 from gk_backend.compat.ambient import Autocast, autocast_now
 from gk_backend.compat.operators import graphs_in, operator_name
+from gk_backend.compat.places import Frame, frames_in
 
 _APPLY = "autograd_function_apply"
 _ONCE = "trying to differentiate twice a function that was marked with @once_differentiable"
@@ -112,12 +113,12 @@ def _follow_grad_mode(backward: fx.Graph, call: fx.Node) -> None:
         if node.op.startswith("call") and torch.is_tensor(traced.value(node)):
             if any(file.endswith("function.py") and name == "wrapper" for file, _, name in inside):
                 _pass_through(node, _differentiable_once)
-            elif any(name == "decorate_context" or _is_in_no_grad(file, int(line)) for file, line, name in inside):
+            elif any(name == "decorate_context" or _is_in_no_grad(file, line) for file, line, name in inside):
                 _pass_through(node, _constant)
 
 
-def _frames(node: fx.Node) -> list[tuple[str, str, str]]:
-    return re.findall(r'File "(.*)", line (\d+), in (\S+)', node.meta.get("stack_trace") or "")
+def _frames(node: fx.Node) -> list[Frame]:
+    return frames_in(node.meta.get("stack_trace") or "")
 
 
 def _pass_through(node: fx.Node, function: Any) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import CodeType
@@ -14,12 +13,12 @@ from torch._dynamo.variables.functions import BaseUserFunctionVariable
 from torch._dynamo.variables.misc import SuperVariable
 
 from gk_backend.compat import patches
+from gk_backend.compat.running import TORCH_FOLDER
 
 #: Earlier releases resume a nested frame with the globals of another.
 RESUMES_IN_CALLS = torch.__version__ >= "2.14"
-_TORCH = os.path.dirname(torch.__file__) + os.sep
 #: The rest of PyTorch is not written to be compiled from the middle. Backward hooks, for one, cannot be set up.
-_RESUMABLE = tuple(_TORCH + part for part in ("nn/modules", "utils/_contextlib.py", "amp/autocast_mode.py"))
+_RESUMABLE = tuple(TORCH_FOLDER + part for part in ("nn/modules", "utils/_contextlib.py", "amp/autocast_mode.py"))
 
 
 @contextmanager
@@ -58,7 +57,7 @@ def _only_calls(callee: Any) -> bool:
 
 
 def _is_resumable(code: CodeType) -> bool:
-    if not code.co_filename.startswith(_TORCH):
+    if not code.co_filename.startswith(TORCH_FOLDER):
         return True
     runs_hooks = code.co_name == "inner"
     return code.co_filename.startswith(_RESUMABLE) and not runs_hooks

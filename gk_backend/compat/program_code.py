@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import dis
-import os
 from collections.abc import Set
 from itertools import pairwise
-from pathlib import Path
 from types import CodeType
 
-import torch
 from torch._guards import TracingContext
 
-_TORCH = f"{Path(torch.__file__).parent}{os.sep}"
+from gk_backend.compat.running import TORCH_FOLDER
 
 
 def may_ask_a_result(names: Set[str]) -> bool:
     """Whether the program's own code names one of these, except on `self` or the compiled function's arguments."""
     codes = enumerate(TracingContext.get_traced_code() or ())
-    named = ((at, code) for at, code in codes if names & {*code.co_names} and not code.co_filename.startswith(_TORCH))
+    named = (
+        (at, code) for at, code in codes if names & {*code.co_names} and not code.co_filename.startswith(TORCH_FOLDER)
+    )
     return any(_asks(code, names, (set() if at else _unchanged_arguments(code)) | {"self"}) for at, code in named)
 
 

@@ -18,9 +18,9 @@ from torch import fx, nn
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.utils import orig_code_map
 
-_TORCH, _OURS = (f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[1]))
-_COMPILERS = _OURS, f"{_TORCH}_dynamo{os.sep}", f"{_TORCH}_functorch{os.sep}"
-_LAYERS, _OPTIMISERS = f"{_TORCH}nn{os.sep}", f"{_TORCH}optim{os.sep}"
+TORCH_FOLDER, _OURS = (f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[1]))
+_COMPILERS = _OURS, f"{TORCH_FOLDER}_dynamo{os.sep}", f"{TORCH_FOLDER}_functorch{os.sep}"
+_LAYERS, _OPTIMISERS = f"{TORCH_FOLDER}nn{os.sep}", f"{TORCH_FOLDER}optim{os.sep}"
 #: Hugging Face keeps the code that comes with a model in a folder of its own.
 _INSTALLED = {"site-packages", "dist-packages", "transformers_modules"}
 _STANDARD = f"{sysconfig.get_path('stdlib')}{os.sep}"
@@ -33,7 +33,7 @@ _ENGINE = "_engine_run_backward"
 def is_program(file: str) -> bool:
     """Whether it is the user's or a library's, and not PyTorch's, Python's own, or generated."""
     is_standard = file.startswith(_STANDARD) and not is_installed(file)
-    return not (is_standard or file.startswith((_TORCH, _OURS)) or _GENERATED.search(file))
+    return not (is_standard or file.startswith((TORCH_FOLDER, _OURS)) or _GENERATED.search(file))
 
 
 @cache
@@ -101,7 +101,7 @@ def without_wrapper(module: nn.Module) -> nn.Module:
 
 
 def runs_a_custom_op(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "backend_impl" and frame.f_code.co_filename.startswith(_TORCH)
+    return frame.f_code.co_name == "backend_impl" and frame.f_code.co_filename.startswith(TORCH_FOLDER)
 
 
 def is_rewritten(frame: FrameType) -> bool:
@@ -120,7 +120,9 @@ def enters_compiled_code(frame: FrameType) -> bool:
 
 
 def handles_gradients(frame: FrameType) -> bool:
-    return frame.f_code.co_name in ("backward", "grad", "zero_grad") and frame.f_code.co_filename.startswith(_TORCH)
+    return frame.f_code.co_name in ("backward", "grad", "zero_grad") and frame.f_code.co_filename.startswith(
+        TORCH_FOLDER
+    )
 
 
 def backward_roots(frame: FrameType) -> list[Any] | None:

@@ -74,7 +74,7 @@ class CompiledGraph:
         self._run = launcher.load(self._callables())
         return self._run
 
-    def in_spans(self, span: Span, note_sizes: Callable[[sizes.Hints], object] = len) -> Run:
+    def in_spans(self, span: Span, note_sizes: Callable[[sizes.Hints], object] = lambda _: None) -> Run:
         """A second launcher for the same kernels, so that the first pays nothing for being open to profiling."""
         return Launcher(self.program, watched=True).load({**self._callables(), "span": span, "note_sizes": note_sizes})
 

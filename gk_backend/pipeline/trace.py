@@ -30,8 +30,7 @@ class Trace:
     kind: str
     keeps_text: bool
     failure: str | None = None  # why the graph runs without generated kernels
-    program: Program | None = None  # None if the graph runs as it was traced
-    compiled: CompiledGraph | None = None  # what runs the program
+    compiled: CompiledGraph | None = None  # None if the graph runs as it was traced
     replaces: Program | None = None  # one that was published, and has lost a timing to this one
     traced_ops: list[str] = field(default_factory=list)  # what such a graph calls
     source: Callable[[Context], LiteGraph] | None = None  # makes the graph again, under other options
@@ -40,6 +39,10 @@ class Trace:
     seconds: dict[str, float] = field(default_factory=dict)  # by phase
     _clock: float = field(default_factory=time.perf_counter)
 
+    @property
+    def program(self) -> Program | None:
+        return self.compiled.program if self.compiled else None
+
     def observe(self, phase: str, result: LiteGraph | Program | None = None) -> None:
         self.seconds[phase] = time.perf_counter() - self._clock
         if result is not None and self.keeps_text:
@@ -47,7 +50,7 @@ class Trace:
         self._clock = time.perf_counter()
 
     def publish(self, compiled: CompiledGraph | None) -> None:
-        self.compiled, self.program = compiled, compiled.program if compiled else None
+        self.compiled = compiled
         for listener in list(listeners):
             listener(self)
 
